@@ -1,0 +1,8 @@
+"""The one error for things that the user can put right."""
+
+
+class InputError(ValueError):
+    """A bad file, setting or argument. The message names the cause and stands on its own.
+
+    The command prints it without a traceback and exits with status 2.
+    """
