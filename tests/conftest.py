@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public data sets that CONTRIBUTING.md describes."""
+    folder = os.environ.get("EMBEDLOOM_TEST_DATA")
+    if not folder:
+        pytest.skip("EMBEDLOOM_TEST_DATA is not set")
+    return Path(folder).resolve()
