@@ -1,0 +1,112 @@
+"""The `[data]` section of a run's config."""
+
+import itertools
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
+
+Transform = Literal["log", "standardize", "bucket", "none"]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class ColumnConfig(_Section):
+    """What to make of a column. Whatever is left unset is inferred."""
+
+    kind: Literal["number", "id", "list", "ignore"] | None = None
+    """A quantity, one id, a list of ids, or nothing that the model sees."""
+
+    transform: Transform | None = None
+    """How a number reaches the model. With `bucket` it does so only as the id of its bucket."""
+
+    offset: FiniteFloat | None = None
+    """Makes the `log` transform ln(x + offset) in place of sign(x) ln(1 + |x|)."""
+
+    buckets: bool | list[FiniteFloat] | None = None
+    """Whether a number also gives the id of its bucket, or the rising bounds between buckets."""
+
+    table: str | None = Field(None, min_length=1)
+    """The table for this column's ids. Columns that name the same table share it."""
+
+    separator: str | None = None
+    """The character between the ids of a list that is stored as text."""
+
+    @field_validator("buckets")
+    @classmethod
+    def _bounds_rise(cls, value: bool | list[float] | None) -> bool | list[float] | None:
+        if isinstance(value, list) and (
+            not value or any(low >= high for low, high in itertools.pairwise(value))
+        ):
+            raise ValueError("the bounds must be one or more rising numbers")
+        return value
+
+    @field_validator("separator")
+    @classmethod
+    def _check_separator(cls, value: str | None) -> str | None:
+        return _one_character(value)
+
+
+class DataConfig(_Section):
+    """How files are read."""
+
+    label: str | None = None
+    """The column to predict. By default, the one with a usual name such as `label` or `click`."""
+
+    weight: str | None = None
+    """The column of sample weights. By default `sample_weight`, if there is one."""
+
+    group: str | None = None
+    """The column that grouped AUC groups by. By default, the one that names the user."""
+
+    shuffle: bool = True
+    """Shuffle files and rows for training, anew in each epoch."""
+
+    shuffle_rows: int = Field(262_144, ge=1)
+    """How many rows are held in memory and shuffled together."""
+
+    holdout: float = Field(0.2, gt=0, lt=1)
+    """The share of rows, taken from the end, to evaluate on when no other data is given."""
+
+    keep_negatives: float = Field(1.0, gt=0, le=1)
+    """The share of rows with label 0 to train on. Scores are corrected for it."""
+
+    skip_bad_rows: bool = False
+    """Count and skip rows that cannot be read, rather than stop at the first."""
+
+    separator: str | None = None
+    """The character between the fields of a text file. By default it is told from the file."""
+
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark in text files. By default it is told from the file."""
+
+    encoding: str | None = None
+    """The encoding of text files that have no byte order mark. By default UTF-8."""
+
+    pad_short_rows: bool | None = None
+    """Read the absent last fields of a row as missing. By default, if the file has that habit."""
+
+    columns: dict[str, ColumnConfig] = {}
+    """Settings by column name. `*` in a name stands for any text; an exact name wins over it."""
+
+    @field_validator("separator")
+    @classmethod
+    def _check_separator(cls, value: str | None) -> str | None:
+        return _one_character(value)
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, value: str | None) -> str | None:
+        try:
+            "a".encode("utf-8" if value is None else value)
+        except LookupError:
+            raise ValueError("not a known text encoding; Windows often uses cp1252") from None
+        return value
+
+
+def _one_character(value: str | None) -> str | None:
+    value = "\t" if value == "\\t" else value
+    if value is not None and (len(value.encode()) != 1 or value in '"\r\n'):
+        raise ValueError("must be one ASCII character other than a quote or a line break")
+    return value

@@ -1,0 +1,132 @@
+"""The kernel that splits delimited text into rows and fields.
+
+PyArrow's parser cannot pad short rows or give a row's line, and copies every field. This one
+notes only where each field is, and the next kernel goes from there straight to keys.
+"""
+
+import numpy as np
+
+from embedloom.kernels.cpu.jit import helper, kernel
+from embedloom.keys.loads import VECTOR_BYTES, byte_at, matches_at, trailing_zeros
+
+OPEN_QUOTE = -1
+STRAY_QUOTE = -2
+
+_QUOTE, _SPACE, _NEWLINE, _RETURN = b'" \n\r'
+
+
+@helper
+def _find(data: np.ndarray, at: int, one: int, other: int) -> int:
+    """The position of the next of two bytes, or the end."""
+    while at + VECTOR_BYTES <= len(data):
+        found = matches_at(data, at, one) | matches_at(data, at, other)
+        if found:
+            return at + trailing_zeros(found)
+        at += VECTOR_BYTES
+    while at < len(data) and byte_at(data, at) != one and byte_at(data, at) != other:
+        at += 1
+    return at
+
+
+@helper
+def _closing_quote(data: np.ndarray, at: int, newline: int) -> tuple[int, int, bool]:
+    """Its position or the end, the line breaks on the way, and whether a quote was doubled."""
+    breaks, doubled = 0, False
+    while True:
+        at = _find(data, at, _QUOTE, newline)
+        if at < len(data) and byte_at(data, at) == newline:
+            breaks += 1
+        elif at + 1 < len(data) and byte_at(data, at + 1) == _QUOTE:
+            doubled = True
+            at += 1
+        else:
+            return at, breaks, doubled
+        at += 1
+
+
+@helper
+def _is_padding(byte: int) -> bool:
+    return (byte == _SPACE) | (byte == _RETURN)
+
+
+@helper
+def _unescape(data: np.ndarray, start: int, end: int) -> int:
+    """Turn each doubled quote into one, in place, and give the new end."""
+    to = start
+    while start < end:
+        byte = byte_at(data, start)
+        data[to] = byte
+        to += 1
+        start += 2 if byte == _QUOTE else 1
+    return to
+
+
+@kernel
+def split_fields(
+    data: np.ndarray,
+    at: int,
+    line: int,
+    separator: int,
+    newline: int,
+    ended: bool,
+    starts: np.ndarray,
+    ends: np.ndarray,
+    lines: np.ndarray,
+    counts: np.ndarray,
+) -> tuple[int, int, int]:
+    """Split whole rows from position `at`, which is on `line`, until the outputs are full.
+
+    Fields lose their quotes and the spaces around them, and blank rows are passed over. `counts`
+    gets each row's number of fields (without surplus empty ones), or a fault. Returns the number
+    of rows, and the position and line to go on from.
+    """
+    size, width, rows = len(data), starts.shape[1], 0
+    while at < size and rows < len(lines):
+        row_start, breaks, fields, count, filled, fault, escaped = at, 0, 0, 0, 0, 0, False
+        while True:
+            stop = _find(data, at, separator, newline)
+            start, end = at, stop
+            if start < end and byte_at(data, start) <= _QUOTE:
+                while start < end and byte_at(data, start) == _SPACE:
+                    start += 1
+                if start < end and byte_at(data, start) == _QUOTE:
+                    start += 1
+                    end, inner_breaks, doubled = _closing_quote(data, start, newline)
+                    breaks += inner_breaks
+                    escaped |= doubled
+                    if end == size:
+                        fault = OPEN_QUOTE
+                    stop = _find(data, end, separator, newline)
+                    at = end + 1
+                    while at < stop:
+                        if byte_at(data, at) > _SPACE:
+                            fault = STRAY_QUOTE
+                        at += 1
+            if end == stop:
+                while start < end and _is_padding(byte_at(data, end - 1)):
+                    end -= 1
+            if fields < width:
+                starts[rows, np.uint64(fields)], ends[rows, np.uint64(fields)] = start, end
+                count = fields + 1
+            elif start < end:
+                count = fields + 1
+            filled |= end - start
+            fields += 1
+            at = stop + 1
+            if stop == size or byte_at(data, stop) == newline:
+                break
+        if at > size and not ended:
+            return rows, row_start, line
+        if filled or fault:
+            column = 0 if escaped else fields
+            while column < width:
+                start = starts[rows, column]
+                if column >= fields:
+                    starts[rows, column] = ends[rows, column] = 0
+                elif start > row_start and byte_at(data, start - 1) == _QUOTE:
+                    ends[rows, column] = _unescape(data, start, ends[rows, column])
+                column += 1
+            lines[rows], counts[rows] = line, fault if fault else count
+            rows += 1
+        line += breaks + 1
+    return rows, at if at < size else size, line

@@ -1,0 +1,169 @@
+"""What a column probably is, from its name and a sample of its values. Each guess has a reason."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from embedloom.data.config import Transform
+from embedloom.data.sample import Sample
+from embedloom.data.schema import Kind
+from embedloom.data.spelling import readings
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_ENTITIES = _words(
+    "user item product movie customer member visitor client account device session query shop"
+    " seller store author creator video song artist ad campaign advertiser publisher site app"
+    " uid userid itemid movieid sku"
+)
+_ID_ENDINGS = _ENTITIES | _words(
+    "id ids key code hash uuid guid zip zipcode postcode category cat cate type class group genre"
+    " brand city country region channel segment tag tags ip os model"
+)
+_QUANTITIES = _words(
+    "count counts cnt num n total sum avg mean age price amount cost income revenue spend score"
+    " rating rate ratio duration length len size days hours minutes seconds secs ms year years"
+    " views clicks visits impressions purchases likes quantity qty distance weight height bytes"
+)
+_TIMES = _words("time timestamp ts date datetime dt at epoch created updated")
+_INDEXES = re.compile(
+    r"column_1|unnamed:.*|_*index(_level_\d+_*)?|idx|row(_?(id|no|num|number))?|id"
+)
+_DATE = re.compile(r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T]\d.*)?")
+_WHOLE = re.compile(r"-?[0-9]+([.,]0+)?")
+_FEW = 64
+"""Up to this many values of a number each get a bucket, which serves counts and ids alike."""
+
+
+class Guess(NamedTuple):
+    kind: Kind
+    reason: str
+
+
+def guess_kind(name: str, sample: Sample) -> Guess:
+    if not sample.usable:
+        return Guess("ignore", "its type holds neither ids nor numbers")
+    if sample.is_list:
+        if sample.lists_fractions:
+            return Guess("ignore", "lists of fractions are not ids")
+        return Guess("list", "it holds lists")
+    texts, words = sample.texts, _split_name(sample.spelling)
+    if not texts:
+        return Guess("ignore", "it is empty in the first rows")
+    named_id = words[-1] in _ID_ENDINGS and not (words[0] in ("n", "num") and len(words) > 1)
+    named_quantity = not named_id and not _QUANTITIES.isdisjoint(words)
+    share = sum(bool(readings(text)) for text in texts) / len(texts)
+    numeric = share >= (0.5 if named_quantity else 0.9)
+    if (not numeric or named_id) and guess_separator(texts):
+        return Guess("list", "its values are several ids with a separator")
+    if _is_time(words, sample, numeric):
+        return Guess("ignore", "a point in time, and later data will have others")
+    if reason := _names_the_row(name, words, sample, numeric, named_id, named_quantity):
+        return Guess("ignore", reason)
+    if named_id:
+        return Guess("id", "its name is that of an id")
+    if not numeric:
+        return Guess("id", "it holds text")
+    if named_quantity:
+        return Guess("number", "its name is that of a quantity")
+    if (sample.numbers % 1).any() or not any(map(_WHOLE.fullmatch, texts)):
+        return Guess(
+            "number", "it holds fractions" if (sample.numbers % 1).any() else "it is numeric"
+        )
+    return _count_or_id(sample)
+
+
+def guess_separator(texts: list[str]) -> str | None:
+    if texts and all(text.startswith("[") and text.endswith("]") for text in texts):
+        spaced = any(" " in text for text in texts) and not any("," in text for text in texts)
+        return " " if spaced else ","
+    for separator in "|;, ":
+        lists = [text.split(separator) for text in texts if separator in text]
+        if not lists or len(lists) < len(texts) / 50:
+            continue
+        items = [item.strip() for row in lists for item in row]
+        varies = len({text.count(separator) for text in texts}) > 1
+        coded = all(" " not in item and any(map(str.isdigit, item)) for item in items)
+        worded = separator != " " and varies and sum(" " in i for i in items) < len(items) / 4
+        if (separator == "|" or coded or worded) and not _DATE.fullmatch(texts[0]):
+            return separator
+    return None
+
+
+def guess_transform(numbers: np.ndarray) -> Transform:
+    if len(numbers) == 0:
+        return "log"
+    if np.isin(numbers, (0, 1)).all():
+        return "none"
+    low, middle, high = np.quantile(numbers, (0.01, 0.5, 0.99))
+    return (
+        "log"
+        if high - middle > 4 * (middle - low) and high > 8 and low >= -high / 8
+        else "standardize"
+    )
+
+
+def quantile_bounds(numbers: np.ndarray) -> list[float]:
+    """A bucket for each value if they are few, or else 32 of equal share."""
+    bounds = np.unique(numbers)
+    if len(bounds) > _FEW:
+        bounds = np.unique(np.quantile(numbers, np.arange(32) / 32, method="lower"))
+    return [float(str(np.float32(bound))) for bound in bounds[1:]]
+
+
+def _split_name(spelling: str) -> list[str]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", spelling).lower()
+    return re.findall(r"[^\W\d_]+", spaced) or [""]
+
+
+def _is_time(words: list[str], sample: Sample, numeric: bool) -> bool:
+    if not numeric:
+        return sum(bool(_DATE.fullmatch(text)) for text in sample.texts) > 0.9 * len(sample.texts)
+    if _TIMES.isdisjoint(words) or words[-1] in _ID_ENDINGS or not len(sample.numbers):
+        return False
+    low, high = np.quantile(sample.numbers, (0.01, 0.99))
+    epochs = [(3e8 * unit, 4e9 * unit) for unit in (1, 1e3, 1e6, 1e9)]
+    return any(first < low <= high < last for first, last in [*epochs, (19e6, 21e6)])
+
+
+def _names_the_row(
+    name: str, words: list[str], sample: Sample, numeric: bool, named_id: bool, quantity: bool
+) -> str | None:
+    keys = sample.keys
+    if quantity or len(keys) < 3 or not _ENTITIES.isdisjoint(words):
+        return None  # A user may well be seen only once in the first rows.
+    index = bool(_INDEXES.fullmatch(name))
+    if numeric and (index or len(keys) >= 20) and np.mean(np.diff(keys) == 1) > 0.9:
+        return "a row number"
+    if len(np.unique(keys)) < 0.999 * len(keys) or len(keys) < (20 if index else 100):
+        return None
+    whole = numeric and all(map(_WHOLE.fullmatch, sample.texts))
+    if whole and np.mean(np.diff(keys) > 0) > 0.99:
+        return "a row number"
+    if index or named_id or not numeric or (whole and np.abs(sample.numbers).max() >= 2**31):
+        return "every row has another value, so there is nothing to learn from it"
+    return None
+
+
+def _count_or_id(sample: Sample) -> Guess:
+    """Near values of a quantity are about as common as each other; those of an id need not be."""
+    numbers = sample.numbers
+    if any(re.match("0[0-9]", text) for text in sample.texts):
+        return Guess("id", "whole numbers with leading zeros")
+    if np.median(np.abs(numbers)) >= 2**24:
+        return Guess("id", "whole numbers too large to be counts")
+    values, counts = np.unique(numbers, return_counts=True)
+    if len(values) <= _FEW:
+        return Guess("number", "a few whole numbers")
+    if len(numbers) >= 1.5 * len(values) and values[0] >= -1:
+        before, after = counts[2:-2], counts[3:-1]  # The ends are often a default or a cap.
+        if np.mean((before - after) ** 2 / (before + after)) > 4:
+            return Guess("id", "whole numbers whose frequency does not follow their size")
+        deciles = np.quantile(numbers, np.linspace(0, 1, 11))
+        if np.abs(deciles - np.linspace(values[0], values[-1], 11)).max() < 0.12 * np.ptp(values):
+            return Guess("id", "whole numbers that repeat, evenly over their range")
+    return Guess("number", "whole numbers that are spread like a quantity")

@@ -1,0 +1,189 @@
+"""The schema of some files: what the config says, and a guess wherever it is silent."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from embedloom.data import guess, names
+from embedloom.data.config import DataConfig
+from embedloom.data.files import Paths, find_files
+from embedloom.data.formats import Hints
+from embedloom.data.sample import Sample, take_samples
+from embedloom.data.schema import Column, Schema
+from embedloom.errors import InputError
+
+_LABELS = ("label", "labels", "target", "y")
+_OUTCOMES = ("click", "clicked", "isclick", "isclicked", "clk", "conversion", "converted")
+_USERS = ("user_id", "user", "uid", "customer_id", "member_id", "visitor_id")
+_CRITEO = {
+    **dict.fromkeys(map(names.canonical, names.CRITEO_COUNTS), "number"),
+    **dict.fromkeys(map(names.canonical, names.CRITEO_IDS), "id"),
+}
+_APPLIES_TO = {
+    "transform": ("number",),
+    "offset": ("number",),
+    "buckets": ("number",),
+    "separator": ("list",),
+    "table": ("id", "list", "number"),
+}
+
+
+def infer_schema(
+    paths: Paths, config: DataConfig | None = None, *, require_label: bool = True
+) -> Schema:
+    """Reads some 65,000 rows, from the start of up to eight files."""
+    config = config or DataConfig()
+    files = find_files(paths)
+    source = files[0].name
+    samples = take_samples(files, Hints(config))
+    roles = _roles(source, samples, config, require_label)
+    overrides = _overrides(source, samples, config, roles)
+    is_criteo = _CRITEO.keys() <= samples.keys()
+    columns = [
+        roles.get(name) or _column(name, sample, overrides[name], is_criteo and name in _CRITEO)
+        for name, sample in samples.items()
+    ]
+    if not any(column.kind in ("number", "id", "list") for column in columns):
+        left_out = "; ".join(Schema(columns=tuple(columns)).describe())
+        raise InputError(f"{source}: no column is left to learn from ({left_out})")
+    if config.group is not None:
+        group: str | None = _find(source, samples, "data.group", config.group)
+    else:
+        ids = [column.name for column in columns if column.kind == "id"]
+        users = names.match(_USERS, ids)
+        group = next((users[name] for name in _USERS if name in users), None)
+    return Schema(columns=tuple(columns), group=group)
+
+
+def _find(source: str, samples: Mapping[str, Sample], key: str, name: str) -> str:
+    if found := names.match([name], list(samples)):
+        return found[name]
+    hint = names.suggestion(name, list(samples))
+    raise InputError(f"{key}: {source} has no column {names.quoted(name)}; {hint}")
+
+
+def _roles(
+    source: str, samples: Mapping[str, Sample], config: DataConfig, require_label: bool
+) -> dict[str, Column]:
+    """The label and the weight."""
+    roles = {}
+    if config.label is not None:
+        label = _find(source, samples, "data.label", config.label)
+        roles[label] = Column(name=label, kind="label", reason="set in the config")
+    else:
+        found = [name for name in samples if name == "label"]
+        found = found or [name for name in samples if _is_outcome(name, samples[name])]
+        found = found or [name for name in samples if names.loose(name) in _LABELS + _OUTCOMES]
+        if len(found) == 1:
+            roles[found[0]] = Column(name=found[0], kind="label", reason="by its name")
+        elif require_label:
+            raise InputError(f"{source}: {_ask_for_label(samples, found)}")
+    if config.weight is not None:
+        weight = _find(source, samples, "data.weight", config.weight)
+        if weight in roles:
+            raise InputError(f"data.weight: {names.quoted(weight)} is the label")
+        roles[weight] = Column(name=weight, kind="weight", reason="set in the config")
+    elif "sample_weight" in samples and not names.match(config.columns, ["sample_weight"]):
+        by_name = Column(name="sample_weight", kind="weight", reason="by its name")
+        roles.setdefault(by_name.name, by_name)
+    return roles
+
+
+def _ask_for_label(samples: Mapping[str, Sample], named: list[str]) -> str:
+    if likely := named or [name for name, sample in samples.items() if _is_binary(sample)]:
+        return f"cannot tell which column is the label; set data.label ({names.listing(likely)}?)"
+    return (
+        "no column is named as a label or holds only 0 and 1; set data.label to one of"
+        f" {names.listing(list(samples))}"
+    )
+
+
+def _is_binary(sample: Sample) -> bool:
+    if not sample.usable or sample.is_list or not 0 < len(np.unique(sample.keys)) <= 8:
+        return False
+    return len(sample.numbers) > 0 and bool(np.isin(sample.numbers, (0, 1)).all())
+
+
+def _is_outcome(name: str, sample: Sample) -> bool:
+    return names.loose(name) in _LABELS + _OUTCOMES and _is_binary(sample)
+
+
+def _overrides(
+    source: str, samples: Mapping[str, Sample], config: DataConfig, roles: Mapping[str, Column]
+) -> dict[str, dict[str, Any]]:
+    """The settings that the config gives each column: patterns in order, then exact names."""
+    overrides: dict[str, dict[str, Any]] = {name: {} for name in samples}
+    for key in sorted(config.columns, key=lambda key: "*" not in key):
+        settings = config.columns[key].model_dump(exclude_none=True)
+        if "*" in key and names.canonical(key) not in samples:
+            pattern = ".*".join(map(re.escape, names.canonical(key).split("*")))
+            chosen = [name for name in samples if re.fullmatch(pattern, name)]
+            if not chosen:
+                raise InputError(f"data.columns: {names.quoted(key)} matches no column of {source}")
+        else:
+            chosen = [_find(source, samples, "data.columns", key)]
+            if chosen[0] in roles and settings:
+                raise InputError(
+                    f"data.columns: {names.quoted(key)} is the {roles[chosen[0]].kind}"
+                )
+        for name in chosen:
+            # An exact name that changes the kind has no use for what a pattern said.
+            changed = "*" not in key and settings.get("kind") not in (None, _kind(overrides[name]))
+            inherited = {} if changed and _kind(overrides[name]) else overrides[name]
+            overrides[name] = inherited | settings
+    return overrides
+
+
+def _kind(settings: Mapping[str, Any]) -> str | None:
+    """The kind that settings state or imply."""
+    implied = (
+        kinds[0] for key, kinds in _APPLIES_TO.items() if key in settings and len(kinds) == 1
+    )
+    return settings.get("kind") or next(implied, None)
+
+
+def _column(name: str, sample: Sample, settings: dict[str, Any], criteo: bool) -> Column:
+    if kind := _kind(settings):
+        reason = "set in the config"
+    elif criteo:
+        kind, reason = _CRITEO[name], "Criteo's layout"
+    elif _is_outcome(name, sample):
+        kind, reason = "ignore", "it looks like another outcome, unknown when predicting"
+    else:
+        kind, reason = guess.guess_kind(name, sample)
+    if kind == "ignore":
+        return Column(name=name, kind="ignore", reason=reason)
+    where = f"data.columns, {names.quoted(name)}"
+    if not sample.usable:
+        raise InputError(f"{where}: its type holds neither ids nor numbers")
+    for key in settings.keys() - {"kind"}:
+        if kind not in _APPLIES_TO[key]:
+            raise InputError(f"{where}: `{key}` does not apply to the kind {kind!r}")
+    fields = settings | {"name": name, "kind": kind, "reason": reason}
+    if kind == "number":
+        fields |= _number_fields(where, sample, settings, criteo)
+    elif kind == "list" and "separator" not in fields and not sample.is_list:
+        fields["separator"] = guess.guess_separator(sample.texts) or "|"
+    return Column(**fields, holds=sample.holds(as_ids=kind != "number"))
+
+
+def _number_fields(
+    where: str, sample: Sample, settings: Mapping[str, Any], criteo: bool
+) -> dict[str, Any]:
+    transform = settings.get("transform") or (
+        "log" if criteo or "offset" in settings else guess.guess_transform(sample.numbers)
+    )
+    buckets = settings.get("buckets", transform != "none")
+    if "offset" in settings and transform != "log":
+        raise InputError(f"{where}: `offset` applies only to the transform 'log'")
+    if transform == "bucket" and not buckets:
+        raise InputError(f"{where}: the transform 'bucket' needs buckets")
+    if buckets is True and transform != "log":
+        buckets = guess.quantile_bounds(sample.numbers) or True
+    fields: dict[str, Any] = {"transform": transform, "buckets": buckets}
+    if transform == "standardize" and len(sample.numbers):
+        fields["mean"] = float(sample.numbers.mean())
+        fields["deviation"] = float(np.float32(sample.numbers.std())) or 1.0
+    return fields

@@ -1,0 +1,56 @@
+"""Column names, which match whatever their letter case and spacing."""
+
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+
+CRITEO_COUNTS = [f"I{i}" for i in range(1, 14)]
+CRITEO_IDS = [f"C{i}" for i in range(1, 27)]
+
+
+def canonical(name: str) -> str:
+    """The spelling that a schema stores.
+
+    >>> canonical(" User ID")
+    'user_id'
+    """
+    return "_".join(name.casefold().split())
+
+
+def loose(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name.casefold())
+
+
+def positional(index: int) -> str:
+    """The name of a column that the file gives none."""
+    return f"column_{index + 1}"
+
+
+def match(wanted: Iterable[str], names: Sequence[str]) -> dict[str, str]:
+    """Pair each wanted name with its spelling among `names`, where it has one."""
+    wanted = list(wanted)
+    exact = {canonical(name): name for name in names}
+    found = {name: exact[canonical(name)] for name in wanted if canonical(name) in exact}
+    taken = set(found.values())
+    spare = {loose(name): name for name in names if name not in taken}
+    return {name: spare[loose(name)] for name in wanted if loose(name) in spare} | found
+
+
+def natural_order(name: str) -> list[str | int]:
+    """A sort key that puts `c2` before `c10`."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def listing(names: Sequence[str], most: int = 12) -> str:
+    shown = ", ".join(quoted(name) for name in names[:most])
+    return shown + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def quoted(text: str) -> str:
+    """A user's text for a message: short, and with control characters made visible."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def suggestion(name: str, names: Sequence[str]) -> str:
+    nearest = difflib.get_close_matches(canonical(name), [canonical(n) for n in names], n=1)
+    return f"did you mean {quoted(nearest[0])}?" if nearest else f"there are {listing(names)}"

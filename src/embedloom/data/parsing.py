@@ -1,0 +1,143 @@
+"""Kernels that read numbers and lists out of text."""
+
+import numpy as np
+from numpy import uint64
+
+from embedloom.kernels.cpu.jit import helper, kernel
+from embedloom.keys.loads import byte_at, uint32_at
+from embedloom.keys.text import MINUS, ZERO, is_missing
+
+UNREADABLE = np.inf
+"""Stands for text that is no number. Real infinities are refused too, so nothing is confused."""
+
+_PLUS, _E, _SPACE, _QUOTE, _APOSTROPHE, _OPEN, _CLOSE = b"+e \"'[]"
+_POWERS = 10.0 ** np.arange(309)
+_LOWER_CASE = uint64(0x20202020)
+_TRUE, _FALS = (uint64(int.from_bytes(word, "little")) for word in (b"true", b"fals"))
+
+
+@helper
+def _word(data: np.ndarray, start: int, end: int) -> float:
+    if is_missing(data, start, end):
+        return np.nan
+    if 4 <= end - start <= 5 and byte_at(data, end - 1) | 0x20 == _E:
+        letters = uint32_at(data, start) | _LOWER_CASE
+        if letters == (_TRUE if end - start == 4 else _FALS):
+            return 1.0 if end - start == 4 else 0.0
+    return UNREADABLE
+
+
+@helper
+def _number(data: np.ndarray, start: int, end: int, mark: int) -> float:
+    if start == end:
+        return np.nan
+    sign = byte_at(data, start)
+    first = at = start + ((sign == MINUS) | (sign == _PLUS))
+    digits, exponent, mark_at = 0, 0, -1
+    while at < end:
+        byte = byte_at(data, at)
+        if 0 <= byte - ZERO <= 9:
+            if digits < 10**17:
+                digits = digits * 10 + byte - ZERO
+            else:
+                exponent += 1
+        elif byte == mark and mark_at < 0:
+            mark_at = at
+        else:
+            break
+        at += 1
+    if at - first == (mark_at >= 0):
+        return _word(data, start, end)
+    if mark_at >= 0:
+        exponent -= at - mark_at - 1
+    if at < end:
+        if byte_at(data, at) | 0x20 != _E or at + 1 == end:
+            return UNREADABLE
+        power_sign, power = byte_at(data, at + 1), 0
+        at += 1 + ((power_sign == MINUS) | (power_sign == _PLUS))
+        if at == end:
+            return UNREADABLE
+        while at < end:
+            digit = byte_at(data, at) - ZERO
+            if not 0 <= digit <= 9 or power > 999:
+                return UNREADABLE
+            power = power * 10 + digit
+            at += 1
+        exponent += -power if power_sign == MINUS else power
+    value = float(digits)
+    if exponent < 0:
+        value /= _POWERS[-exponent if exponent > -308 else 308]
+    elif exponent > 0:
+        value *= _POWERS[exponent if exponent < 308 else 308]
+    return -value if sign == MINUS else value
+
+
+@kernel
+def text_numbers(
+    data: np.ndarray,
+    starts: np.ndarray,
+    ends: np.ndarray,
+    sources: np.ndarray,
+    mark: int,
+    out: np.ndarray,
+    targets: np.ndarray,
+) -> None:
+    """As `text_keys`, for numbers: NaN where missing, and `UNREADABLE` where it is none."""
+    for row in range(len(starts)):
+        for i in range(len(sources)):
+            source = uint64(sources[i])
+            value = _number(data, starts[row, source], ends[row, source], mark)
+            out[row, uint64(targets[i])] = value
+
+
+@kernel
+def split_lists(
+    data: np.ndarray,
+    starts: np.ndarray,
+    ends: np.ndarray,
+    separator: int,
+    lengths: np.ndarray,
+    items: np.ndarray,
+) -> None:
+    """Count the items of each text, and note their starts and ends in `items` if it has room.
+
+    `[1, 2]` and `['a', 'b']`, as pandas saves lists, lose their brackets and quotes.
+    """
+    count = 0
+    for row in range(len(starts)):
+        at, end, before = starts[row], ends[row], count
+        if is_missing(data, at, end):
+            at = end
+        bracketed = end - at >= 2 and byte_at(data, at) == _OPEN
+        bracketed = bracketed and byte_at(data, end - 1) == _CLOSE
+        at, end = at + bracketed, end - bracketed
+        while at < end:
+            byte = byte_at(data, at)
+            if byte == separator or byte <= _SPACE:
+                at += 1
+                continue
+            quoted = bracketed and (byte == _QUOTE) | (byte == _APOSTROPHE)
+            closer = byte if quoted else separator
+            first = at = at + quoted
+            while at < end and byte_at(data, at) != closer:
+                at += 1
+            last = at
+            while not quoted and byte_at(data, last - 1) <= _SPACE:
+                last -= 1
+            if count < items.shape[1]:
+                items[0, count], items[1, count] = first, last
+            count += 1
+            at += 1
+        lengths[row] = count - before
+
+
+@kernel
+def gather_texts(data: np.ndarray, starts: np.ndarray, ends: np.ndarray, out: np.ndarray) -> None:
+    """Copy the texts to `out`, one after another."""
+    size = 0
+    for row in range(len(starts)):
+        at = starts[row]
+        while at < ends[row]:
+            out[size] = byte_at(data, at)
+            size += 1
+            at += 1

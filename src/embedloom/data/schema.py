@@ -1,0 +1,133 @@
+"""What each column is to the model. It is saved with a run, and decides every later reading."""
+
+import json
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from embedloom.data.config import Transform
+from embedloom.data.names import natural_order
+from embedloom.errors import InputError
+
+VERSION = 1
+
+Kind = Literal["label", "weight", "number", "id", "list", "ignore"]
+
+
+class Feature(NamedTuple):
+    """A source of keys, and the table that they are looked up in."""
+
+    name: str
+    table: str
+
+
+class Column(BaseModel):
+    """One column of the training data. `ColumnConfig` explains the settings."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: str
+    kind: Kind
+    reason: str = ""
+    holds: Literal["numbers", "text"] | None = None
+    """What the training data had in it, so that other data can be seen to differ."""
+    transform: Transform = "none"
+    offset: float | None = None
+    mean: float = 0.0
+    deviation: float = 1.0
+    buckets: bool | list[float] = False
+    """True stands for two buckets per power of two."""
+    table: str | None = None
+    separator: str | None = None
+
+    def settings(self) -> dict[str, Any]:
+        """The entry of `data.columns` that asks for this column."""
+        if self.kind in ("label", "weight"):
+            return {}
+        settings: dict[str, Any] = {"kind": self.kind}
+        if self.kind == "number":
+            settings |= {"transform": self.transform, "offset": self.offset}
+            settings["buckets"] = self.buckets
+        settings |= {"table": self.table, "separator": self.separator}
+        return {key: value for key, value in settings.items() if value is not None}
+
+    @property
+    def feature(self) -> Feature:
+        return Feature(self.name, self.table or self.name)
+
+    def summary(self) -> str:
+        details: list[str] = []
+        if self.kind == "number":
+            details.append(self.transform)
+            details += ["with buckets"] if self.buckets and self.transform != "bucket" else []
+        details += [f"split at {self.separator!r}"] if self.separator else []
+        details += [f"table {self.table!r}"] if self.table else []
+        kind = "left out" if self.kind == "ignore" else self.kind
+        return f"{kind} ({', '.join(details)})" if details else kind
+
+
+class Schema(BaseModel):
+    """The columns in the order of the training files.
+
+    The model's inputs are in order of name, so the order in a file never matters.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    columns: tuple[Column, ...]
+    group: str | None = None
+
+    def of_kind(self, *kinds: Kind) -> list[Column]:
+        chosen = (column for column in self.columns if column.kind in kinds)
+        return sorted(chosen, key=lambda column: natural_order(column.name))
+
+    @property
+    def label(self) -> str | None:
+        return next((column.name for column in self.of_kind("label")), None)
+
+    @property
+    def weight(self) -> str | None:
+        return next((column.name for column in self.of_kind("weight")), None)
+
+    @property
+    def num_numbers(self) -> int:
+        """The width of `Batch.numbers`."""
+        return sum(column.transform != "bucket" for column in self.of_kind("number"))
+
+    @property
+    def id_features(self) -> tuple[Feature, ...]:
+        """The columns of `Batch.ids`: the id columns, then the buckets of numbers."""
+        bucketed = [column for column in self.of_kind("number") if column.buckets]
+        return tuple(column.feature for column in self.of_kind("id") + bucketed)
+
+    @property
+    def list_features(self) -> tuple[Feature, ...]:
+        """The entries of `Batch.lists`."""
+        return tuple(column.feature for column in self.of_kind("list"))
+
+    def describe(self) -> list[str]:
+        """Plain lines for a person, one for each set of columns that are treated alike."""
+        alike: dict[tuple[str, str], list[str]] = {}
+        for column in self.columns:
+            name = column.name if column.name.isprintable() else repr(column.name)
+            alike.setdefault((column.summary(), column.reason), []).append(name)
+        return [f"{what}: {', '.join(names)} - {why}" for (what, why), names in alike.items()]
+
+    def to_json(self) -> str:
+        fields = self.model_dump(mode="json", exclude_defaults=True)
+        return json.dumps({"version": VERSION, **fields}, indent=1)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        try:
+            fields = dict(json.loads(text))
+            version = fields.pop("version")
+            if version <= VERSION:
+                return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"]))
+            raise InputError(f"the saved schema is damaged at {place}: {first['msg']}") from None
+        except (ValueError, TypeError, KeyError):
+            raise InputError("the saved schema is damaged: it is not a versioned object") from None
+        raise InputError(f"the saved schema has version {version}, which needs a newer Embedloom")
