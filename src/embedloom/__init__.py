@@ -1,1 +1,53 @@
-"""Embedloom."""
+"""Embedding tables for PyTorch that take any int64, never collide and need no size."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Loaded on first use, so that the command can answer `--help` without importing torch.
+_HOMES = {
+    "Embedding": "nn",
+    "EmbeddingBag": "nn",
+    "EmbeddingCollection": "nn",
+    "InputError": "errors",
+    "clip_grad_norm_": "optim.clipping",
+    "load": "checkpoint",
+    "parallelize": "nn.parallel",
+    "read_table": "checkpoint",
+    "save": "checkpoint",
+    "to_keys": "keys",
+    "warm_start": "checkpoint",
+}
+_MODULES = ("init", "nn", "optim")
+__all__ = sorted([*_HOMES, *_MODULES])
+
+if TYPE_CHECKING:
+    from embedloom import init as init
+    from embedloom import nn as nn
+    from embedloom import optim as optim
+    from embedloom.checkpoint import load as load
+    from embedloom.checkpoint import read_table as read_table
+    from embedloom.checkpoint import save as save
+    from embedloom.checkpoint import warm_start as warm_start
+    from embedloom.errors import InputError as InputError
+    from embedloom.keys import to_keys as to_keys
+    from embedloom.nn import Embedding as Embedding
+    from embedloom.nn import EmbeddingBag as EmbeddingBag
+    from embedloom.nn import EmbeddingCollection as EmbeddingCollection
+    from embedloom.nn.parallel import parallelize as parallelize
+    from embedloom.optim.clipping import clip_grad_norm_ as clip_grad_norm_
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in _MODULES:
+            return importlib.import_module(f"embedloom.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'embedloom' has no attribute {name!r}")
+        value = globals()[name] = getattr(
+            importlib.import_module(f"embedloom.{_HOMES[name]}"), name
+        )
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,1 +1,1 @@
-"""Numba kernels."""
+"""Numba kernels. Their callers check every size and index first: a kernel checks nothing."""

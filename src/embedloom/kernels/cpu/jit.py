@@ -27,7 +27,8 @@ def kernel(function: Function) -> Function:
 
 def helper(function: Function) -> Function:
     """Compile a function that only kernels call. It is inlined into them."""
-    return cast(Function, numba.njit(**_OPTIONS, forceinline=True, no_cpython_wrapper=True)(function))
+    compiler = numba.njit(**_OPTIONS, forceinline=True, no_cpython_wrapper=True)
+    return cast(Function, compiler(function))
 
 
 class _FolderCache(FunctionCache):
@@ -35,10 +36,11 @@ class _FolderCache(FunctionCache):
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
         folders = Path(__file__).parent, Path(inspect.getfile(self._py_func)).parent
-        return super()._index_key(signature, codegen), *map(_digest, folders)
+        return signature, codegen.magic_tuple(), *map(_digest, folders)
 
 
 @functools.cache
 def _digest(folder: Path) -> str:
     sources = (path.read_bytes() for path in sorted(folder.glob("*.py")))
-    return xxhash.xxh3_64_hexdigest(b"".join(s for s in sources if b"numba" in s or b".jit" in s))
+    compiled = (source for source in sources if b"numba" in source or b".jit " in source)
+    return xxhash.xxh3_64_hexdigest(b"".join(compiled))

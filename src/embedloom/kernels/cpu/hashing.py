@@ -1,0 +1,58 @@
+"""The hashes behind buckets, new rows and rounding. Stored data depends on them: never change one."""
+
+from typing import Any
+
+import numpy as np
+from numba.core import types
+
+from embedloom.kernels.cpu.jit import helper
+from embedloom.kernels.cpu.lanes import FLOATS, LANE_NUMBERS, WIDTH, WORDS, lanes, repeat
+from embedloom.kernels.cpu.pointers import instruction
+from embedloom.kernels.cpu.threads import parallel
+
+BUCKET_BITS = 10
+
+
+@helper
+def mix64(value: Any) -> Any:
+    """SplitMix64's output for the state `value`: a bijection of 64-bit words."""
+    z = np.uint64(value) + np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+@parallel(grain=16384)
+def find_buckets(_: int, start: int, stop: int, keys: np.ndarray, buckets: np.ndarray) -> None:
+    for i in range(start, stop):
+        buckets[i] = mix64(keys[i]) >> np.uint64(64 - BUCKET_BITS)
+
+
+@helper
+def row_state(seed: Any, key: int) -> Any:
+    return mix64(mix64(key) ^ seed)
+
+
+def emit_random_words(builder: Any, state: Any, start: Any) -> Any:
+    """32 random bits for each of the elements `start` to `start + WIDTH` of a row."""
+
+    def words(value: int) -> Any:
+        return WORDS([value] * WIDTH)
+
+    def scramble(x: Any, shift: int, factor: int) -> Any:
+        return builder.mul(builder.xor(x, builder.lshr(x, words(shift))), words(factor))
+
+    low, high, first = (
+        repeat(builder, builder.trunc(value, WORDS.element))
+        for value in (state, builder.lshr(state, state.type(32)), start)
+    )
+    x = builder.add(low, builder.mul(builder.add(first, LANE_NUMBERS), words(0x9E3779B9)))
+    x = builder.xor(scramble(x, 16, 0x85EBCA6B), high)
+    return scramble(scramble(x, 13, 0xC2B2AE35), 16, 0x85EBCA6B)
+
+
+@instruction(lanes(types.uint64, types.int64))
+def random_24_bits(builder: Any, state: Any, start: Any) -> Any:
+    """Whole numbers below 2**24, which a float32 holds exactly."""
+    bits = builder.lshr(emit_random_words(builder, state, start), WORDS([8] * WIDTH))
+    return builder.sitofp(bits, FLOATS)

@@ -1,0 +1,189 @@
+"""The key index: open addressing with linear probing.
+
+A slot is 32 bits of the key's hash above its row number plus one, and 0 is an empty slot. The key
+itself is in the row's entry, so no key is reserved. Nothing of the index is ever stored.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from embedloom.kernels.cpu.hashing import mix64
+from embedloom.kernels.cpu.jit import helper
+from embedloom.kernels.cpu.pointers import (
+    claim,
+    entry_at,
+    open_pages,
+    prefetch,
+    row_address,
+    store_at,
+    uint64s,
+)
+from embedloom.kernels.cpu.threads import parallel
+from embedloom.kernels.layout import NO_ROW
+
+_AHEAD = 16
+_HALF = np.uint64(32)
+_LOW_HALF = np.uint64(0xFFFFFFFF)
+
+
+@helper
+def _tag(key: int) -> Any:
+    return mix64(key) & _LOW_HALF
+
+
+@helper
+def _home(tag: Any, capacity: int) -> Any:
+    return np.int64(tag * np.uint64(capacity) >> _HALF)
+
+
+@helper
+def _next(slot: int, capacity: int) -> int:
+    return slot + 1 if slot + 1 < capacity else 0
+
+
+@helper
+def _row_in(word: Any) -> Any:
+    return np.int64(word & _LOW_HALF) - 1
+
+
+@helper
+def _word(key: int, row: int) -> Any:
+    return _tag(key) << _HALF | np.uint64(row + 1)
+
+
+@helper
+def prefetch_slot(store: Any, key: int) -> None:
+    prefetch(store.index + 8 * _home(_tag(key), store.index_slots))
+
+
+@helper
+def prefetch_entry(store: Any, key: int) -> None:
+    row = _row_in(uint64s(store.index)[_home(_tag(key), store.index_slots)])
+    prefetch(row_address(open_pages(store.entries), max(row, 0)))
+
+
+@helper
+def row_of(store: Any, key: int) -> int:
+    slots, entries, tag = uint64s(store.index), open_pages(store.entries), _tag(key)
+    slot = _home(tag, store.index_slots)
+    while slots[slot] != 0:
+        row = _row_in(slots[slot])
+        if slots[slot] >> _HALF == tag and entry_at(row_address(entries, row)).key == key:
+            return row
+        slot = _next(slot, store.index_slots)
+    return NO_ROW
+
+
+@helper
+def _slot_of(store: Any, key: int, row: int) -> int:
+    slots, word = uint64s(store.index), _word(key, row)
+    slot = _home(_tag(key), store.index_slots)
+    while slots[slot] != word:
+        slot = _next(slot, store.index_slots)
+    return slot
+
+
+@helper
+def repoint(store: Any, key: int, old_row: int, new_row: int) -> None:
+    uint64s(store.index)[_slot_of(store, key, old_row)] = _word(key, new_row)
+
+
+@parallel(grain=512)
+def find(
+    table: int,
+    start: int,
+    stop: int,
+    stores: np.ndarray,
+    keys: np.ndarray,
+    counts: np.ndarray,
+    rows: np.ndarray,
+) -> None:
+    """Find each key's row. Given counts, the keys must be distinct; those above 0 mark it seen."""
+    store = store_at(stores[table])
+    slots, capacity, entries = uint64s(store.index), store.index_slots, open_pages(store.entries)
+    for i in range(start, min(start + _AHEAD, stop)):
+        prefetch_slot(store, keys[i])
+    # First guess by the tag alone, so that all the entries are on their way before one is read.
+    for i in range(start, stop):
+        prefetch_slot(store, keys[min(i + _AHEAD, stop - 1)])
+        tag = _tag(keys[i])
+        slot = _home(tag, capacity)
+        while slots[slot] != 0 and slots[slot] >> _HALF != tag:
+            slot = _next(slot, capacity)
+        rows[i] = _row_in(slots[slot])
+        prefetch(row_address(entries, max(rows[i], 0)))
+    for i in range(start, stop):
+        row = rows[i]
+        if row != NO_ROW and entry_at(row_address(entries, row)).key != keys[i]:
+            row = rows[i] = row_of(store, keys[i])
+        if row != NO_ROW and len(counts) and counts[i]:
+            entry = entry_at(row_address(entries, row))
+            entry.count += counts[i]
+            entry.last_seen = store.now
+
+
+@parallel(grain=2048)
+def enter(table: int, start: int, stop: int, stores: np.ndarray, row_offsets: np.ndarray) -> None:
+    """Enter rows whose entries are written. Position `i` stands for row `i + row_offsets[table]`."""
+    store = store_at(stores[table])
+    slots, capacity, entries = uint64s(store.index), store.index_slots, open_pages(store.entries)
+    first, last = start + row_offsets[table], stop + row_offsets[table]
+    for row in range(first, last):
+        prefetch_slot(store, entry_at(row_address(entries, min(row + _AHEAD, last - 1))).key)
+        key = entry_at(row_address(entries, row)).key
+        slot = _home(_tag(key), capacity)
+        while slots[slot] != 0 or not claim(store.index + 8 * slot, _word(key, row)):
+            slot = _next(slot, capacity)
+
+
+@parallel(grain=1)
+def erase(
+    _: int,
+    table: int,
+    __: int,
+    bounds: np.ndarray,
+    stores: np.ndarray,
+    sizes: np.ndarray,
+    rows: np.ndarray,
+    sources: np.ndarray,
+    targets: np.ndarray,
+) -> None:
+    """Take one table's distinct rows out, and pair the holes with rows beyond its new size."""
+    first, last, size = bounds[table], bounds[table + 1], sizes[table]
+    _unlink(store_at(stores[table]), rows[first:last])
+    for i in range(first, last):
+        sources[i] = size + i - first
+    holes = first
+    for i in range(first, last):
+        if rows[i] >= size:
+            sources[first + rows[i] - size] = NO_ROW
+        else:
+            targets[holes] = rows[i]
+            holes += 1
+    survivors = first
+    for i in range(first, last):
+        source, sources[i] = sources[i], NO_ROW
+        if source != NO_ROW:
+            sources[survivors] = source
+            survivors += 1
+
+
+@helper
+def _unlink(store: Any, rows: np.ndarray) -> None:
+    """Later slots shift back into each gap, so there are no tombstones."""
+    slots, capacity, entries = uint64s(store.index), store.index_slots, open_pages(store.entries)
+    last = len(rows) - 1
+    for i in range(len(rows)):
+        prefetch(row_address(entries, rows[min(i + 2 * _AHEAD, last)]))
+        prefetch_slot(store, entry_at(row_address(entries, rows[min(i + _AHEAD, last)])).key)
+        gap = _slot_of(store, entry_at(row_address(entries, rows[i])).key, rows[i])
+        slot = _next(gap, capacity)
+        while slots[slot] != 0:
+            from_home = slot - _home(slots[slot] >> _HALF, capacity)
+            from_gap = slot - gap
+            if from_home + capacity * (from_home < 0) >= from_gap + capacity * (from_gap < 0):
+                slots[gap] = slots[slot]
+                gap = slot
+            slot = _next(slot, capacity)
+        slots[gap] = 0

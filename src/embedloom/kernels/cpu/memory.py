@@ -1,0 +1,60 @@
+"""Memory for tables and for each step's results.
+
+At these sizes page faults cost more than the kernels. So large blocks ask for huge pages, and a
+step's buffers are used again once the tensors on them are gone.
+"""
+
+import collections
+import contextlib
+import math
+import mmap
+import weakref
+
+import numpy as np
+import torch
+
+_HUGE_PAGE = 2 << 20
+_SMALLEST_RECYCLED = 128 << 10
+_MOST_IDLE_BYTES = 512 << 20
+_NUMPY_TYPES = {torch.float32: np.float32, torch.int64: np.int64, torch.int32: np.int32}
+
+_idle: dict[int, collections.deque[np.ndarray]] = collections.defaultdict(collections.deque)
+
+
+def zeroed(size: int) -> torch.Tensor:
+    """`size` zero bytes. A large block takes memory only where it is written."""
+    if size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        alignment, block = 64, np.zeros(size + 64, np.uint8)
+    else:
+        whole_pages = (math.ceil(size / _HUGE_PAGE) + 1) * _HUGE_PAGE
+        mapping = mmap.mmap(-1, whole_pages, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(OSError):  # The system may have no huge pages.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        alignment, block = _HUGE_PAGE, np.frombuffer(mapping, np.uint8)
+    start = -block.ctypes.data % alignment
+    return torch.from_numpy(block[start : start + size])
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Like `torch.empty`, on memory that is likely mapped already."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALLEST_RECYCLED or dtype not in _NUMPY_TYPES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    capacity = 1 << (size - 1).bit_length()
+    try:
+        block = _idle[capacity].pop()
+    except IndexError:
+        _trim()
+        block = zeroed(capacity).numpy()
+    array = np.ndarray(shape, _NUMPY_TYPES[dtype], block)
+    # torch holds `array` for as long as any tensor shares its memory.
+    weakref.finalize(array, _idle[capacity].append, block).atexit = False
+    return torch.from_numpy(array)
+
+
+def _trim() -> None:
+    """When the sizes in demand change, let go of blocks that nobody has asked for."""
+    queues = list(_idle.items())
+    if sum(capacity * len(blocks) for capacity, blocks in queues) > _MOST_IDLE_BYTES:
+        for _, blocks in queues:
+            blocks.clear()

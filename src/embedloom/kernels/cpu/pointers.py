@@ -1,0 +1,123 @@
+"""Raw memory access that Numba lacks. An address is a plain int64."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from embedloom.kernels import layout
+from embedloom.kernels.cpu.jit import helper
+
+LINE = 64
+"""Bytes in a cache line."""
+
+_I32 = ir.IntType(32)
+
+
+def instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Turn `emit(builder, *values)`, which writes LLVM code, into a function for kernels."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, call: Any, packed: Any) -> Any:
+            values = cgutils.unpack_tuple(builder, packed[0])
+            casts = zip(values, call.args[0], signature.args, strict=True)
+            result = emit(builder, *(context.cast(builder, *cast) for cast in casts))
+            return context.get_dummy_value() if result is None else result
+
+        def define(typing_context: Any, *args: Any) -> Any:
+            return signature.return_type(types.StarArgTuple.from_types(args)), generate
+
+        define.__name__ = emit.__name__
+        return intrinsic(define)
+
+    return decorate
+
+
+def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _cast_to(target: Any) -> Any:
+    @intrinsic
+    def cast(typing_context: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, call: Any, args: Any) -> Any:
+            return builder.inttoptr(args[0], context.get_value_type(target))
+
+        return target(types.int64), generate
+
+    return cast
+
+
+int64s = _cast_to(types.CPointer(types.int64))
+uint64s = _cast_to(types.CPointer(types.uint64))
+float32s = _cast_to(types.CPointer(types.float32))
+uint32s = _cast_to(types.CPointer(types.uint32))
+pages_at = _cast_to(numba.from_dtype(layout.PAGES))
+store_at = _cast_to(numba.from_dtype(layout.STORE))
+entry_at = _cast_to(numba.from_dtype(layout.ENTRY))
+
+
+@instruction(types.void(types.int64))
+def prefetch(builder: Any, address: Any) -> None:
+    pointer = builder.inttoptr(address, cgutils.voidptr_t)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+
+
+@instruction(types.boolean(types.int64, types.uint64))
+def claim(builder: Any, address: Any, value: Any) -> Any:
+    """Atomically write `value` if the word at `address` is zero, and say whether it was."""
+    pointer = builder.inttoptr(address, value.type.as_pointer())
+    outcome = builder.cmpxchg(pointer, value.type(0), value, "monotonic", "monotonic")
+    return builder.extract_value(outcome, 1)
+
+
+@instruction(types.void(types.int64, types.int64, types.int64))
+def _memcpy(builder: Any, target: Any, source: Any, size: Any) -> None:
+    pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in (target, source))
+    cgutils.raw_memcpy(builder, *pointers, size, 1)
+
+
+@helper
+def copy_bytes(target: int, source: int, size: int) -> None:
+    # A constant size compiles to one move, where any other is a call.
+    if size == 8:
+        _memcpy(target, source, 8)
+    elif size == 4:
+        _memcpy(target, source, 4)
+    else:
+        _memcpy(target, source, size)
+
+
+@helper
+def prefetch_bytes(address: int, size: int) -> None:
+    for offset in range(0, size, LINE):
+        prefetch(address + offset)
+
+
+@helper
+def rows_ahead(row_bytes: int) -> int:
+    """How far ahead to prefetch, so that a few dozen cache lines are on their way."""
+    return max(4, 2048 // max(row_bytes, LINE))
+
+
+@helper
+def open_pages(address: int) -> tuple[int, int, int]:
+    """A `PAGES` header as plain values, which stay in registers through a loop."""
+    pages = pages_at(address)
+    return pages.directory, pages.shift, pages.row_bytes
+
+
+@helper
+def row_address(pages: tuple[int, int, int], row: int) -> int:
+    directory, shift, row_bytes = pages
+    return int64s(directory)[row >> shift] + (row & ((1 << shift) - 1)) * row_bytes
+
+
+@helper
+def address_of(array: np.ndarray) -> Any:
+    return np.int64(array.ctypes.data)

@@ -1,0 +1,132 @@
+"""One lookup, forward and backward."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedloom.kernels.cpu import memory, pooling
+from embedloom.nn.requests import Request
+from embedloom.tables import Table, gradients
+from embedloom.tables.keyset import KeySet, Plan
+from embedloom.tables.lookup import Rows, copy_rows
+
+_CACHE_BYTES = 8 << 20
+"""An output larger than this is written past the cache, which it would only flush."""
+_MOST_PENDING = 16
+
+
+class Lookup:
+    """A request with its plan and rows: all that the backward pass needs."""
+
+    def __init__(self, request: Request, plan: Plan, rows: Rows, learning: list[bool]) -> None:
+        self.request, self.plan, self.rows, self.learning = request, plan, rows, learning
+        self.tables = request.layout.tables
+        self.finished = False
+
+    def run(self) -> Sequence[Tensor]:
+        weights = list(self.request.weights.values())
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in weights):
+            # Their gradient needs the rows as they are now.
+            self.rows = copy_rows(self.rows, self.plan.distinct.bounds, self.request.layout.dims)
+        elif not any(self.learning):
+            return self.forward()
+        for table in self.tables:
+            if table.limits.drops_keys:
+                table.readers.add(self)
+        anchor = self.tables[self.learning.index(True)].anchor if any(self.learning) else None
+        return _LookupFunction.apply(self, anchor, *weights)
+
+    def forward(self) -> Sequence[Tensor]:
+        request, plan = self.request, self.plan
+        outputs = request.new_outputs()
+        request.point_at(outputs)
+        request.features["encoding"] = np.array(self.rows.encodings)[request.layout.table_numbers]
+        pooling.read_bags(
+            request.bag_bounds,
+            request.features,
+            request.bag_bounds,
+            plan.ids,
+            plan.inverse,
+            self.rows.addresses,
+            sum(output.nbytes for output in outputs) > _CACHE_BYTES,
+        )
+        return outputs
+
+    def backward(self, output_gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Any]:
+        """Hand the tables their gradients, and return those of the per-sample weights."""
+        request, size = self.request, len(self.plan.ids)
+        _alive = request.point_at(output_gradients)
+        sources = memory.empty(size, dtype=torch.int64)
+        scales = memory.empty(size) if request.scaled else gradients.NO_SCALES
+        bounds = request.bag_bounds
+        pooling.trace_bags(bounds, request.features, bounds, self.plan.ids, sources, scales)
+        if any(self.learning):
+            self._collect(gradients.sum_by_key(self.plan, request.layout.dims, sources, scales))
+        self.finished = True
+        for table in self.tables:
+            if table.limits.drops_keys:
+                table.readers.discard(self)
+        return [
+            self._weight_gradient(feature, sources) if is_wanted else None
+            for feature, is_wanted in zip(request.weights, wanted, strict=True)
+        ]
+
+    def keys_of(self, table: Table) -> Tensor:
+        return self.plan.distinct.keys.split(self.plan.distinct.sizes)[self.tables.index(table)]
+
+    def _collect(self, sums: list[Tensor]) -> None:
+        sizes = self.plan.distinct.sizes
+        keys = self.plan.distinct.keys.split_with_sizes(sizes)
+        rows = self.rows.numbers.split_with_sizes(sizes)
+        parts = zip(keys, sums, rows, self.rows.versions, strict=True)
+        with self.tables[0].lock:
+            for table, learns, part in zip(self.tables, self.learning, parts, strict=True):
+                if not learns:
+                    continue
+                if not table.optimizers:
+                    warnings.warn(
+                        f"table {table.name!r} gets gradients, but no optimizer updates it: "
+                        "give it to one from embedloom.optim, or freeze it",
+                        stacklevel=1,
+                    )
+                table.pending.append(gradients.Gradient(*part))
+                if len(table.pending) >= _MOST_PENDING and not table.ranks.ordered:
+                    gradients.merge([table.pending], [table.dim])
+
+    def _weight_gradient(self, feature: int, sources: Tensor) -> Tensor:
+        result = torch.empty_like(self.request.weights[feature])
+        plan, record = self.plan, self.request.features[feature : feature + 1]
+        pooling.weight_gradients(
+            len(result), record, plan.ids, plan.inverse, self.rows.addresses, sources, result
+        )
+        return result
+
+
+class _LookupFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, lookup: Lookup, anchor: Tensor | None, *weights: Tensor) -> Any:
+        ctx.lookup = lookup
+        ctx.save_for_backward(*weights)
+        return tuple(lookup.forward())
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *output_gradients: Tensor) -> Any:
+        _ = ctx.saved_tensors  # Raises if the weights were changed in place.
+        return None, None, *ctx.lookup.backward(output_gradients, ctx.needs_input_grad[2:])
+
+
+def padding_places(request: Request, keys: KeySet) -> list[int]:
+    """Where the tables' padding keys are among the distinct keys."""
+    places = []
+    for number, table in enumerate(request.layout.tables):
+        if table.padding_idx is not None:
+            start, stop = keys.bounds[number : number + 2].tolist()
+            places += (
+                start + (keys.keys.numpy()[start:stop] == table.padding_idx).nonzero()[0]
+            ).tolist()
+    return places

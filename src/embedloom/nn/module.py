@@ -1,0 +1,186 @@
+"""What `Embedding`, `EmbeddingBag` and `EmbeddingCollection` share."""
+
+import collections
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Self, TypedDict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedloom.errors import InputError
+from embedloom.kernels.layout import NO_ROW
+from embedloom.nn import state
+from embedloom.nn.anchors import Anchors
+from embedloom.nn.lookup import Lookup, padding_places
+from embedloom.nn.requests import Request
+from embedloom.tables import Table
+from embedloom.tables.initializers import Initializer
+from embedloom.tables.keyset import NO_COUNTS, KeySet, Plan, make_plan
+from embedloom.tables.lock import Lock
+from embedloom.tables.lookup import Rows, copy_rows
+from embedloom.tables.store import ENCODINGS
+
+_MOST_REMEMBERED = 64
+
+
+class TableOptions(TypedDict, total=False):
+    """The keyword arguments of every table. docs/tables.md and docs/limits.md describe them."""
+
+    seed: int
+    init: Initializer
+    dtype: torch.dtype
+    padding_idx: int | None
+    admit_after: int
+    click_weight: int
+    max_waiting: int
+    max_keys: int | None
+    when_full: Literal["lru", "lfu", "error"]
+    ttl_steps: int | None
+    ttl_seconds: int | None
+
+
+class TableModule(torch.nn.Module):
+    """A module that holds tables. `prefixes` gives each one's place in the `state_dict`."""
+
+    def __init__(self, prefixes: dict[Table, str]) -> None:
+        super().__init__()
+        self._prefixes = prefixes
+        self.tables = {table.name: table for table in prefixes}
+        lock = Lock()
+        self._parameters = anchors = Anchors()
+        anchors.tables = list(prefixes)
+        for number, table in enumerate(prefixes):
+            table.lock = lock
+            anchors[f"anchor{number or ''}"] = table.anchor
+        self._recent: collections.deque[tuple[int, Lookup]] = collections.deque()
+        self._with_state = True
+
+    def _look_up(
+        self, request: Request, read_only: bool, clicks: Tensor | None
+    ) -> Sequence[Tensor]:
+        tables = request.layout.tables
+        training = self.training and not read_only
+        learns = training and torch.is_grad_enabled()
+        learning = [learns and table.anchor.requires_grad for table in tables]
+        plan = make_plan(request.ids, request.id_bounds, backward=any(learning))
+        # Activation checkpointing repeats a forward from inside the backward pass.
+        repeated = training and torch._C._current_graph_task_id() != -1
+        with tables[0].lock:
+            rows = self._recall(request) if repeated else None
+            if rows is None:
+                counting = training and not repeated and not tables[0].ranks.replaying
+                rows = self._fetch(request, plan, counting, clicks)
+            lookup = Lookup(request, plan, rows, learning)
+            if training and not repeated:
+                self._remember(lookup)
+            outputs = lookup.run()
+        dtype = tables[0].anchor.dtype
+        return outputs if dtype == torch.float32 else [output.to(dtype) for output in outputs]
+
+    def _fetch(self, request: Request, plan: Plan, counting: bool, clicks: Tensor | None) -> Rows:
+        tables, distinct = request.layout.tables, plan.distinct
+        padding = padding_places(request, distinct)
+        counts = _counts(request, plan, clicks, padding) if counting else NO_COUNTS
+        rows = tables[0].ranks.fetch(tables, replace(distinct, counts=counts))
+        if padding:
+            rows.numbers[padding], rows.known[padding] = NO_ROW, True
+        if counting or not self.training:
+            _tally(tables, plan, rows, counting)
+        return rows
+
+    def _remember(self, lookup: Lookup) -> None:
+        """Keep the rows for a repeat, where reading them again could give others or block."""
+        tables = lookup.tables
+        if tables[0].is_local and all(table.waiting is None for table in tables):
+            return
+        lookup.rows = copy_rows(
+            lookup.rows, lookup.plan.distinct.bounds, lookup.request.layout.dims
+        )
+        current = [entry for entry in self._recent if _is_current(*entry)]
+        self._recent = collections.deque([*current, (tables[0].clock, lookup)], _MOST_REMEMBERED)
+
+    def _recall(self, request: Request) -> Rows | None:
+        for entry in reversed(self._recent):
+            earlier = entry[1].request
+            if (
+                _is_current(*entry)
+                and earlier.layout.tables == request.layout.tables
+                and np.array_equal(earlier.id_bounds, request.id_bounds)
+                and torch.equal(earlier.ids, request.ids)
+            ):
+                return entry[1].rows
+        return None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for table in self.tables.values():
+            moved = fn(table.anchor.detach())
+            if not moved.is_cpu:
+                raise InputError(
+                    f"table {table.name!r} cannot move to {moved.device}: tables run on the CPU"
+                )
+            if moved.dtype != table.anchor.dtype:
+                stored = moved.dtype if moved.dtype in ENCODINGS else torch.float32
+                with table.lock:
+                    if stored != table.dtype:
+                        table.store.convert(stored)
+                table.anchor.data = moved
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if self._with_state:
+            for table, place in self._prefixes.items():
+                destination.update({prefix + place + k: v for k, v in state.read(table).items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        given = {key: value for key, value in state_dict.items() if key.startswith(prefix)}
+        for table, place in self._prefixes.items() if self._with_state else ():
+            names = {prefix + place + name: name for name in state.NAMES}
+            found = {name: given.pop(key) for key, name in names.items() if key in given}
+            missing = [key for key, name in names.items() if name in state.REQUIRED - found.keys()]
+            missing_keys += missing
+            if not missing:
+                try:
+                    state.write(table, found)
+                except InputError as error:
+                    error_msgs.append(str(error))
+        unexpected_keys += given
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_recent": collections.deque()}
+
+
+def _is_current(clock: int, lookup: Lookup) -> bool:
+    return clock == lookup.tables[0].clock and not lookup.finished
+
+
+def _counts(request: Request, plan: Plan, clicks: Tensor | None, padding: list[int]) -> Tensor:
+    counts = plan.distinct.counts
+    if clicks is not None:
+        weights = torch.tensor([table.limits.click_weight for table in request.layout.tables])
+        per_id = weights.repeat_interleave(torch.from_numpy(np.diff(plan.id_bounds)))
+        counts = counts.index_add(0, plan.inverse, per_id * request.per_id(clicks != 0))
+    return counts.index_fill(0, torch.tensor(padding), 0) if padding else counts
+
+
+def _tally(tables: Sequence[Table], plan: Plan, rows: Rows, training: bool) -> None:
+    unknown: KeySet = plan.distinct.select(~rows.known)[0]
+    running = np.concatenate(([0], unknown.counts.numpy().cumsum()))
+    totals = np.diff(plan.id_bounds).tolist(), np.diff(running[unknown.bounds]).tolist()
+    for table, ids, misses in zip(tables, *totals, strict=True):
+        if training:
+            table.stats.train_ids += ids
+            table.stats.train_unknown += misses
+        else:
+            table.stats.eval_ids += ids
+            table.stats.eval_unknown += misses

@@ -1,0 +1,98 @@
+"""Spreads a model over the ranks of a job: tables by key, the rest by DDP."""
+
+import contextlib
+import os
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from embedloom.distributed import Exchange
+from embedloom.distributed.channel import Channel
+from embedloom.distributed.handover import check_same_tables, hand_over
+from embedloom.errors import InputError
+from embedloom.nn.anchors import table_behind
+from embedloom.nn.traversal import tables_of
+
+_MARK = "_embedloom_parallel"
+
+
+def parallelize(model: Module, **ddp_options: Any) -> "Parallel":
+    """Shard the tables of `model` in place, and wrap it to average the dense gradients.
+
+    Under `torchrun` it starts gloo unless a process group exists. In a lone process it changes
+    nothing. `ddp_options` go to `DistributedDataParallel`.
+    """
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        dist.init_process_group("gloo")
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return Parallel(model, None, None)
+    exchange = shard_tables(model)
+    return Parallel(model, exchange if exchange.tables else None, _replicate(model, ddp_options))
+
+
+def shard_tables(model: Module, *, ordered: bool = False) -> Exchange:
+    """The tables' half of `parallelize`, for a loop that reduces dense gradients itself."""
+    tables = list(tables_of(model).values())
+    if is_parallel(model):
+        raise InputError("the model is parallel already")
+    channel = Channel()
+    check_same_tables(tables, channel)
+    if channel.world > 1:
+        hand_over([store for table in tables for store in table.stores], channel)
+    setattr(model, _MARK, True)
+    return Exchange(tables, channel, ordered)
+
+
+def is_parallel(model: Module) -> bool:
+    marked = any(_MARK in vars(module) for module in model.modules())
+    return marked or any(not table.is_local for table in tables_of(model).values())
+
+
+def _replicate(model: Module, options: dict[str, Any]) -> DistributedDataParallel | None:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    anchors = {name for name, parameter in parameters.items() if table_behind(parameter)}
+    if not any(p.requires_grad for name, p in parameters.items() if name not in anchors):
+        return None
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(anchors))
+    return DistributedDataParallel(model, **options)
+
+
+class Parallel(Module):
+    """What `parallelize` returns. It has the attributes and `state_dict` keys of `module`.
+
+    A call is collective, in eval mode too. Within it, each rank may use whichever tables it likes.
+    """
+
+    def __init__(
+        self, module: Module, exchange: Exchange | None, ddp: DistributedDataParallel | None
+    ) -> None:
+        super().__init__()
+        self.module, self.training, self._exchange = module, module.training, exchange
+        self._ddp: DistributedDataParallel | None
+        vars(self)["_ddp"] = ddp  # Not as a child, which would list the parameters twice.
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = (self.module if self._ddp is None else self._ddp)(*args, **kwargs)
+        if self._exchange is not None:
+            self._exchange.settle()
+        return output
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """As DDP's. Row gradients need none: they travel once, in the step."""
+        return contextlib.nullcontext() if self._ddp is None else self._ddp.no_sync()
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "module":
+                raise
+            return getattr(self.module, name)

@@ -1,0 +1,138 @@
+"""What one call of a module asks of its tables, in the form that the kernels read."""
+
+import abc
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedloom.errors import InputError
+from embedloom.kernels import layout
+from embedloom.kernels.cpu import memory, pooling
+from embedloom.nn.bags import Bags
+from embedloom.tables import Table
+from embedloom.tables.keyset import bounds_of
+
+
+class Layout:
+    """Features in the order of their tables, so that each table's ids are side by side."""
+
+    def __init__(self, feature_tables: Sequence[Table]) -> None:
+        self.tables = list(dict.fromkeys(feature_tables))
+        self.dims = [table.dim for table in self.tables]
+        numbers = {table: number for number, table in enumerate(self.tables)}
+        table_numbers = np.array([numbers[table] for table in feature_tables], np.int64)
+        self.order = table_numbers.argsort(kind="stable")
+        """For each sorted feature, its place among those given."""
+        self.table_numbers = table_numbers[self.order]
+        self.first_features = self.table_numbers.searchsorted(np.arange(len(self.tables) + 1))
+        self.template = np.zeros(len(feature_tables), layout.FEATURE)
+        for feature, number in zip(self.template, self.table_numbers, strict=True):
+            table = self.tables[number]
+            feature["dim"], feature["padded"] = table.dim, table.padding_idx is not None
+            feature["padding_key"] = table.padding_idx or 0
+
+
+class Request(abc.ABC):
+    """All ids in one array, and a `FEATURE` record for each feature."""
+
+    layout: Layout
+    ids: Tensor
+    id_bounds: np.ndarray
+    features: np.ndarray
+    bag_bounds: np.ndarray
+    weights: dict[int, Tensor]
+    """Per-sample weights, by sorted feature."""
+    scaled = False
+    """Whether some id counts for other than 1 in its bag."""
+
+    @abc.abstractmethod
+    def new_outputs(self) -> list[Tensor]: ...
+
+    @abc.abstractmethod
+    def point_at(self, vectors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Aim the features at outputs or their gradients. Returns the tensors to keep alive."""
+
+    @abc.abstractmethod
+    def per_id(self, values: Tensor) -> Tensor:
+        """Spread one value per sample over `ids`."""
+
+
+class MatrixRequest(Request):
+    """A matrix with one id per feature, for an output of shape `[batch, features, dim]`."""
+
+    def __init__(self, features: Layout, ids: Tensor) -> None:
+        self.layout, self._batch, self.weights = features, len(ids), {}
+        self.ids = memory.empty(ids.numel(), dtype=torch.int64)
+        matrix = ids.long().contiguous().view(-1)
+        pooling.transpose(self._batch, matrix, features.order, self.ids)
+        self.bag_bounds = np.arange(len(features.order) + 1) * self._batch
+        self.id_bounds = features.first_features * self._batch
+        self.features = features.template.copy()
+        self.features["first_id"] = self.bag_bounds[:-1]
+
+    def new_outputs(self) -> list[Tensor]:
+        return [memory.empty(self._batch, len(self.features), self.layout.dims[0])]
+
+    def point_at(self, vectors: Sequence[Tensor]) -> Sequence[Tensor]:
+        tensor = _with_dense_rows(vectors[0])
+        self.features["vectors"] = tensor.data_ptr() + 4 * tensor.stride(1) * self.layout.order
+        self.features["stride"] = 4 * tensor.stride(0)
+        return [tensor]
+
+    def per_id(self, values: Tensor) -> Tensor:
+        if values.numel() != self._batch:
+            raise InputError(f"clicks must have one value for each of the {self._batch} samples")
+        return values.reshape(-1).repeat(len(self.features))
+
+
+class BagsRequest(Request):
+    """Any features, each with an output of its own."""
+
+    def __init__(self, features: Layout, bags: Sequence[Bags]) -> None:
+        self.layout, self._given = features, bags
+        self._sorted = [bags[place] for place in features.order.tolist()]
+        feature_bounds = bounds_of([len(part.ids) for part in self._sorted])
+        self.ids = memory.empty(int(feature_bounds[-1]), dtype=torch.int64)
+        torch.cat([part.ids.long() for part in self._sorted], out=self.ids)
+        self.id_bounds = feature_bounds[features.first_features]
+        self.bag_bounds = bounds_of([len(part) for part in self._sorted])
+        self.weights = {n: b.weights for n, b in enumerate(self._sorted) if b.weights is not None}
+        self.scaled = bool(self.weights) or any(part.mean for part in bags)
+
+        self.features = records = features.template.copy()
+        records["first_id"] = feature_bounds[:-1]
+        if any(part.offsets is not None for part in bags):
+            records["num_ids"], records["num_bags"] = map(
+                np.diff, (feature_bounds, self.bag_bounds)
+            )
+            records["offsets"] = [_address(part.offsets) for part in self._sorted]
+            records["weights"] = [_address(part.weights) for part in self._sorted]
+            records["mean"] = [part.mean for part in self._sorted]
+
+    def new_outputs(self) -> list[Tensor]:
+        dims = self.features["dim"][self.layout.order.argsort()].tolist()
+        return [memory.empty(*part.shape, dim) for part, dim in zip(self._given, dims, strict=True)]
+
+    def point_at(self, vectors: Sequence[Tensor]) -> Sequence[Tensor]:
+        ordered = (vectors[place] for place in self.layout.order.tolist())
+        tensors = [_with_dense_rows(tensor.reshape(-1, tensor.shape[-1])) for tensor in ordered]
+        self.features["vectors"] = [tensor.data_ptr() for tensor in tensors]
+        self.features["stride"] = [4 * tensor.stride(0) for tensor in tensors]
+        return tensors
+
+    def per_id(self, values: Tensor) -> Tensor:
+        return torch.cat([part.per_id(values) for part in self._sorted])
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _with_dense_rows(tensor: Tensor) -> Tensor:
+    """Kernels take any stride but the last, so a slice or a broadcast is not copied in full."""
+    if tensor.dtype == torch.float32 and (tensor.stride(-1) == 1 or tensor.shape[-1] == 1):
+        return tensor
+    source = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride()[:-1])]
+    return memory.empty(*source.shape).copy_(source).expand(tensor.shape)

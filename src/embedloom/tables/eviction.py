@@ -1,0 +1,128 @@
+"""Holds tables to their limits, at the end of each step and over all ranks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedloom.errors import InputError
+from embedloom.tables import store
+from embedloom.tables.ranks import Ranks
+from embedloom.tables.table import Table
+from embedloom.tables.victims import Candidates, Demand, find_candidates
+
+
+class TableFullError(InputError):
+    """A table with `when_full="error"` has more than `max_keys` keys."""
+
+
+def end_step(tables: Sequence[Table]) -> None:
+    limited: dict[Ranks | None, list[Table]] = {}
+    for table in tables:
+        if table.limits.drops_keys:
+            limited.setdefault(None if table.is_local else table.ranks, []).append(table)
+    try:
+        for group in limited.values():
+            _enforce(group, group[0].ranks)
+    finally:
+        for table in tables:
+            table.clock += 1
+
+
+def _enforce(tables: list[Table], ranks: Ranks) -> None:
+    in_flight = _keys_in_flight(tables, ranks)
+    demands = [_demand(table, keys) for table, keys in zip(tables, in_flight, strict=True)]
+    # A queue made while keys are spared lacks them, and one made before does not spare them.
+    unsure = [table for table, keys in zip(tables, in_flight, strict=True) if keys is not None]
+    _drop_queues(unsure)
+    try:
+        _expire(tables, demands)
+        _trim(tables, demands, ranks)
+    finally:
+        _drop_queues(unsure)
+
+
+def _drop_queues(tables: list[Table]) -> None:
+    for table in tables:
+        table.store.queues.clear()
+
+
+def _keys_in_flight(tables: list[Table], ranks: Ranks) -> list[Tensor | None]:
+    """The keys of lookups whose backward pass is still to come, on any rank."""
+    own = [[reader.keys_of(table) for reader in table.readers] for table in tables]
+    counts = ranks.sum(torch.tensor([len(parts) for parts in own])).tolist()
+    none = torch.empty(0, dtype=torch.int64)
+    return [
+        torch.cat(ranks.gather(torch.cat([none, *parts]))) if count else None
+        for parts, count in zip(own, counts, strict=True)
+    ]
+
+
+def _demand(table: Table, spared: Tensor | None) -> Demand:
+    if table.padding_idx is not None:
+        padding = torch.tensor([table.padding_idx])
+        spared = padding if spared is None else torch.cat([spared, padding])
+    next_time = table.now if table.limits.ttl_seconds else table.clock + 1
+    return Demand(table.store, False, next_time, table.limits.admit_after, spared)
+
+
+def _expire(tables: list[Table], demands: list[Demand]) -> None:
+    expiring = []
+    for table, demand in zip(tables, demands, strict=True):
+        limits = table.limits
+        if ttl := limits.ttl_steps or limits.ttl_seconds:
+            now = table.now if limits.ttl_seconds else table.clock
+            expiring.append((table, replace(demand, highest_score=now - ttl)))
+    if expiring:
+        found = find_candidates([demand for _, demand in expiring])
+        _remove(expiring, [candidates.take(len(candidates.rows)) for candidates in found])
+
+
+def _trim(tables: list[Table], demands: list[Demand], ranks: Ranks) -> None:
+    own = [[table.num_keys, len(table.waiting or ())] for table in tables]
+    sizes = own if ranks.world == 1 else ranks.sum(torch.tensor(own)).tolist()
+    crowded, full = [], []
+    for table, demand, (num_keys, num_waiting) in zip(tables, demands, sizes, strict=True):
+        limits = table.limits
+        if limits.max_keys and num_keys > limits.max_keys:
+            if limits.when_full == "error":
+                full.append(f"table {table.name!r} has {num_keys:,} keys, over {limits.max_keys:,}")
+            else:
+                demand.by_count, demand.wanted = (
+                    limits.when_full == "lfu",
+                    num_keys - limits.max_keys,
+                )
+                crowded.append((table, demand))
+        if table.waiting is not None and num_waiting > limits.max_waiting:
+            # Counts are cheap to lose, so an eighth goes at once and most steps do nothing.
+            wanted = num_waiting - limits.max_waiting + limits.max_waiting // 8
+            crowded.append((table, Demand(table.waiting, False, demand.next_time, 1, None, wanted)))
+    if crowded:
+        found = find_candidates([demand for _, demand in crowded])
+        shares = _own_shares(found, [demand.wanted for _, demand in crowded], ranks)
+        _remove(crowded, [candidates.take(n) for candidates, n in zip(found, shares, strict=True)])
+    if full:
+        raise TableFullError(f"{full[0]}: raise max_keys, or set when_full to 'lru' or 'lfu'")
+
+
+def _own_shares(found: list[Candidates], wanted: list[int], ranks: Ranks) -> list[int]:
+    """How many of this rank's candidates are among the lowest of all ranks', for each store."""
+    if ranks.world == 1:
+        return [len(candidates.rows) for candidates in found]
+    numbers = np.arange(len(found)).repeat([len(candidates.rows) for candidates in found])
+    own = np.column_stack([numbers, np.concatenate([c.ranking() for c in found])])
+    parts = ranks.gather(torch.from_numpy(own))
+    everyone = torch.cat(parts).numpy()
+    order = np.lexsort(everyone.T[::-1])
+    is_own = (np.arange(ranks.world) == ranks.rank).repeat([len(part) for part in parts])[order]
+    bounds = everyone[order, 0].searchsorted(np.arange(len(found) + 1))
+    return [int(is_own[bounds[n] : bounds[n + 1]][:count].sum()) for n, count in enumerate(wanted)]
+
+
+def _remove(demands: list[tuple[Table, Demand]], rows: list[np.ndarray]) -> None:
+    store.remove([demand.store for _, demand in demands], rows)
+    for (table, demand), part in zip(demands, rows, strict=True):
+        if demand.store is table.store:
+            table.stats.evicted += len(part)
