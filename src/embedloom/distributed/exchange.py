@@ -173,9 +173,9 @@ class Exchange(Ranks):
             self._dims.tolist(),
             scale=1 if self.ordered else 1 / self.world,
         )
-        for table, total, touched in zip(self.tables, sums, (announced >= 0).any(0), strict=True):
+        for table, total, most in zip(self.tables, sums, announced.max(0), strict=True):
             table.pending = []
-            if touched:
+            if most != _NO_GRADIENT:
                 table.delivered.append(total)
 
     def share_overflow(self) -> None:

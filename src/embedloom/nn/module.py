@@ -56,6 +56,8 @@ class TableModule(torch.nn.Module):
             anchors[f"anchor{number or ''}"] = table.anchor
         self._recent: collections.deque[tuple[int, Lookup]] = collections.deque()
         self._with_state = True
+        self.observers: list[Callable[[Lookup], None]] = []
+        """Called with each lookup in training, while its rows can be read. For the recorder."""
 
     def _look_up(
         self, request: Request, read_only: bool, clicks: Tensor | None
@@ -75,6 +77,8 @@ class TableModule(torch.nn.Module):
             lookup = Lookup(request, plan, rows, learning)
             if training and not repeated:
                 self._remember(lookup)
+                for observe in self.observers:
+                    observe(lookup)
             outputs = lookup.run()
         dtype = tables[0].anchor.dtype
         return outputs if dtype == torch.float32 else [output.to(dtype) for output in outputs]
@@ -157,7 +161,7 @@ class TableModule(torch.nn.Module):
         unexpected_keys += given
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_recent": collections.deque()}
+        return super().__getstate__() | {"_recent": collections.deque(), "observers": []}
 
 
 def _is_current(clock: int, lookup: Lookup) -> bool:

@@ -36,7 +36,7 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         self.slots: dict[str, dict[str, Column]] = {}
         self._steps: dict[str, int] = {}
         items = [params] if isinstance(params, torch.nn.Module | Table | dict) else list(params)
-        groups = items if items and isinstance(items[0], dict) else [{"params": items}]
+        groups: Any = items if items and isinstance(items[0], dict) else [{"params": items}]
         super().__init__(groups, defaults)
 
     def _slot_specs(self, group: Group, dim: int) -> SlotSpecs:
