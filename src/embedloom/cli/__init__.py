@@ -1,0 +1,50 @@
+"""The `embedloom` command. Each command imports its work when it runs, to keep `--help` quick."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from embedloom.cli import checkpoint, demo, evaluate, init, train
+from embedloom.errors import InputError
+from embedloom.training.signals import Stopped
+
+app = typer.Typer(
+    help="Train recommenders on tables that take raw ids, never collide and need no size.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(demo.demo)
+app.command()(init.init)
+app.command()(train.train)
+app.command("eval")(evaluate.evaluate)
+app.add_typer(checkpoint.app, name="checkpoint")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    log, handler = logging.getLogger("embedloom"), logging.StreamHandler(_Stderr())
+    handler.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        app(arguments, prog_name="embedloom", obj=arguments)
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except Stopped as stopped:
+        sys.exit(stopped.status)
+    finally:
+        log.removeHandler(handler)
+
+
+class _Stderr:
+    """Whatever `sys.stderr` is now: a live progress bar replaces it, to stay below the text."""
+
+    def write(self, text: str) -> None:
+        sys.stderr.write(text)

@@ -1,0 +1,47 @@
+"""Options and steps that several commands have in common."""
+
+import json
+import os
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from embedloom.errors import InputError
+from embedloom.training.launch import is_rank, launch
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Set a config key. May be repeated."),
+]
+Ranks = Annotated[
+    int | None,
+    typer.Option(min=1, max=1024, metavar="N", help="Start N ranks on this machine."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+Result = dict[str, Any]
+
+
+def run_on_ranks(context: typer.Context, ranks: int | None, work: Callable[[], Result]) -> Result:
+    """Do the work, or have `ranks` copies of this command do it. Only rank 0 returns."""
+    if not is_rank() and ranks and ranks > 1:
+        raise typer.Exit(launch(ranks, ["-m", "embedloom", *context.obj]))
+    if is_rank() and ranks and ranks != (started := int(os.environ["WORLD_SIZE"])):
+        raise InputError(
+            f"--ranks is {ranks}, but the job has {started}. Leave it out under torchrun"
+        )
+
+    from embedloom.training.job import joined_job
+
+    with joined_job():
+        result = work()
+    if os.environ.get("RANK", "0") != "0":
+        raise typer.Exit
+    return result
+
+
+def print_result(result: Result, as_json: bool) -> None:
+    from embedloom.training.display import describe_evaluation
+
+    print(json.dumps(result) if as_json else describe_evaluation(result))

@@ -1,0 +1,49 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from embedloom.cli.shared import AsJson, Overrides, Ranks, Result, print_result, run_on_ranks
+from embedloom.errors import InputError
+
+
+def train(
+    context: typer.Context,
+    train_path: Annotated[
+        list[str],
+        typer.Option("--train", metavar="PATH", help="A file, folder or glob. May be repeated."),
+    ],
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The folder for the run.")],
+    eval_path: Annotated[
+        list[str] | None,
+        typer.Option("--eval", metavar="PATH", help="Without it, the end of --train is held out."),
+    ] = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML config.")] = None,
+    overrides: Overrides = None,
+    ranks: Ranks = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the run's newest checkpoint.")
+    ] = False,
+    new_data: Annotated[
+        bool, typer.Option("--new-data", help="With --resume: go on with other training files.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train a click model."""
+    if new_data and not resume:
+        raise InputError("--new-data goes with --resume")
+
+    def work() -> Result:
+        from embedloom import ranking
+
+        return ranking.train(
+            train_path,
+            eval_path,
+            out,
+            config_file=config,
+            overrides=overrides or (),
+            resume=resume,
+            new_data=new_data,
+        )
+
+    print_result(run_on_ranks(context, ranks, work), as_json)

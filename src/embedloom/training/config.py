@@ -1,0 +1,161 @@
+"""The settings that every kind of run shares. Importing this loads no torch."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+Count = Annotated[StrictInt, Field(gt=0, lt=2**63)]
+Steps = Annotated[StrictInt, Field(ge=0, lt=2**63)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+
+# The keys beside `lr` that each optimizer takes.
+OPTIMIZER_KEYS = {
+    "sgd": (),
+    "adagrad": ("eps", "initial_accumulator_value"),
+    "rowwise_adagrad": ("eps", "initial_accumulator_value"),
+    "adam": ("eps", "betas"),
+    "adamw": ("eps", "betas", "weight_decay"),
+    "ftrl": ("initial_accumulator_value", "l1", "l2"),
+}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class OptimizerConfig(Section):
+    """An optimizer and its schedule. A key left unset takes the optimizer's own default."""
+
+    optimizer: str
+    lr: NonNegative
+    eps: Positive | None = None
+    """Added to the denominator of Adagrad and Adam."""
+    initial_accumulator_value: NonNegative | None = None
+    """Where the sum of squared gradients starts."""
+    betas: tuple[Decay, Decay] | None = None
+    """Adam's two decay rates."""
+    weight_decay: NonNegative | None = None
+    """AdamW's decay."""
+    warmup_steps: Steps = 0
+    """The rate rises from 0 to `lr` over this many steps."""
+    decay_start: Steps = 0
+    """The last step at the full rate, if it decays."""
+    decay_steps: Steps = 0
+    """The rate falls over this many steps, and then stays at `lr / decay_steps`. 0: no decay."""
+    decay_power: Positive = 2.0
+    """The shape of the decay: 1 is linear."""
+
+    def options(self) -> dict[str, object]:
+        """The optimizer's arguments beside `lr`."""
+        names = {name for keys in OPTIMIZER_KEYS.values() for name in keys}
+        return self.model_dump(include=names, exclude_none=True)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in self.options():
+            if name not in OPTIMIZER_KEYS[self.optimizer]:
+                raise ValueError(f"the optimizer {self.optimizer} has no {name}")
+        if self.decay_steps and self.decay_start < self.warmup_steps:
+            raise ValueError("decay_start must be at least warmup_steps")
+        return self
+
+
+class DenseConfig(OptimizerConfig):
+    """The optimizer of all weights outside the tables."""
+
+    optimizer: Literal["sgd", "adagrad", "adam", "adamw"] = "adagrad"
+    """sgd, adagrad, adam or adamw."""
+    lr: NonNegative = 0.01
+    """The peak learning rate."""
+
+
+class SparseConfig(OptimizerConfig):
+    """The optimizer of the tables' rows."""
+
+    optimizer: Literal["sgd", "adagrad", "rowwise_adagrad", "adam", "adamw", "ftrl"] = "adagrad"
+    """sgd, adagrad, rowwise_adagrad, adam, adamw or ftrl."""
+    lr: NonNegative = 0.02
+    """The peak learning rate."""
+    l1: NonNegative | None = None
+    """FTRL's L1 penalty."""
+    l2: NonNegative | None = None
+    """FTRL's L2 penalty."""
+
+
+class TablesConfig(Section):
+    """The embedding tables."""
+
+    dim: Annotated[int, Field(gt=0, le=65536)] = 16
+    """The length of a row."""
+    init: Literal["normal", "variance_scaling"] = "normal"
+    """How a new row starts: normal (with a deviation of 0.01) or variance_scaling."""
+    admit_after: Count = 1
+    """An id gets a row once it has been seen this often, and reads as zeros until then."""
+
+
+class TrainConfig(Section):
+    """How long to train, and what to keep."""
+
+    epochs: Count | None = None
+    """Passes over the data. Unset: one pass, or as many as `steps` takes."""
+    steps: Count | None = None
+    """Stop after this many steps, counted from the start of the run."""
+    batch_size: Annotated[int, Field(gt=0, le=2**24)] = 256
+    """Rows in a step, over all ranks."""
+    precision: Literal["fp32", "bf16"] = "fp32"
+    """The precision of matrix products: fp32 or bf16. Weights stay in fp32."""
+    clip_norm: Positive | None = None
+    """Scale gradients down to this norm, taken over dense weights and rows together."""
+    slices: Annotated[int, Field(gt=0, le=4096)] = 12
+    """Under `deterministic`, the pieces that a batch is cut into, and so the most ranks of use."""
+    log_every: Count = 10
+    """Steps between lines of metrics.jsonl."""
+    tensorboard: bool = False
+    """Write curves to the run's tensorboard/ folder too."""
+    checkpoint_every: Count | None = None
+    """Steps between checkpoints. One is always saved at the end."""
+    keep_best: bool = True
+    """Save a checkpoint at each new best evaluation, and keep the latest such."""
+    keep_last: Count = 2
+    """How many of the newest checkpoints to keep, beside the best."""
+    keep_every_hours: Positive | None = None
+    """Also keep one checkpoint for every so many hours."""
+    warm_start: str | None = None
+    """A run or checkpoint whose tables the new run starts from."""
+    warm_tables: list[str] | None = None
+    """The tables to take, each as NAME or OURS=THEIRS. Unset: all that both have."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.warm_tables is not None and self.warm_start is None:
+            raise ValueError("warm_tables needs warm_start")
+        return self
+
+
+class EvalConfig(Section):
+    """When to evaluate. There is always an evaluation at the end."""
+
+    every: Count | None = None
+    """Steps between evaluations. Unset: after each epoch."""
+    batches: Count | None = None
+    """Evaluate only this many batches. Unset: every row."""
+    patience: Count | None = None
+    """Stop early after this many evaluations in a row without a new best."""
+
+
+class RunConfig(Section):
+    """What the training loop needs to know. Each kind of run adds its data and its model."""
+
+    seed: Steps = 0
+    """Decides the starting weights, new rows and the order of the data."""
+    deterministic: bool = False
+    """Give the same bits on any number of ranks, at a cost in speed."""
+    tables: TablesConfig = TablesConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    dense: DenseConfig = DenseConfig()
+    sparse: SparseConfig = SparseConfig()

@@ -1,0 +1,81 @@
+"""Start ranks on this machine, and see to it that none outlives the others. Loads no torch."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from embedloom.training.signals import STOP_SIGNALS, StopRequest
+
+# Local ranks meet through this file, so that no port has to be picked or opened to the network.
+STORE_VARIABLE = "EMBEDLOOM_STORE"
+
+_GRACE_SECONDS = 10.0
+
+
+def is_rank() -> bool:
+    """Whether `launch` or torchrun started this process."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def launch(count: int, arguments: Sequence[str]) -> int:
+    """Run `python ARGUMENTS` as `count` ranks, and return the job's exit status."""
+    ranks: list[subprocess.Popen[bytes]] = []
+    with tempfile.TemporaryDirectory(prefix="embedloom-") as folder, StopRequest() as stop:
+        try:
+            for rank in range(count):
+                environment = _environment(rank, count, Path(folder) / "store")
+                # A rank leaves when its stdin closes, so even SIGKILL here leaves no orphan.
+                command = [sys.executable, "-P", *arguments]
+                ranks.append(subprocess.Popen(command, env=environment, stdin=subprocess.PIPE))
+            return _supervise(ranks, stop)
+        finally:
+            for process in ranks:
+                process.kill()
+                process.communicate()
+
+
+def _environment(rank: int, count: int, store: Path) -> dict[str, str]:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    return {
+        "OMP_NUM_THREADS": str(max(1, cores // count)),
+        **os.environ,
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "GLOO_SOCKET_IFNAME": loopback,
+        STORE_VARIABLE: str(store),
+    }
+
+
+def _supervise(ranks: list[subprocess.Popen[bytes]], stop: StopRequest) -> int:
+    forwarded = False
+    while not any(statuses := [process.poll() for process in ranks]):
+        if None not in statuses:
+            return 0
+        if stop.signal and not forwarded:
+            # Ranks may have had a Ctrl-C from the terminal, and a second would abort their save.
+            for process in ranks:
+                process.terminate()
+            forwarded = True
+        time.sleep(0.05)
+
+    rank, status = min(
+        ((rank, status) for rank, status in enumerate(statuses) if status), key=lambda x: x[1]
+    )
+    if status < 0:
+        if not (stop.signal and -status in STOP_SIGNALS):
+            print(f"error: rank {rank} was ended: {signal.strsignal(-status)}", file=sys.stderr)
+        return 128 + (stop.signal or -status)
+    # The others are about to leave by themselves, and one of them may be printing the cause.
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while time.monotonic() < deadline and any(process.poll() is None for process in ranks):
+        time.sleep(0.05)
+    return status

@@ -1,0 +1,77 @@
+"""A run's dense and sparse optimizers, each on its own schedule."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from embedloom import optim
+from embedloom.optim.clipping import clip_grad_norm_
+from embedloom.optim.schedules import WarmupDecay
+from embedloom.training.config import OptimizerConfig, RunConfig
+
+_DENSE: dict[str, Any] = {
+    "sgd": torch.optim.SGD,
+    # At torch's eps, a gradient that is only rounding error moves a weight by a whole `lr`.
+    "adagrad": partial(torch.optim.Adagrad, eps=1e-6),
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+}
+_SPARSE: dict[str, Any] = {
+    "sgd": optim.SGD,
+    "adagrad": optim.Adagrad,
+    "rowwise_adagrad": optim.RowWiseAdagrad,
+    "adam": optim.Adam,
+    "adamw": optim.AdamW,
+    "ftrl": optim.FTRL,
+}
+
+
+class _Scheduled:
+    """The rate is a function of the step alone, so a resumed run has no schedule to restore."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, config: OptimizerConfig) -> None:
+        self.optimizer = optimizer
+        self._peak = config.lr
+        self._factor = WarmupDecay(
+            warmup_steps=config.warmup_steps,
+            decay_start=config.decay_start,
+            decay_steps=config.decay_steps,
+            decay_power=config.decay_power,
+        )
+
+    def rate(self, steps_done: int) -> float:
+        return self._peak * self._factor(steps_done)
+
+    def step(self, steps_done: int) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.rate(steps_done)
+        self.optimizer.step()
+
+
+class Optimizers:
+    def __init__(self, model: nn.Module, config: RunConfig) -> None:
+        dense, sparse = config.dense, config.sparse
+        self._model, self._clip_norm = model, config.train.clip_norm
+        self._dense = _Scheduled(
+            _DENSE[dense.optimizer](model.parameters(), lr=dense.lr, fused=True, **dense.options()),
+            dense,
+        )
+        self._sparse = _Scheduled(
+            _SPARSE[sparse.optimizer](model, lr=sparse.lr, **sparse.options()), sparse
+        )
+        self.both = [self._dense.optimizer, self._sparse.optimizer]
+
+    def rates(self, steps_done: int) -> dict[str, float]:
+        return {
+            "dense_lr": self._dense.rate(steps_done),
+            "sparse_lr": self._sparse.rate(steps_done),
+        }
+
+    def step(self, steps_done: int) -> None:
+        if self._clip_norm is not None:
+            clip_grad_norm_(self._model, self._clip_norm)
+        self._sparse.step(steps_done)
+        self._dense.step(steps_done)
+        self._dense.optimizer.zero_grad()

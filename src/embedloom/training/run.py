@@ -1,0 +1,95 @@
+"""Putting a run together: its folder, its starting point, and the parts of the loop."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from embedloom import checkpoint
+from embedloom.errors import InputError
+from embedloom.training import ranks
+from embedloom.training.config import RunConfig
+from embedloom.training.evaluation import evaluate
+from embedloom.training.loop import Loop
+from embedloom.training.optimizers import Optimizers
+from embedloom.training.passes import open_passes
+from embedloom.training.reports import check_reports, open_reports
+from embedloom.training.resuming import starting_state
+from embedloom.training.run_folder import RunFolder
+from embedloom.training.saving import Saver
+from embedloom.training.settings import to_toml
+from embedloom.training.signals import StopRequest
+from embedloom.training.state import RunState
+from embedloom.training.task import Source, Task
+
+
+def fit(
+    task: Task,
+    config: RunConfig,
+    train_data: Source,
+    eval_data: Source,
+    folder: RunFolder,
+    *,
+    files: Mapping[str, str],
+    new_data: bool = False,
+) -> dict[str, Any]:
+    """Train from the folder's newest checkpoint, if it has one, and return the final figures.
+
+    `files` are texts to keep in the folder, by name. Nothing is written there until the run is
+    known to be able to start.
+    """
+    check_reports(config.train)
+    state = starting_state(folder, config, train_data, eval_data, new_data=new_data)
+    with eval_data.batches(1) as batches:
+        if next(batches, None) is None:
+            raise InputError("the evaluation data has no rows")
+    with open_passes(task, config) as passes:
+        optimizers = Optimizers(task.model, config)
+        saver = Saver(folder, config.train, task.model, optimizers)
+        saver.restore(state)
+        last_step = _expected_last_step(config, state, train_data)
+        with (
+            _occupied(folder, {folder.config.name: to_toml(config), **files}),
+            open_reports(folder, config.train, state.step, last_step) as report,
+            StopRequest() as stop,
+        ):
+            return Loop(
+                task=task,
+                config=config,
+                train_data=train_data,
+                eval_data=eval_data,
+                passes=passes,
+                optimizers=optimizers,
+                saver=saver,
+                report=report,
+                stop=stop,
+                state=state,
+            ).run()
+
+
+def evaluate_checkpoint(task: Task, config: RunConfig, data: Source, path: Path) -> dict[str, Any]:
+    with open_passes(task, config) as passes:
+        checkpoint.load(path, task.model)
+        return evaluate(task, passes, data, config)
+
+
+@contextlib.contextmanager
+def _occupied(folder: RunFolder, files: Mapping[str, str]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if ranks.rank() == 0:
+            stack.enter_context(folder.claimed())
+            for name, text in files.items():
+                folder.write(folder.path / name, text)
+        ranks.barrier()
+        yield
+
+
+def _expected_last_step(config: RunConfig, state: RunState, data: Source) -> int:
+    """For the progress bar only."""
+    train = config.train
+    if train.steps and not train.epochs:
+        return train.steps
+    per_epoch = math.ceil(data.estimate_rows(training=True) / train.batch_size)
+    expected = state.step - state.batch + ((train.epochs or 1) - state.epoch) * per_epoch
+    return min(expected, train.steps or expected)

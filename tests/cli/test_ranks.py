@@ -1,0 +1,198 @@
+"""Runs of several real processes, held against the same run in one."""
+
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from embedloom.cli import main
+from embedloom.training import job
+from embedloom.training.launch import _environment
+from tests.cli import runs
+from tests.cli.runs import (
+    OWN_MODEL,
+    assert_same_bits,
+    records,
+    saved_steps,
+    train_arguments,
+    weights,
+)
+
+# 301 rows in batches of 60 end on a batch of one row, which leaves most ranks with nothing.
+PLAIN = [
+    "train.epochs=2",
+    "train.log_every=1",
+    "train.clip_norm=0.5",
+    "sparse.eps=1e-4",
+    "dense.eps=1e-4",
+]
+EXACT = [*PLAIN, "deterministic=true", "train.slices=7", OWN_MODEL, "model.options.width=67"]
+BF16 = [*PLAIN, "deterministic=true", "train.slices=3", "train.precision=bf16"]
+
+# Ranks are forked from a server that has imported torch, which spares each of them seconds.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["embedloom.ranking", "torch._dynamo"])
+
+
+def act_as_rank(environment, commands, folder):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    job._BEAT_SECONDS = 0.25
+    sys.stdin = os.fdopen(os.pipe()[0])
+    for name, stream in [("out", sys.stdout), ("err", sys.stderr)]:
+        os.dup2(os.open(folder / name, os.O_WRONLY | os.O_APPEND | os.O_CREAT), stream.fileno())
+    for number, arguments in enumerate(commands):
+        os.environ["EMBEDLOOM_STORE"] = str(folder / f"store{number}")
+        try:
+            main(arguments)
+        except SystemExit as exit_:
+            if exit_.code:
+                raise
+
+
+def on_ranks(count, *commands, trip=",,", wait_for=None):
+    """The ranks' exit statuses, the JSON results of the commands, and all of stderr."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        environments = [_environment(rank, count, folder) | {"TRIP": trip} for rank in range(count)]
+        ranks = [
+            FORKS.Process(target=act_as_rank, args=(e, commands, folder)) for e in environments
+        ]
+        try:
+            for process in ranks:
+                process.start()
+            for process in ranks[:wait_for]:
+                process.join(120)
+            statuses = [process.exitcode for process in ranks]
+        finally:
+            for process in ranks:
+                process.kill()
+        results = [json.loads(line) for line in (folder / "out").read_text().splitlines()]
+        return statuses, results, (folder / "err").read_text()
+
+
+@pytest.fixture(scope="module")
+def one_rank(logs, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one-rank")
+    for name, settings in [("plain", PLAIN), ("exact", EXACT), ("bf16", BF16)]:
+        with pytest.raises(SystemExit, match="0"):
+            main(train_arguments(logs, folder / name, *settings))
+    return folder
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_any_number_of_ranks_trains_as_one_does(one_rank, logs, tmp_path, count):
+    statuses, results, errors = on_ranks(
+        count,
+        train_arguments(logs, tmp_path / "plain", *PLAIN),
+        train_arguments(logs, tmp_path / "exact", *EXACT),
+        train_arguments(logs, tmp_path / "bf16", *BF16),
+        ["eval", str(one_rank / "plain"), "--data", str(logs / "test.csv"), "--json"],
+    )
+    assert statuses == [0] * count, errors
+    assert_same_bits(tmp_path / "exact", one_rank / "exact")
+    assert_same_bits(tmp_path / "bf16", one_rank / "bf16")
+    torch.testing.assert_close(weights(tmp_path / "plain"), weights(one_rank / "plain"))
+    losses = [records(folder / "plain", "train", "loss", "keys") for folder in (tmp_path, one_rank)]
+    np.testing.assert_allclose(*losses, rtol=1e-5)
+    names = ["rows", "auc", "grouped_auc", "logloss", "unknown_id_share"]
+    expected = records(one_rank / "plain", "eval", *names)[-1]
+    for result in (results[0], results[3]):
+        assert tuple(result[name] for name in names) == pytest.approx(expected, rel=1e-5)
+
+
+def test_slices_change_the_update_only_by_rounding(one_rank, train, tmp_path):
+    train(tmp_path, *PLAIN, "deterministic=true")
+    torch.testing.assert_close(weights(tmp_path), weights(one_rank / "plain"))
+
+
+def test_a_stopped_run_goes_on_with_other_numbers_of_ranks(one_rank, train, logs, tmp_path):
+    arguments = [*train_arguments(logs, tmp_path, *EXACT), "--resume"]
+    assert on_ranks(3, arguments, trip="1,5,SIGTERM")[0] == [143] * 3
+    assert saved_steps(tmp_path) == [3]
+    assert on_ranks(2, arguments, trip="0,16,SIGINT")[0] == [130] * 2
+    assert 6 <= saved_steps(tmp_path)[-1] < 12
+    train(tmp_path, flags=["--resume"])
+    assert_same_bits(tmp_path, one_rank / "exact")
+
+
+@pytest.mark.parametrize(
+    ("mishap", "statuses", "message"),
+    [
+        ("shape", [2, 2], "error: rank 1: the model must return one logit per row"),
+        ("crash", [1, 1], "ZeroDivisionError: a bug in the model"),
+        ("SIGSTOP", [1, None], "rank 0 has had no sign of life from rank 1"),
+    ],
+)
+def test_one_ranks_mishap_ends_the_job_with_one_message(logs, tmp_path, mishap, statuses, message):
+    arguments = train_arguments(logs, tmp_path, OWN_MODEL)
+    ended, _, errors = on_ranks(
+        2, arguments, trip=f"1,3,{mishap}", wait_for=1 if None in statuses else 2
+    )
+    assert ended == statuses
+    assert message in errors
+    assert errors.count("error:") == 1
+
+
+@pytest.fixture
+def start():
+    """Starts `python ARGUMENTS`. Its pipes close only once all its descendants have gone too."""
+    started = []
+
+    def run(*arguments, trip=",,"):
+        environment = os.environ | {"PYTHONPATH": str(runs.ROOT), "TRIP": trip}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen([sys.executable, *arguments], env=environment, **pipes))
+        return started[-1]
+
+    yield run
+    for process in started:
+        process.kill()
+
+
+def wait_for_training(process):
+    assert any(line.startswith("step") for line in process.stderr)
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_signal_to_the_launcher_reaches_its_ranks(start, logs, tmp_path, stop, status):
+    arguments = train_arguments(logs, tmp_path, "train.epochs=9999", "train.keep_best=false")
+    process = start("-m", "embedloom", *arguments, "--ranks", "2")
+    wait_for_training(process)
+    process.send_signal(stop)
+    _, errors = process.communicate(timeout=30)
+    assert process.returncode == status
+    assert "Traceback" not in errors
+    assert len(saved_steps(tmp_path)) == (stop == signal.SIGINT)
+
+
+def test_a_killed_rank_is_named_and_leaves_no_process(start, logs, tmp_path):
+    arguments = train_arguments(logs, tmp_path, OWN_MODEL, "train.log_every=1")
+    process = start("-m", "embedloom", *arguments, "--ranks", "2", trip="1,3,SIGKILL")
+    wait_for_training(process)
+    _, errors = process.communicate(timeout=30)
+    assert process.returncode == 137
+    assert errors.splitlines()[-1] == "error: rank 1 was ended: Killed"
+
+
+def test_torchrun(one_rank, start, logs, tmp_path):
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    process = start(*torchrun, "-m", "embedloom", *train_arguments(logs, tmp_path, *EXACT))
+    out, errors = process.communicate(timeout=120)
+    assert process.returncode == 0, errors
+    assert json.loads(out)["steps"] == 12
+    assert_same_bits(tmp_path, one_rank / "exact")

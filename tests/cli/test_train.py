@@ -1,0 +1,233 @@
+import os
+import pty
+import subprocess
+import sys
+import tomllib
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import log_loss, roc_auc_score
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import embedloom as el
+from embedloom.data import Dataset
+from embedloom.ranking import RankingConfig
+from embedloom.ranking.models import build_model
+from embedloom.ranking.runs import read_schema
+from embedloom.training.display import open_display
+from embedloom.training.run_folder import RunFolder
+from embedloom.training.settings import load_config
+from tests.cli.runs import OWN_MODEL, ROOT, records, saved_steps, weights, write_log
+
+
+def test_help_loads_neither_torch_nor_numba():
+    trace = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "embedloom", "--help"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "train" in trace.stdout
+    loaded = {line.rpartition("|")[2].strip() for line in trace.stderr.splitlines()}
+    assert "typer" in loaded
+    assert not loaded & {"torch", "numba"}
+
+
+def test_a_run_reports_what_its_checkpoint_scores(train, command, logs, tmp_path):
+    result = train(tmp_path, "train.epochs=5", "train.tensorboard=true")
+    assert (result["steps"], result["rows"]) == (30, 103)
+    assert result["auc"] > 0.7
+    assert records(tmp_path, "eval", "step") == [(6,), (12,), (18,), (24,), (30,)]
+    assert result["best_auc"] == max(records(tmp_path, "eval", "auc"))[0]
+    keys = [value for name, value in weights(tmp_path).items() if name.endswith(" keys")]
+    assert result["keys"] == sum(map(len, keys))
+
+    config = load_config(RankingConfig, [tmp_path / "config.toml"])
+    schema = read_schema(RunFolder(tmp_path))
+    model = build_model(schema, config).eval()
+    el.load(tmp_path, model)
+    with Dataset(logs / "test.csv", schema, config.data).batches(1000) as (batch,):
+        scores = model(batch).detach().double().sigmoid()
+    assert result["auc"] == pytest.approx(roc_auc_score(batch.labels, scores))
+    assert result["logloss"] == pytest.approx(log_loss(batch.labels, scores))
+
+    again = command("eval", tmp_path, "--data", logs / "test.csv", "--json")
+    assert (again["auc"], again["grouped_auc"]) == (result["auc"], result["grouped_auc"])
+    curve = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("eval/auc")
+    assert (curve[-1].step, curve[-1].value) == (30, pytest.approx(result["auc"]))
+
+
+def test_the_loop_takes_the_steps_of_a_plain_one(train, logs, tmp_path):
+    settings = ["dense.optimizer=sgd", "dense.lr=0.4", "dense.warmup_steps=4", "sparse.lr=0.1"]
+    train(tmp_path, *settings, "train.log_every=1", "train.clip_norm=0.3", "data.shuffle=false")
+    config = load_config(RankingConfig, [tmp_path / "config.toml"])
+    schema = read_schema(RunFolder(tmp_path))
+    model = build_model(schema, config)
+    dense, sparse = torch.optim.SGD(model.parameters()), el.optim.Adagrad(model, lr=0.1)
+    expected = []
+    with Dataset(logs / "train.csv", schema, config.data).batches(60) as batches:
+        for step, batch in enumerate(batches, 1):
+            dense.param_groups[0]["lr"] = rate = 0.4 * min(1, step / 4)
+            loss = torch.nn.functional.binary_cross_entropy(model(batch).sigmoid(), batch.labels)
+            model.zero_grad()
+            loss.backward()
+            el.clip_grad_norm_(model, 0.3)
+            dense.step()
+            sparse.step()
+            expected.append((step, loss.item(), rate))
+    np.testing.assert_allclose(
+        records(tmp_path, "train", "step", "loss", "dense_lr"), expected, 1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["sparse.optimizer=sgd", "dense.optimizer=adam", "dense.betas=0.8,0.9", "model.name=dcn"],
+        ["sparse.optimizer=rowwise_adagrad", "train.precision=bf16", "tables.admit_after=3"],
+        ["sparse.optimizer=adam", "dense.optimizer=adamw", "dense.weight_decay=0.1"],
+        ["sparse.optimizer=adamw", "sparse.weight_decay=0.1", "tables.init=variance_scaling"],
+        [
+            "sparse.optimizer=ftrl",
+            "sparse.lr=1",
+            "sparse.l2=0.01",
+            OWN_MODEL,
+            "model.options.width=4",
+        ],
+    ],
+)
+def test_other_optimizers_and_models_learn(train, tmp_path, settings):
+    assert train(tmp_path, "train.steps=60", *settings)["auc"] > 0.68
+
+
+def test_scores_are_corrected_for_dropped_negatives(train, tmp_path):
+    data = write_log(tmp_path / "large.csv", rows=6000)
+    result = train(tmp_path / "run", "data.keep_negatives=0.2", "train.epochs=2", data=data)
+    assert result["steps"] < 110
+    assert result["calibration"] == pytest.approx(1, abs=0.2)
+
+
+def test_evaluation_can_be_cut_short_and_counts_unknown_ids(train, command, logs, tmp_path):
+    assert train(tmp_path / "run", "eval.batches=1", "data.columns.tags.kind=ignore")["rows"] == 60
+    strangers = tmp_path / "strangers.csv"
+    strangers.write_text(
+        (logs / "train.csv").read_text().replace(",u", ",v").replace(",vser", ",user")
+    )
+    result = command("eval", tmp_path / "run", "--data", strangers, "--json")
+    assert (result["rows"], result["unknown_id_share"]) == (301, pytest.approx(1 / 3))
+
+
+def test_early_stopping_keeps_the_best(train, command, logs, tmp_path):
+    result = train(tmp_path, "train.epochs=100", "eval.patience=3", "train.keep_last=1")
+    assert result["steps"] == result["best_step"] + 3 * 6 < 600
+    assert saved_steps(tmp_path) == [result["best_step"], result["steps"]]
+    for run in ([tmp_path, "--best"], [min((tmp_path / "checkpoints").iterdir())]):
+        assert (
+            command("eval", *run, "--data", logs / "test.csv", "--json")["auc"]
+            == result["best_auc"]
+        )
+
+
+def test_without_eval_the_end_is_held_out(command, logs, tmp_path):
+    assert (
+        command("train", "--train", logs / "train.csv", "--out", tmp_path, "--json")["rows"] == 60
+    )
+    assert "held out" in command.stderr
+
+
+def test_a_folder_with_a_run_stays_untouched(train, tmp_path):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    train(tmp_path)
+    before = contents()
+    assert "already holds a run" in train(tmp_path, "seed=1", status=2)
+    assert "tables.dim cannot change" in train(
+        tmp_path, "tables.dim=3", flags=["--resume"], status=2
+    )
+    with RunFolder(tmp_path).claimed():
+        assert "in use" in train(tmp_path, "train.epochs=2", flags=["--resume"], status=2)
+    assert contents() == before
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["train.epoch=2"], "did you mean train.epochs?"),
+        (["model.name=nowhere:Model"], "cannot import nowhere"),
+        (["model.name=json:loads"], "no torch.nn.Module class loads"),
+        ([OWN_MODEL, "model.options.depth=2"], "depth"),
+        ([OWN_MODEL, "model.options.batch_norm=true", "deterministic=true"], "BatchNorm1d"),
+        (["train.warm_start=nowhere"], "nowhere"),
+    ],
+)
+def test_a_run_that_cannot_start_writes_nothing(train, tmp_path, settings, message):
+    assert message in train(tmp_path / "run", *settings, status=2).splitlines()[-1]
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("mishap", "message"), [("nan", "loss at step 3 is nan"), ("shape", "one logit per row")]
+)
+def test_a_failed_start_can_be_tried_again(train, tmp_path, monkeypatch, mishap, message):
+    monkeypatch.setenv("TRIP", f"0,3,{mishap}")
+    updates = []
+    monkeypatch.setattr(el.optim.Adagrad, "step", lambda self: updates.append(self.zero_grad()))
+    assert message in train(tmp_path, OWN_MODEL, "train.log_every=1", status=2)
+    assert len(updates) == 2
+    monkeypatch.undo()
+    train(tmp_path, OWN_MODEL, "train.log_every=2")
+    assert records(tmp_path, "train", "step") == [(2,), (4,), (6,)]
+
+
+def test_init_writes_a_config_that_changes_nothing(command, train, logs, tmp_path):
+    config = tmp_path / "mine.toml"
+    arguments = ["init", "--data", logs / "train.csv", "--out", config, "--set", "train.epochs=2"]
+    command(*arguments)
+    assert tomllib.loads(config.read_text())["data"]["columns"]["tags"]["kind"] == "list"
+    assert "#batch_size = 256" in config.read_text()
+    plain = train(tmp_path / "plain", "train.epochs=2")
+    assert train(tmp_path / "configured", flags=["--config", config])["logloss"] == plain["logloss"]
+    assert "already exists" in command(*arguments, status=2)
+
+
+def test_the_demo_says_that_it_is_synthetic_and_learns(command):
+    result = command("demo", "--json")
+    assert "synthetic" in command.stderr
+    first = float(command.stderr.split("eval: AUC ")[1][:6])
+    assert result["auc"] > first + 0.03
+
+
+def test_a_terminal_gets_a_live_bar(monkeypatch):
+    screen, terminal = pty.openpty()
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    with os.fdopen(terminal, "w") as stream:
+        monkeypatch.setattr(sys, "stderr", stream)
+        display = open_display(10)
+        print("[bold]a column[/bold]", file=sys.stderr)
+        figures = {"loss": 0.5, "dense_lr": 0.01, "sparse_lr": 0.02, "rows_per_second": 1234}
+        display.write({"kind": "train", "step": 5, "keys": 77, "peak_memory_bytes": 2e9, **figures})
+        display.close()
+        shown = os.read(screen, 1 << 16).decode()
+    os.close(screen)
+    for part in ["━", "loss 0.5000", "0.01/0.02", "1,234 rows/s", "77 keys", "2.0 GB", "[bold]a"]:
+        assert part in shown
+
+
+def test_defaults_reach_the_quality_target_on_criteo(command, real_data, tmp_path):
+    train, test = (real_data / f"criteo/{name}.tsv.gz" for name in ("train", "test"))
+    result = command("train", "--train", train, "--eval", test, "--out", tmp_path, "--json")
+    assert result["rows"] == 27_139
+    assert result["auc"] >= 0.757
+    assert result["logloss"] <= 0.486
+
+
+def test_the_recsdk_recipe_runs_on_packed_tfrecords(command, real_data, tmp_path):
+    data = real_data / "criteo-tfrecord"
+    result = command(
+        *["train", "--config", ROOT / "recipes/recsdk-dlrm.toml", "--set", "train.epochs=1"],
+        *["--train", data / "train", "--eval", data / "test", "--out", tmp_path, "--json"],
+    )
+    assert (result["steps"], result["rows"], result["keys"]) == (3, 5120, 76_551)

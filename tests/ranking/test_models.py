@@ -1,0 +1,80 @@
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+
+from embedloom import optim
+from embedloom.data import Batch, Column, Schema
+from embedloom.ranking import RankingConfig
+from embedloom.ranking.interaction import DotInteraction
+from embedloom.ranking.models import build_model
+from embedloom.training.settings import load_config
+
+
+def schema_of(**kinds):
+    return Schema(columns=tuple(Column(name=name, kind=kind) for name, kind in kinds.items()))
+
+
+def model_of(schema, *overrides):
+    return build_model(schema, load_config(RankingConfig, [], overrides))
+
+
+@pytest.mark.parametrize(("rows", "count", "dim"), [(5, 4, 3), (1, 1, 1), (0, 2, 4)])
+def test_interaction_and_its_gradients_match_explicit_dot_products(rows, count, dim):
+    torch.manual_seed(0)
+    inputs = [torch.randn(rows, *shape, requires_grad=True) for shape in [(dim,), (count, dim)]]
+    vectors = [inputs[0], *inputs[1].unbind(1)]
+    dots = [(vectors[i] * vectors[j]).sum(1) for i in range(count + 1) for j in range(i)]
+    expected = torch.cat([inputs[0], torch.stack(dots, 1)], 1)
+    actual = DotInteraction(count)(*inputs)
+    torch.testing.assert_close(actual, expected)
+    upstream = torch.randn_like(expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, inputs, upstream) for y in (actual, expected))
+    )
+
+
+def test_dcn_follows_the_papers_formula():
+    model = model_of(schema_of(a="id", b="id", x="number"), "model.name=dcn", "model.cross_rank=3")
+    batch = Batch(torch.randn(4, 1), torch.arange(8).view(4, 2))
+    x = x0 = torch.cat([batch.numbers, model.features(batch).flatten(1)], 1)
+    for v, u in model.crosses:
+        x = x0 * (x @ (u.weight @ v.weight).T + u.bias) + x
+    torch.testing.assert_close(model(batch), model.logit(model.top(x)))
+
+
+def test_a_list_is_the_mean_of_its_ids_rows_in_a_shared_table():
+    columns = Column(name="item", kind="id"), Column(name="seen", kind="list", table="item")
+    features = model_of(Schema(columns=columns)).features
+    lists = {"seen": (torch.tensor([7, -1, 7]), torch.tensor([0, 2, 2]))}
+    item, seen = features(Batch(torch.empty(3, 0), torch.tensor([[7], [-1], [0]]), lists)).unbind(1)
+    torch.testing.assert_close(seen, torch.stack([item[:2].mean(0), torch.zeros(16), item[0]]))
+
+
+@pytest.mark.parametrize(("name", "rows"), list(itertools.product(["dlrm", "dcn"], [0, 64])))
+def test_bf16_is_close_to_fp32_and_needs_no_numbers(name, rows):
+    model = model_of(schema_of(a="id", b="id"), f"model.name={name}")
+    batch = Batch(torch.empty(rows, 0), torch.arange(2 * rows).view(rows, 2))
+    optimizer = optim.SGD(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = model(batch)
+    logits.sum().backward()
+    torch.testing.assert_close(logits, model(batch), atol=0.01, rtol=0.05)
+    before = model.features(batch).detach().clone()
+    optimizer.step()
+    assert (model.features(batch) != before).any() == bool(rows)
+
+
+def test_the_recipe_has_recsdks_sizes_and_schedule():
+    config = load_config(RankingConfig, [Path(__file__).parents[2] / "recipes/recsdk-dlrm.toml"])
+    kinds = {f"i{n}": "number" for n in range(13)} | {f"c{n}": "id" for n in range(26)}
+    model = build_model(schema_of(**kinds), config)
+    widths = [tuple(weight.shape[::-1]) for weight in model.parameters() if weight.ndim == 2]
+    assert widths == [
+        *itertools.pairwise([13, 512, 256, 128]),
+        *itertools.pairwise([128 + 27 * 26 // 2, 1024, 1024, 512, 256, 1]),
+    ]
+    steps = [n * 55296 // config.train.batch_size for n in (2750, 49315, 27772)]
+    for side in (config.dense, config.sparse):
+        assert [side.warmup_steps, side.decay_start, side.decay_steps] == steps
