@@ -1,0 +1,18 @@
+"""Checkpoints that are whole or absent, and that load on any number of ranks."""
+
+from embedloom.checkpoint.history import History, resolve
+from embedloom.checkpoint.loading import load, warm_start
+from embedloom.checkpoint.reading import describe, read_state, read_table, verify
+from embedloom.checkpoint.saving import save
+
+__all__ = [
+    "History",
+    "describe",
+    "load",
+    "read_state",
+    "read_table",
+    "resolve",
+    "save",
+    "verify",
+    "warm_start",
+]

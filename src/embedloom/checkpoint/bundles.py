@@ -1,0 +1,103 @@
+"""Nested Python values with tensors among them, stored without pickle."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedloom.checkpoint.manifest import Bundle
+from embedloom.checkpoint.tensors import Pieces, TensorFile, can_store, write_tensors
+from embedloom.errors import InputError
+
+
+def write_bundle(root: Path, path: str, value: Any) -> Bundle:
+    encoder = _Encoder(Path(path).stem)
+    plain = encoder.encode(value, ())
+    return Bundle(plain, write_tensors(root, path, encoder.tensors) if encoder.tensors else None)
+
+
+def read_bundle(root: Path, bundle: Bundle) -> Any:
+    if bundle.file is None:
+        return _decode(bundle.value, None)
+    with TensorFile(root / bundle.file.path) as file:
+        return _decode(bundle.value, file)
+
+
+class _Encoder:
+    """What JSON lacks becomes an object with one key that starts with `$`."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self.tensors: dict[str, Pieces] = {}
+
+    def encode(self, value: Any, path: tuple[Any, ...]) -> Any:
+        match value:
+            case np.generic() if value.dtype.kind in "biuf" and value.itemsize <= 8:
+                return self.encode(value.item(), path)
+            case float() if not math.isfinite(value):
+                return {"$float": str(value)}
+            case None | bool() | int() | float() | str():
+                return value
+            case bytes():
+                return {"$bytes": value.hex()}
+            case Tensor() if can_store(value):
+                return {"$tensor": self._add(value, path)}
+            case np.ndarray() if value.dtype.kind in "biuf":
+                return {"$array": self._add(torch.from_numpy(value.copy()), path)}
+            case list():
+                return [self.encode(item, (*path, index)) for index, item in enumerate(value)]
+            case tuple():
+                return {"$tuple": self.encode(list(value), path)}
+            case set():
+                return {"$set": self.encode(list(value), path)}
+            case Counter():  # MultiStepLR keeps its milestones in one.
+                return {"$counter": self._pairs(value, path)}
+            case Mapping() if all(isinstance(key, str) and key[:1] != "$" for key in value):
+                return dict(self._pairs(value, path))
+            case Mapping():
+                return {"$dict": self._pairs(value, path)}
+        where = self.title + "".join(f"[{key!r}]" for key in path)
+        raise InputError(
+            f"cannot save {where}, a {type(value).__name__}: a checkpoint holds no pickle, only "
+            "dense tensors, arrays, numbers, text, and lists, tuples, sets and dicts of those"
+        )
+
+    def _pairs(self, mapping: Mapping[Any, Any], path: tuple[Any, ...]) -> list[Any]:
+        return [[self.encode(k, path), self.encode(v, (*path, k))] for k, v in mapping.items()]
+
+    def _add(self, tensor: Tensor, path: tuple[Any, ...]) -> str:
+        name = ".".join(map(str, path))
+        while name in self.tensors or name == "__metadata__":
+            name += "_"
+        self.tensors[name] = Pieces.of(tensor)
+        return name
+
+
+def _decode(value: Any, file: TensorFile | None) -> Any:
+    match value:
+        case list():
+            return [_decode(item, file) for item in value]
+        case {"$float": text}:
+            return float(text)
+        case {"$bytes": text}:
+            return bytes.fromhex(text)
+        case {"$tensor": name} if file:
+            return file.read(name)
+        case {"$array": name} if file:
+            return file.read(name).numpy()
+        case {"$tuple": items}:
+            return tuple(_decode(items, file))
+        case {"$set": items}:
+            return set(_decode(items, file))
+        case {"$counter": pairs}:
+            return Counter(dict(_decode(pairs, file)))
+        case {"$dict": pairs}:
+            return dict(_decode(pairs, file))
+        case dict():
+            return {key: _decode(item, file) for key, item in value.items()}
+    return value

@@ -1,0 +1,125 @@
+"""What a load will replace, checked against the model before anything is touched."""
+
+import contextlib
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from embedloom.checkpoint.bundles import read_bundle
+from embedloom.checkpoint.files import require_whole
+from embedloom.checkpoint.manifest import SLOT, Bundle, StoredTable
+from embedloom.checkpoint.parts import TableReader
+from embedloom.checkpoint.ranks import Ranks
+from embedloom.checkpoint.reading import listed
+from embedloom.checkpoint.stores import entry_of, fill_store
+from embedloom.checkpoint.trainers import Stateful, restore
+from embedloom.errors import InputError
+from embedloom.nn import dense_state_dict, load_dense_state_dict
+from embedloom.tables import Column, Store, Table
+
+Fill = tuple[Store, dict[str, Column], TableReader]
+
+_log = logging.getLogger(__name__)
+
+
+def require_same(what: str, stored: Iterable[str], own: Iterable[str], root: Path) -> None:
+    missing, surplus = sorted({*own} - {*stored}), sorted({*stored} - {*own})
+    faults = [f"it lacks {listed(missing)}"] if missing else []
+    faults += [f"the model lacks {listed(surplus)}"] if surplus else []
+    if faults:
+        raise InputError(
+            f"{root} has other {what} than the model: {'; '.join(faults)}. "
+            "A warm start takes chosen tables alone"
+        )
+
+
+@dataclass
+class Plan:
+    """All that will be replaced. Adding to it checks, and changes nothing."""
+
+    root: Path
+    model: nn.Module
+    fills: dict[Table, list[Fill]] = field(default_factory=dict)
+    pairs: list[tuple[Stateful, Any]] = field(default_factory=list)
+    dense: dict[str, Any] | None = None
+
+    def add_whole(self, table: Table, stored: StoredTable, slots: dict[str, Column]) -> None:
+        self._check_dim(table, stored)
+        columns = {n: c for n, c in table.store.columns.items() if n in stored.columns} | slots
+        for name, column in columns.items():
+            if stored.columns.get(name) != entry_of(column):
+                raise InputError(
+                    f"{name} of table {table.name!r} is {stored.columns.get(name, 'absent')} in "
+                    f"{self.root}, but {entry_of(column)} here. A warm start converts weights, "
+                    "and starts such slots afresh"
+                )
+        self._add(table, stored, columns)
+        if stored.waiting and (store := table.waiting) is not None:
+            reader = TableReader(self.root, stored.waiting, list(store.columns), table.buckets)
+            self.fills[table].append((store, store.columns, reader))
+        elif stored.waiting and stored.waiting.num_keys:
+            _log.warning("Table %r admits every key, so no waiting key is loaded", table.name)
+
+    def add_rows(self, table: Table, stored: StoredTable, slots: dict[str, Column]) -> None:
+        self._check_dim(table, stored)
+        # Without last_seen, which is on the other run's clock.
+        names = [name for name in ("key", "weight", "count") if name in stored.columns]
+        fitting = {n: c for n, c in slots.items() if stored.columns.get(n) == entry_of(c)}
+        if stored.slots and (fresh := [n.removeprefix(SLOT) for n in slots if n not in fitting]):
+            _log.warning(
+                "Table %r was saved with another optimizer: %s will start afresh",
+                table.name,
+                listed(fresh),
+            )
+        self._add(table, stored, {name: table.store.columns[name] for name in names} | fitting)
+
+    def add_dense(self, bundle: Bundle) -> None:
+        own = dense_state_dict(self.model)
+        stored = self.dense = self.read(bundle)
+        require_same("dense weights", stored, own, self.root)
+        for name, value in stored.items():
+            sized = isinstance(own[name], Tensor) and not nn.parameter.is_lazy(own[name])
+            if sized and value.shape != own[name].shape:
+                raise InputError(
+                    f"{name} has shape {[*value.shape]} in {self.root}, "
+                    f"but {[*own[name].shape]} in the model"
+                )
+
+    def read(self, bundle: Bundle) -> Any:
+        require_whole(self.root, filter(None, [bundle.file]))
+        return read_bundle(self.root, bundle)
+
+    def verify(self) -> None:
+        readers = [reader for fills in self.fills.values() for *_, reader in fills]
+        require_whole(self.root, dict.fromkeys(f for reader in readers for f in reader.files()))
+
+    def apply(self, ranks: Ranks) -> None:
+        # Only an optimizer can tell whether a state fits it, so these go first and can be undone.
+        with contextlib.ExitStack() as undo:
+            ranks.each(lambda: restore(self.pairs, undo, self.root))
+            undo.pop_all()
+        ranks.each(self._replace)
+
+    def _replace(self) -> None:
+        if self.dense is not None:
+            load_dense_state_dict(self.model, self.dense)
+        for table, fills in self.fills.items():
+            with table.lock:
+                table.clear()
+                for store, columns, reader in fills:
+                    fill_store(store, columns, reader)
+
+    def _add(self, table: Table, stored: StoredTable, columns: dict[str, Column]) -> None:
+        reader = TableReader(self.root, stored, list(columns), table.buckets)
+        self.fills[table] = [(table.store, columns, reader)]
+
+    def _check_dim(self, table: Table, stored: StoredTable) -> None:
+        if stored.dim != table.dim:
+            raise InputError(
+                f"table {table.name!r} has dim {table.dim} in the model, "
+                f"but dim {stored.dim} in {self.root}"
+            )

@@ -1,0 +1,96 @@
+"""Streams a live store's columns to part files, and back."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedloom.checkpoint.files import CHUNK_BYTES, in_threads
+from embedloom.checkpoint.manifest import Part, StoredColumns
+from embedloom.checkpoint.ordering import Cut, cut_by_bucket
+from embedloom.checkpoint.parts import Span, TableReader, write_part
+from embedloom.checkpoint.tensors import Entry, Pieces, TensorFile
+from embedloom.tables import Column, Store
+
+
+def entry_of(column: Column) -> Entry:
+    return Entry(column.dtype, tuple(column.shape))
+
+
+def save_store(
+    root: Path, stem: str, store: Store, columns: Mapping[str, Column], buckets: range
+) -> StoredColumns:
+    entries = {name: entry_of(column) for name, column in columns.items()}
+
+    def write(cut: Cut) -> Part:
+        pieces = {
+            name: Pieces(
+                column.dtype,
+                (len(cut.rows), *column.shape),
+                functools.partial(_gather, column, cut.rows),
+            )
+            for name, column in columns.items()
+        }
+        return write_part(root, stem, cut.buckets, cut.sizes, pieces)
+
+    row_bytes = sum(entry.nbytes for entry in entries.values())
+    batches = cut_by_bucket(columns["key"], len(store), buckets, row_bytes)
+    return StoredColumns(entries, [part for cuts in batches for part in in_threads(write, cuts)])
+
+
+def _gather(column: Column, rows: np.ndarray) -> Iterator[Tensor]:
+    buffer = _buffer(entry_of(column))
+    for start in range(0, len(rows), len(buffer)):
+        chunk = torch.from_numpy(rows[start : start + len(buffer)].astype(np.int64))
+        yield column.gather(chunk, out=buffer[: len(chunk)])
+
+
+def fill_store(store: Store, columns: Mapping[str, Column], reader: TableReader) -> None:
+    """Fill an empty store from verified files. Columns that `reader` lacks stay as for new keys."""
+    entries = reader.table.columns
+    spans = list(reader.spans())
+    store.reserve(sum(len(span.rows) for span in spans))
+    first_rows = []
+    for span in spans:
+        first_rows.append(len(store))
+        with reader.open(span.part) as files:
+            for keys in _chunks(files["key"], "key", entries["key"], span.rows):
+                store.append(keys)
+
+    def fill(placed: tuple[Span, int]) -> None:
+        span, first_row = placed
+        with reader.open(span.part) as files:
+            for name in files.keys() - {"key"}:
+                _fill_column(columns[name], first_row, files[name], name, entries[name], span.rows)
+
+    in_threads(fill, zip(spans, first_rows, strict=True))
+
+
+def _fill_column(
+    column: Column, row: int, file: TensorFile, name: str, entry: Entry, rows: range
+) -> None:
+    if entry == entry_of(column) and column.pages.row_bytes == entry.nbytes:
+        start = rows.start  # Laid out as in the file, so it is read in place.
+        for view in column.pages.views(row, row + len(rows)):
+            values = view.view(-1, entry.nbytes)
+            file.read_into(name, start, values)
+            start += len(values)
+        return
+    for values in _chunks(file, name, entry, rows):
+        column.scatter(torch.from_numpy(np.arange(row, row + len(values))), values)
+        row += len(values)
+
+
+def _chunks(file: TensorFile, name: str, entry: Entry, rows: range) -> Iterator[Tensor]:
+    buffer = _buffer(entry)
+    for start in rows[:: len(buffer)]:
+        chunk = buffer[: rows.stop - start]
+        file.read_into(name, start, chunk)
+        yield chunk
+
+
+def _buffer(entry: Entry) -> Tensor:
+    return entry.empty(max(1, CHUNK_BYTES // entry.nbytes))

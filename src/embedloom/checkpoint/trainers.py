@@ -1,0 +1,109 @@
+"""The state of optimizers and schedulers, apart from the slots, which lie with their tables."""
+
+import contextlib
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from embedloom.checkpoint.manifest import SLOT
+from embedloom.checkpoint.reading import listed
+from embedloom.errors import InputError
+from embedloom.optim import SparseOptimizer
+from embedloom.tables import Column, Table
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
+
+
+def slot_columns(
+    tables: Mapping[str, Table], optimizers: Iterable[Optimizer]
+) -> dict[str, dict[str, Column]]:
+    """Each table's slots, under the names that their columns have in a checkpoint."""
+    slots: dict[str, dict[str, Column]] = {name: {} for name in tables}
+    for optimizer in optimizers:
+        if not isinstance(optimizer, SparseOptimizer):
+            continue
+        for name, table in optimizer.tables.items():
+            if tables.get(name) is not table:
+                raise InputError(f"an optimizer trains table {name!r}, which is not in this model")
+            for slot, column in optimizer.slots[name].items():
+                if slots[name].setdefault(SLOT + slot, column) is not column:
+                    raise InputError(f"two optimizers keep a slot {slot!r} for table {name!r}")
+    return slots
+
+
+def capture(owners: Iterable[Stateful]) -> list[dict[str, Any]]:
+    return [
+        {"class": type(owner).__name__, "sparse": _is_sparse(owner), "state": _state_of(owner)}
+        for owner in owners
+    ]
+
+
+def pair_up(
+    owners: Sequence[Stateful], saved: list[dict[str, Any]], kind: str, source: object
+) -> list[tuple[Stateful, Any]]:
+    """Match in order, the sparse ones and the others apart. Either sort may be left out."""
+    pairs = []
+    for sparse in False, True:
+        given = [owner for owner in owners if _is_sparse(owner) == sparse]
+        stored = [item for item in saved if item["sparse"] == sparse]
+        given_names = [type(owner).__name__ for owner in given]
+        stored_names = [item["class"] for item in stored]
+        if given and given_names != stored_names:
+            raise InputError(
+                f"the {'sparse ' * sparse}{kind} in {source} are {listed(stored_names)}, not "
+                f"{listed(given_names)}: leave them out to start them afresh"
+            )
+        pairs += [(owner, item["state"]) for owner, item in zip(given, stored, strict=False)]
+    return pairs
+
+
+def restore(pairs: list[tuple[Stateful, Any]], undo: contextlib.ExitStack, source: object) -> None:
+    """Load each state, having first put on `undo` the way back."""
+    for owner, state in pairs:
+        before = _state_of(owner)
+        # torch's optimizers replace their tensors, so the old ones need no copy.
+        undo.callback(
+            _set, owner, before if isinstance(owner, Optimizer) else copy.deepcopy(before)
+        )
+        try:
+            _set(owner, state)
+            if isinstance(owner, Optimizer) and not _is_sparse(owner):
+                _check_shapes(owner)
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise InputError(f"{type(owner).__name__} in {source} does not fit: {error}") from error
+
+
+def _check_shapes(optimizer: Optimizer) -> None:
+    """torch takes state of any shape, and fails only at the next step."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            if not isinstance(value, Tensor) or value.ndim != parameter.ndim:
+                continue
+            # Adafactor keeps a mean over an axis, of size 1.
+            if any(n not in (1, m) for n, m in zip(value.shape, parameter.shape, strict=True)):
+                raise ValueError(
+                    f"its {name} has shape {[*value.shape]} for a parameter of shape "
+                    f"{[*parameter.shape]}; are the parameters in another order?"
+                )
+
+
+def _is_sparse(owner: Stateful) -> bool:
+    return isinstance(owner, SparseOptimizer)
+
+
+def _state_of(owner: Stateful) -> Any:
+    return owner.settings_dict() if isinstance(owner, SparseOptimizer) else owner.state_dict()
+
+
+def _set(owner: Stateful, state: Any) -> None:
+    if isinstance(owner, SparseOptimizer):
+        owner.load_settings_dict(state)
+    else:
+        owner.load_state_dict(state)

@@ -1,0 +1,34 @@
+import pytest
+
+from embedloom.checkpoint import files, ordering, parts, stores
+from embedloom.checkpoint.foreign import sources, spill
+from embedloom.cli import main
+from embedloom.tables import columns
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Make a few hundred rows take the paths that gigabytes take."""
+    monkeypatch.setattr(ordering, "PART_BYTES", 4000)
+    monkeypatch.setattr(ordering, "BATCH_ROWS", 150)
+    monkeypatch.setattr(ordering, "_SCAN_ROWS", 64)
+    monkeypatch.setattr(columns, "_PAGE_BYTES", 1024)
+    monkeypatch.setattr(files, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(stores, "CHUNK_BYTES", 200)
+    monkeypatch.setattr(parts, "_BATCH_BYTES", 500)
+    monkeypatch.setattr(sources, "_BATCH_BYTES", 500)
+    monkeypatch.setattr(spill, "GROUP_BYTES", 2000)
+
+
+@pytest.fixture
+def command(capsys):
+    """Run `embedloom checkpoint ...` in this process, and return stdout and stderr."""
+
+    def run(*args, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main(["checkpoint", *map(str, args)])
+        output = capsys.readouterr()
+        assert stop.value.code == status, output
+        return output
+
+    return run

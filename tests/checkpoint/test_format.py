@@ -1,0 +1,61 @@
+"""The stored form is what docs/checkpoints.md says, and what was once stored still opens."""
+
+import re
+from pathlib import Path
+
+import torch
+import xxhash
+from safetensors.torch import load_file
+
+import embedloom as el
+from tests.checkpoint.support import Job, manifest_of, plain, stored_rows
+
+HERE = Path(__file__).parent
+
+
+def documented(name):
+    page = (HERE.parents[1] / "docs" / "checkpoints.md").read_text()
+    (code,) = (c for c in re.findall(r"```python\n(.*?)```", page, re.S) if f"def {name}(" in c)
+    scope = {}
+    exec(code, scope)
+    return scope[name]
+
+
+def test_another_program_can_read_it(tmp_path, small_pieces):
+    job = Job().train(3).save(tmp_path)
+    for name in "item", "user/id", "unused":
+        assert stored_rows(tmp_path, name) == job.snapshot()["stores"][name]
+    for keys, rows in documented("parts_of")(tmp_path, "item"):
+        assert torch.equal(job.model.item.eval()(keys), rows)
+
+    manifest, bucket = manifest_of(tmp_path), documented("bucket")
+    body = (tmp_path / "manifest.json").read_bytes().split(b"\n", 1)[1]
+    assert manifest["xxh3"] == xxhash.xxh3_64_hexdigest(body)
+    dense = load_file(tmp_path / manifest["dense"]["file"]["path"])
+    assert plain(dense) == job.snapshot()["rest"]["dense"]
+    parts = manifest["tables"]["item"]["parts"]
+    assert len(parts) > 5
+    for part in parts:
+        path = tmp_path / part["rows"]["path"]
+        assert part["rows"]["xxh3"] == xxhash.xxh3_64_hexdigest(path.read_bytes())
+        tensors = load_file(path)
+        sizes = tensors["bucket_offsets"].diff()
+        expected = torch.arange(*part["buckets"]).repeat_interleave(sizes)
+        assert [bucket(key) for key in tensors["key"].tolist()] == expected.tolist()
+
+
+def test_version_1_opens():
+    """Written once, after one step on the keys below, and never to be written again."""
+    model = torch.nn.Sequential(
+        el.Embedding(dim=2, name="item", admit_after=2), torch.nn.Linear(2, 1)
+    )
+    dense, sparse = torch.optim.Adam(model.parameters()), el.optim.Adagrad(model, lr=1.0)
+    assert el.load(HERE / "version1", model, [dense, sparse]) == {"step": 1}
+    keys = torch.tensor([0, -1, 2**63 - 1, -(2**63)])
+    assert model[0].eval()(keys).tolist() == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    assert sparse.slots["item"]["sum"].read(0, 4).tolist() == [[1, 4]] * 4
+    assert sparse.param_groups[0]["lr"] == 0.5
+    assert model[1].weight.tolist() == [[1, 2]]
+    assert dense.state[model[1].weight]["step"] == 1
+    model[0].train()(torch.tensor([7, 8]))  # 7 had been seen once.
+    assert model[0].contains(torch.tensor([7, 8])).tolist() == [True, False]

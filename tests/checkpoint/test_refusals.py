@@ -1,0 +1,129 @@
+"""What is damaged or does not fit is refused by name, and changes nothing."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import embedloom as el
+from embedloom.checkpoint import verify
+from embedloom.errors import InputError
+from tests.checkpoint.support import Job, contents
+
+
+@pytest.fixture
+def saved(tmp_path):
+    Job().train(3).save(tmp_path / "saved", state={"seen": torch.ones(2)})
+    return tmp_path / "saved"
+
+
+def assert_refused(job, path, message):
+    before, generator = job.snapshot(), torch.get_rng_state()
+    with pytest.raises(InputError, match=message):
+        job.load(path)
+    assert job.snapshot() == before
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def flip(data, position):
+    return data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
+
+
+DAMAGE = {
+    "missing": lambda path, data: path.unlink(),
+    "cut off": lambda path, data: path.write_bytes(data[:-5]),
+    "longer": lambda path, data: path.write_bytes(data + b" "),
+    "header": lambda path, data: path.write_bytes(flip(data, 12)),
+    "data": lambda path, data: path.write_bytes(flip(data, len(data) - 4)),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_to_any_file(saved, damage):
+    job = Job(seed=1).train(1)
+    files = {path: data for path, data in contents(saved).items() if data}
+    assert len(files) >= 10
+    for path, data in files.items():
+        DAMAGE[damage](path, data)
+        assert_refused(job, saved, re.escape(path.name))
+        if (saved / "manifest.json").exists():
+            (problem,) = verify(saved)
+            assert str(path) in problem
+        path.write_bytes(data)
+    assert verify(saved) == []
+
+
+def test_read_table_verifies(saved):
+    with pytest.raises(InputError, match=r"no table 'items'.*'item', 'user/id'"):
+        el.read_table(saved, "items")
+    (path,) = saved.rglob("table0-*-rows.*")
+    DAMAGE["data"](path, path.read_bytes())
+    with pytest.raises(InputError, match=f"{path.name} was altered"):
+        el.read_table(saved, "item")
+
+
+def test_a_newer_version_is_neither_loaded_nor_overwritten(saved):
+    manifest = saved / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
+    before = contents(saved)
+    assert_refused(Job().train(1), saved, "format version 2")
+    with pytest.raises(InputError, match="format version 2"):
+        Job().save(saved)
+    assert contents(saved) == before
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dim": 6}, "table 'item' has dim 6 in the model, but dim 5"),
+        ({"hidden": 4}, r"top.0.weight has shape \[3, 7\].*\[4, 7\] in the model"),
+        ({"sparse": el.optim.Adagrad}, "slot.sum of table 'item' is absent"),
+        ({"sparse": el.optim.AdamW}, "sparse optimizers in .* are 'Adam', not 'AdamW'"),
+    ],
+)
+def test_another_model_or_optimizer(saved, options, message):
+    assert_refused(Job(**options).train(1), saved, message)
+
+
+def test_other_tables_and_weights(saved):
+    job = Job().train(1)
+    job.model.more = nn.Linear(1, 1)
+    assert_refused(job, saved, "it lacks 'more.bias', 'more.weight'")
+    with pytest.raises(InputError, match="the model lacks 'unused', 'user/id'"):
+        el.load(saved, job.model.item)
+
+
+def test_another_dtype(tmp_path):
+    el.save(tmp_path, el.Embedding(dim=2, name="t"))
+    with pytest.raises(InputError, match=r"weight of table 't' is float32\[2\].*bfloat16\[2\]"):
+        el.load(tmp_path, el.Embedding(dim=2, name="t", dtype=torch.bfloat16))
+
+
+def test_optimizers_that_were_loaded_are_put_back_when_a_later_one_does_not_fit(tmp_path):
+    def two_optimizers(job, last):
+        job.optimizers.append(torch.optim.Adam(last))
+        return job
+
+    source, job = Job(), Job(seed=1)
+    two_optimizers(source, [source.model.top[0].weight]).train(2).save(tmp_path)
+    two_optimizers(job, [job.model.top[2].weight]).train(1)
+    assert_refused(job, tmp_path, r"exp_avg has shape \[3, 7\] for a parameter of shape \[1, 3\]")
+
+
+def test_paths_that_are_no_checkpoint(tmp_path):
+    job = Job()
+    assert_refused(job, tmp_path / "absent", "absent does not exist")
+    assert_refused(job, tmp_path, "holds no checkpoint")
+    (tmp_path / "manifest.json").write_text('{"name": "a web app"}')
+    (tmp_path / "model.pt").write_text("mine")
+    before = contents(tmp_path)
+    assert_refused(job, tmp_path / "model.pt", "is a file")
+    for path, message in [
+        (tmp_path, "not the manifest of an Embedloom checkpoint"),
+        (tmp_path / "model.pt", "is a file"),
+        (tmp_path / "model.pt" / "below", "Not a directory"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            job.save(path)
+    assert contents(tmp_path) == before
