@@ -13,7 +13,7 @@ from embedloom.keys.loads import as_bytes
 
 def arrow_chunk(table: pa.Table | pa.RecordBatch, place: Callable[[int], str]) -> Chunk:
     """The fields of a struct become columns named `struct.field`."""
-    arrays = {}
+    arrays: dict[str, pa.Array] = {}
     for name, column in zip(table.schema.names, table.columns, strict=True):
         array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
         arrays.update(_flatten(name, array))

@@ -27,7 +27,7 @@ class ColumnConfig(_Section):
     buckets: bool | list[FiniteFloat] | None = None
     """Whether a number also gives the id of its bucket, or the rising bounds between buckets."""
 
-    table: str | None = Field(None, min_length=1)
+    table: str | None = Field(default=None, min_length=1)
     """The table for this column's ids. Columns that name the same table share it."""
 
     separator: str | None = None
@@ -63,13 +63,13 @@ class DataConfig(_Section):
     shuffle: bool = True
     """Shuffle files and rows for training, anew in each epoch."""
 
-    shuffle_rows: int = Field(262_144, ge=1)
+    shuffle_rows: int = Field(default=262_144, ge=1)
     """How many rows are held in memory and shuffled together."""
 
-    holdout: float = Field(0.2, gt=0, lt=1)
+    holdout: float = Field(default=0.2, gt=0, lt=1)
     """The share of rows, taken from the end, to evaluate on when no other data is given."""
 
-    keep_negatives: float = Field(1.0, gt=0, le=1)
+    keep_negatives: float = Field(default=1.0, gt=0, le=1)
     """The share of rows with label 0 to train on. Scores are corrected for it."""
 
     skip_bad_rows: bool = False

@@ -166,7 +166,7 @@ def _column(name: str, sample: Sample, settings: dict[str, Any], criteo: bool) -
         fields |= _number_fields(where, sample, settings, criteo)
     elif kind == "list" and "separator" not in fields and not sample.is_list:
         fields["separator"] = guess.guess_separator(sample.texts) or "|"
-    return Column(**fields, holds=sample.holds(as_ids=kind != "number"))
+    return Column.model_validate(fields | {"holds": sample.holds(as_ids=kind != "number")})
 
 
 def _number_fields(

@@ -1,5 +1,7 @@
 """From text to key. Stored tables depend on every bit of this: it must never change."""
 
+from typing import Any
+
 import numpy as np
 from numpy import int64, uint64
 
@@ -81,7 +83,7 @@ def is_missing(data: np.ndarray, start: int, end: int) -> bool:
 
 
 @helper
-def _whole_number(data: np.ndarray, start: int, end: int, mark: int) -> tuple[bool, int64]:
+def _whole_number(data: np.ndarray, start: int, end: int, mark: int) -> tuple[Any, int64]:
     """Read canonical decimal text from -2^63 to 2^64 - 1, which may end in `.0`, `.00`, ..."""
     negative = byte_at(data, start) == MINUS
     first = at = start + negative

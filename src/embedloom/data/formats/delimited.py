@@ -43,7 +43,9 @@ class DelimitedReader(TextReader):
                     rows, at, line = split_fields(data, at, line, *marks, ended, *spans, *notes)
                     used = slice(np.searchsorted(notes[0, :rows], dialect.first_line), rows)
                     if used.start < rows:
-                        texts = Texts(as_bytes(block), *spans[:, used], dialect.decimal)
+                        texts = Texts(
+                            as_bytes(block), spans[0, used], spans[1, used], dialect.decimal
+                        )
                         yield functools.partial(self._chunk, texts, *notes[:, used])
                 rest = block[at:]
 

@@ -48,7 +48,7 @@ def is_record_header(start: bytes) -> bool:
 def damaged_records(data: np.ndarray, bounds: np.ndarray, intact: np.ndarray) -> list[int]:
     """Finish the check that `find_records` left open for large records."""
     return [
-        index
+        int(index)
         for index, (start, end) in zip(np.flatnonzero(~intact), bounds[~intact], strict=True)
         if _masked(data[start:end].tobytes()) != int.from_bytes(data[end : end + 4], "little")
     ]
