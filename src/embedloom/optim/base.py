@@ -103,6 +103,8 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
             step = self._steps[table.name] = self._steps[table.name] + 1
             if (id(group), step) not in settings:
                 settings[id(group), step] = (*self._settings(group, step), 0, 0, 0, 0)[:5]
+            if table.store.changes:
+                table.store.changes.note_changed(gradient.rows)
             slots = [column.pages.address for column in self.slots[table.name].values()]
             records.append(
                 (

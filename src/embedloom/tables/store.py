@@ -11,6 +11,7 @@ from torch import Tensor
 from embedloom.kernels import layout
 from embedloom.kernels.cpu import index, memory
 from embedloom.kernels.cpu import rows as row_kernels
+from embedloom.tables.changes import NEW, Changes
 from embedloom.tables.columns import Column, Pages
 from embedloom.tables.initializers import Constant, Draw
 from embedloom.tables.keyset import NO_COUNTS, KeySet, bounds_of
@@ -75,7 +76,10 @@ class Store:
         return append([self], new, draw_weights=draw_weights)
 
     def find_or_append(self, keys: Tensor) -> Tensor:
+        """The rows of distinct keys, for the caller to write to."""
         rows = self.find(keys)
+        if self.changes:
+            self.changes.note_changed(rows)
         absent = rows == layout.NO_ROW
         rows[absent] = self.append(keys[absent], draw_weights=True)
         return rows
@@ -87,6 +91,8 @@ class Store:
     def clear(self) -> None:
         self._size = self._room = self.header["clean_from"] = 0
         self.queues.clear()
+        self.changes: Changes | None = None
+        """Kept from `track_changes` until the store is cleared."""
         self.version += 1
         for pages in self._all_pages():
             pages.clear()
@@ -109,11 +115,25 @@ class Store:
 
     def attach(self, shape: tuple[int, ...], fill: float) -> Column:
         """A further float32 column that follows the rows for as long as the caller keeps it."""
-        column = self._new_column(torch.float32, shape, fill)
-        column.pages.reserve(self._size)
+        column = self._follow(self._new_column(torch.float32, shape, fill))
         if fill:
             for rows in self.row_blocks():
                 column.scatter(rows, torch.tensor(fill).expand(len(rows), *shape))
+        self.note_all_changed()
+        return column
+
+    def track_changes(self, label: str) -> None:
+        """Set a mark, in place of any earlier one. Tracking takes 4 bytes per key."""
+        self.changes = None
+        states = self._follow(Column(Pages(4, NEW), torch.float32))
+        self.changes = Changes(states, self.columns["key"], label)
+
+    def note_all_changed(self) -> None:
+        if self.changes:
+            self.changes.note_all_changed()
+
+    def _follow(self, column: Column) -> Column:
+        column.pages.reserve(self._size)
         self._extras.append((weakref.ref(column), column.pages))
         self._link_extras()
         self._room = 0
@@ -125,6 +145,7 @@ class Store:
         for rows in self.row_blocks():
             new.scatter(rows, old.gather(rows))
         self._set_weights(new)
+        self.note_all_changed()
         self._room = 0
 
     def read(self) -> dict[str, Tensor]:
@@ -192,6 +213,11 @@ def find(stores: Sequence[Store], wanted: KeySet) -> Tensor:
         raise TypeError(f"keys must be int64, not {wanted.keys.dtype}")
     rows = memory.empty(len(wanted.keys), dtype=torch.int64)
     index.find(wanted.bounds, addresses_of(stores), wanted.keys, wanted.counts, rows)
+    if len(wanted.counts):
+        for number, store in enumerate(stores):
+            if store.changes:
+                own = slice(*wanted.bounds[number : number + 2])
+                store.changes.note_changed(rows[own][wanted.counts[own] > 0])
     return rows
 
 
@@ -213,6 +239,9 @@ def remove(stores: Sequence[Store], rows: Sequence[np.ndarray]) -> None:
     counts = [len(part) for part in rows]
     if not any(counts):
         return
+    for store, part in zip(stores, rows, strict=True):
+        if store.changes and len(part):
+            store.changes.note_leaving(torch.from_numpy(part))
     bounds, addresses, doomed = bounds_of(counts), addresses_of(stores), np.concatenate(rows)
     sizes = np.array([store._size for store in stores], np.int64) - counts
     sources, targets = np.empty_like(doomed), np.empty_like(doomed)

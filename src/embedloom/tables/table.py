@@ -141,6 +141,7 @@ class Table:
     def mark_all_seen(self) -> None:
         for store in self.stores:
             store.queues.clear()
+            store.note_all_changed()
             for rows in store.row_blocks():
                 times = torch.full_like(rows, int(store.header["now"]))
                 store.columns["last_seen"].scatter(rows, times)

@@ -1,0 +1,53 @@
+"""Which keys of a store have changed or left since a mark, for delta checkpoints."""
+
+import torch
+from torch import Tensor
+
+from embedloom.kernels.layout import NO_ROW
+from embedloom.tables.columns import Column
+
+SAME, CHANGED, NEW = 0.0, 1.0, 2.0
+_BLOCK = 1 << 20
+
+
+class Changes:
+    """Removing `left()` from the store as it was, and writing `rows()`, gives it as it is.
+
+    A key that came after the mark is not listed when it leaves, so the list never outgrows the
+    store as it was, however long the stream.
+    """
+
+    def __init__(self, states: Column, keys: Column, label: str) -> None:
+        self.label = label
+        """What the mark stands for, such as a checkpoint's id."""
+        self._states, self._keys = states, keys
+        self._left = [torch.empty(0, dtype=torch.int64)]
+        self._all_changed = False
+
+    def rows(self, size: int) -> Tensor:
+        """The rows, among the store's `size`, that are new or have changed in any column."""
+        if self._all_changed:
+            return torch.arange(size)
+        blocks = (
+            self._states.read(start, min(start + _BLOCK, size)).nonzero()[:, 0] + start
+            for start in range(0, size, _BLOCK)
+        )
+        return torch.cat([torch.empty(0, dtype=torch.int64), *blocks])
+
+    def left(self) -> Tensor:
+        """The distinct keys that were there at the mark and were removed. Some may be back."""
+        self._left = [torch.cat(self._left)]
+        return self._left[0]
+
+    def note_changed(self, rows: Tensor) -> None:
+        rows = rows[rows != NO_ROW]
+        rows = rows[self._states.gather(rows) == SAME]
+        self._states.scatter(rows, torch.full(rows.shape, CHANGED))
+
+    def note_all_changed(self) -> None:
+        self._all_changed = True
+
+    def note_leaving(self, rows: Tensor) -> None:
+        old = rows[self._states.gather(rows) != NEW]
+        if len(old):
+            self._left.append(self._keys.gather(old))
