@@ -66,7 +66,7 @@ def evaluate(
     # A limit that kept evaluations short during training is not meant for other data.
     config = load_config(RankingConfig, [folder.config], ["eval.batches=", *overrides])
     schema = read_schema(folder)
-    path = _best_checkpoint(folder) if best else checkpoint.resolve(run)
+    path = best_checkpoint(folder) if best else checkpoint.resolve(run)
     data = Dataset(data_path, schema, config.data)
     return evaluate_checkpoint(ClickTask(schema, config), config, data, path)
 
@@ -81,7 +81,7 @@ def read_schema(folder: RunFolder) -> Schema:
         raise InputError(f"{path}: {error}") from None
 
 
-def _best_checkpoint(folder: RunFolder) -> Path:
+def best_checkpoint(folder: RunFolder) -> Path:
     newest = checkpoint.resolve(folder.path)
     step = RunState.from_checkpoint(checkpoint.read_state(newest), newest).best_step
     history = checkpoint.History(folder.checkpoints)

@@ -33,7 +33,7 @@ def evaluate(
     try:
         with data.batches(batch_size, share=passes.share) as all_batches:
             batches = itertools.islice(all_batches, limit)
-            while (batch := _next_together(batches, stop)) is not None:
+            while (batch := next_together(batches, stop)) is not None:
                 passes.measure(batch, own_metrics)
                 rows += batch.global_rows
     finally:
@@ -54,7 +54,7 @@ def evaluate(
     }
 
 
-def _next_together(batches: Any, stop: StopRequest | None) -> Any:
+def next_together(batches: Any, stop: StopRequest | None) -> Any:
     batch, message = None, ""
     try:
         batch = next(batches, None)
