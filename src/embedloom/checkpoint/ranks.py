@@ -17,7 +17,7 @@ class Ranks:
     """Those that share a model. One that was not parallelized is this process's alone."""
 
     def __init__(self, model: nn.Module, action: str) -> None:
-        shared = is_parallel(model)
+        shared = dist.is_initialized() and is_parallel(model)
         self.rank = dist.get_rank() if shared else 0
         self.count = dist.get_world_size() if shared else 1
         self._action = action
