@@ -11,10 +11,12 @@ _HOMES = {
     "EmbeddingBag": "nn",
     "EmbeddingCollection": "nn",
     "InputError": "errors",
+    "Predictor": "ranking.serving",
     "clip_grad_norm_": "optim.clipping",
     "load": "checkpoint",
     "parallelize": "nn.parallel",
     "read_table": "checkpoint",
+    "record": "compare",
     "save": "checkpoint",
     "to_keys": "keys",
     "warm_start": "checkpoint",
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from embedloom.checkpoint import read_table as read_table
     from embedloom.checkpoint import save as save
     from embedloom.checkpoint import warm_start as warm_start
+    from embedloom.compare import record as record
     from embedloom.errors import InputError as InputError
     from embedloom.keys import to_keys as to_keys
     from embedloom.nn import Embedding as Embedding
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
     from embedloom.nn import EmbeddingCollection as EmbeddingCollection
     from embedloom.nn.parallel import parallelize as parallelize
     from embedloom.optim.clipping import clip_grad_norm_ as clip_grad_norm_
+    from embedloom.ranking.serving import Predictor as Predictor
 else:
 
     def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
-from embedloom.cli import checkpoint, demo, evaluate, init, train
+from embedloom.cli import checkpoint, demo, evaluate, export, init, predict, train
 from embedloom.errors import InputError
 from embedloom.training.signals import Stopped
 
@@ -23,6 +23,8 @@ app.command()(demo.demo)
 app.command()(init.init)
 app.command()(train.train)
 app.command("eval")(evaluate.evaluate)
+app.command()(predict.predict)
+app.command()(export.export)
 app.add_typer(checkpoint.app, name="checkpoint")
 
 

@@ -8,7 +8,7 @@ from embedloom.cli.shared import AsJson, Overrides, Ranks, Result, print_result,
 
 def evaluate(
     context: typer.Context,
-    run: Annotated[Path, typer.Argument(help="A run's folder, or one of its checkpoints.")],
+    run: Annotated[Path, typer.Argument(help="A run, one of its checkpoints, or an export.")],
     data: Annotated[
         list[str], typer.Option(metavar="PATH", help="A file, folder or glob. May be repeated.")
     ],

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from embedloom import checkpoint
+from embedloom.checkpoint.frozen import is_export
 from embedloom.data import Dataset, Schema, infer_schema
 from embedloom.errors import InputError
 from embedloom.ranking.config import RankingConfig
@@ -61,7 +62,11 @@ def train(
 def evaluate(
     run: Path, data_path: Paths, *, overrides: Sequence[str] = (), best: bool = False
 ) -> dict[str, Any]:
-    """What `embedloom eval` does. `run` may also be one of a run's checkpoints."""
+    """What `embedloom eval` does. `run` may also be one of a run's checkpoints, or an export."""
+    if is_export(run):
+        from embedloom.ranking.serving import evaluate_export  # which builds on this module
+
+        return evaluate_export(run, data_path, overrides=overrides, best=best)
     folder = RunFolder.containing(run)
     # A limit that kept evaluations short during training is not meant for other data.
     config = load_config(RankingConfig, [folder.config], ["eval.batches=", *overrides])

@@ -1,0 +1,56 @@
+import enum
+import json
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from embedloom.cli.shared import AsJson
+from embedloom.errors import InputError
+from embedloom.training.signals import Stopped
+
+
+class RowType(enum.StrEnum):
+    fp32 = "fp32"
+    fp16 = "fp16"
+    int8 = "int8"
+
+
+def export(
+    run: Annotated[Path, typer.Argument(help="A run, one of its checkpoints, or an export.")],
+    out: Annotated[
+        str, typer.Option(metavar="DIR", help="A new folder; with --table, a .parquet file.")
+    ],
+    dtype: Annotated[RowType, typer.Option(help="How the tables' rows are stored.")] = RowType.fp32,
+    table: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Write only this table, as (key, vector).")
+    ] = None,
+    best: Annotated[
+        bool, typer.Option("--best", help="Take the best checkpoint, not the newest.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a trained model as a folder for inference."""
+    if table is not None and dtype != RowType.fp32:
+        raise InputError("--table writes float32 vectors, so it does not go with --dtype")
+
+    from rich.filesize import decimal
+
+    from embedloom.ranking import serving
+
+    previous = signal.signal(signal.SIGTERM, _stop)
+    try:
+        if table is None:
+            result = serving.export(run, out, dtype=dtype.value, best=best)
+        else:
+            result = serving.export_table(run, table, out, best=best)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    summary = f"{out}: {result['keys']:,} keys, {decimal(result['bytes'])}"
+    print(json.dumps(result) if as_json else summary)
+
+
+def _stop(number: int, _frame: object) -> None:
+    """An exception, so that what was written so far is removed."""
+    raise Stopped(number)
