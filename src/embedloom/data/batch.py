@@ -11,7 +11,7 @@ from torch import Tensor
 
 Bags = tuple[Tensor, Tensor]
 
-_PER_ROW = ("numbers", "ids", "labels", "weights", "groups")
+_PER_ROW = ("numbers", "ids", "labels", "weights", "groups", "times")
 
 
 @dataclass
@@ -30,6 +30,8 @@ class Batch:
     """float32 [rows]."""
     groups: Tensor | None = None
     """int64 [rows]: the keys that grouped AUC groups by."""
+    times: Tensor | None = None
+    """int64 [rows]: seconds since 1970. A missing time is 0."""
     kept: pa.Table | None = None
     """Columns that were asked for as they are in the file."""
     global_rows: int = -1

@@ -16,7 +16,7 @@ from embedloom.keys.text import MISSING_WORDS
 logger = logging.getLogger("embedloom.data")
 
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)([.,][0-9]+)?")
-_SPREADSHEET_NUMBER = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]{2,3}")
+_SPREADSHEET_NUMBER = re.compile(r"[0-9]([.,][0-9]+)?[Ee]\+[0-9]{2,3}")
 _SAMPLE_ROWS = 100
 
 
@@ -75,7 +75,7 @@ def check_values(chunk: Chunk, encoder: Encoder, typed: bool) -> Iterator[str]:
         yield f"the type of {listing(names)} is {now} here, but was {before} in training"
     if spoiled := {name: text for name in suspects if (text := _spoiled_id(chunk, name))}:
         yield (
-            f"ids in {listing(list(spoiled))} look as if a spreadsheet made numbers of them, such"
+            f"ids in {listing(list(spoiled))} look as if a spreadsheet rounded them, such"
             f" as {next(iter(spoiled.values()))}; they no longer match the ids that they were"
         )
 

@@ -60,6 +60,9 @@ class DataConfig(_Section):
     group: str | None = None
     """The column that grouped AUC groups by. By default, the one that names the user."""
 
+    time: str | None = None
+    """The column that is the data's clock: ISO 8601 times, or seconds (or finer) since 1970."""
+
     shuffle: bool = True
     """Shuffle files and rows for training, anew in each epoch."""
 

@@ -51,7 +51,7 @@ class Dataset:
     ) -> None:
         """Refuses a path without data, or a first file without the schema's columns.
 
-        Without `labels`, no label, weight or group is read. The columns in `keep` are passed on.
+        Without `labels`, no label, weight, group or time is read. Columns in `keep` are passed on.
         """
         self.schema = schema
         self.config = config or DataConfig()

@@ -34,13 +34,15 @@ class Encoder:
         self.label = schema.label if labels else None
         self._weight = schema.weight if labels else None
         self._group = schema.group if labels else None
+        self._time = schema.time if labels else None
         self._numbers = schema.of_kind("number")
         self._runs = transforms.runs(self._numbers)
         self._ids = [column.name for column in schema.of_kind("id")]
         self._lists = schema.of_kind("list")
         self._width = len(schema.id_features)
         inputs = [column.name for column in schema.of_kind("number", "id", "list")]
-        self.needed = list(dict.fromkeys(filter(None, [self.label, self._group, *inputs])))
+        roles = filter(None, [self.label, self._group, self._time])
+        self.needed = list(dict.fromkeys([*roles, *inputs]))
         """The columns that a file must have. Without weights, every row has weight 1."""
 
     def spellings(self, names: Sequence[str]) -> dict[str, str]:
@@ -63,6 +65,8 @@ class Encoder:
             batch.weights = _weights(values, self._weight, self._weight in spellings)
         if self._group:
             batch.groups = torch.from_numpy(values.single_keys(self._group))
+        if self._time:
+            batch.times = torch.from_numpy(values.times(self._time))
         if self.keep:
             kept = {
                 name: chunk.arrow(spellings[name]) if name in spellings else pa.nulls(chunk.rows)

@@ -39,19 +39,20 @@ class File:
         return self.system.open_input_file(self.path)
 
     @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
+    def blamed(self, place: str = "") -> Iterator[None]:
         """Turn what libraries raise about this file into one message."""
+        where = f"{self.name}, {place}" if place else self.name
         try:
             yield
         except PermissionError:
             raise InputError(f"{self.name}: permission denied") from None
         except UnicodeError as error:
-            raise InputError(f"{self.name}: the text cannot be decoded ({error})") from None
+            raise InputError(f"{where}: the text cannot be decoded ({error})") from None
         except MemoryError:
             raise
         except (OSError, pa.ArrowException) as error:
             cause = str(error).strip().partition("\n")[0]
-            raise InputError(f"{self.name}: damaged, cut off or unreadable ({cause})") from None
+            raise InputError(f"{where}: damaged, cut off or unreadable ({cause})") from None
 
 
 def find_files(paths: Paths) -> list[File]:

@@ -33,7 +33,11 @@ _TIMES = _words("time timestamp ts date datetime dt at epoch created updated")
 _INDEXES = re.compile(
     r"column_1|unnamed:.*|_*index(_level_\d+_*)?|idx|row(_?(id|no|num|number))?|id"
 )
-_DATE = re.compile(r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T]\d.*)?")
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DATE = re.compile(
+    r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d"
+    rf"|\d\d?[- ]{_MONTH}[- ]\d{{2,4}}|{_MONTH} \d\d?, \d{{4}})([ T]\d.*)?"
+)
 _WHOLE = re.compile(r"-?[0-9]+([.,]0+)?")
 _FEW = 64
 """Up to this many values of a number each get a bucket, which serves counts and ids alike."""
@@ -54,14 +58,16 @@ def guess_kind(name: str, sample: Sample) -> Guess:
     texts, words = sample.texts, _split_name(sample.spelling)
     if not texts:
         return Guess("ignore", "it is empty in the first rows")
+    if {text.lower() for text in texts} <= {"true", "false"}:
+        return Guess("number", "it is true or false")
     named_id = words[-1] in _ID_ENDINGS and not (words[0] in ("n", "num") and len(words) > 1)
     named_quantity = not named_id and not _QUANTITIES.isdisjoint(words)
     share = sum(bool(readings(text)) for text in texts) / len(texts)
     numeric = share >= (0.5 if named_quantity else 0.9)
-    if (not numeric or named_id) and guess_separator(texts):
-        return Guess("list", "its values are several ids with a separator")
     if _is_time(words, sample, numeric):
         return Guess("ignore", "a point in time, and later data will have others")
+    if (not numeric or named_id) and guess_separator(texts):
+        return Guess("list", "its values are several ids with a separator")
     if reason := _names_the_row(name, words, sample, numeric, named_id, named_quantity):
         return Guess("ignore", reason)
     if named_id:
@@ -89,7 +95,9 @@ def guess_separator(texts: list[str]) -> str | None:
         varies = len({text.count(separator) for text in texts}) > 1
         coded = all(" " not in item and any(map(str.isdigit, item)) for item in items)
         worded = separator != " " and varies and sum(" " in i for i in items) < len(items) / 4
-        if (separator == "|" or coded or worded) and not _DATE.fullmatch(texts[0]):
+        # "Washington, DC" is one id: the items of real lists come in several combinations.
+        distinct = [item.strip() for text in set(texts) for item in text.split(separator)]
+        if separator == "|" or coded or (worded and len(set(distinct)) < len(distinct)):
             return separator
     return None
 
@@ -127,7 +135,8 @@ def _is_time(words: list[str], sample: Sample, numeric: bool) -> bool:
         return False
     low, high = np.quantile(sample.numbers, (0.01, 0.99))
     epochs = [(3e8 * unit, 4e9 * unit) for unit in (1, 1e3, 1e6, 1e9)]
-    return any(first < low <= high < last for first, last in [*epochs, (19e6, 21e6)])
+    days = [(19e6, 21e6), (36_526, 55_000)]  # As 20240131, and as spreadsheets count them.
+    return any(first < low <= high < last for first, last in epochs + days)
 
 
 def _names_the_row(

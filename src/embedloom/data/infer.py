@@ -54,7 +54,8 @@ def infer_schema(
         ids = [column.name for column in columns if column.kind == "id"]
         users = names.match(_USERS, ids)
         group = next((users[name] for name in _USERS if name in users), None)
-    return Schema(columns=tuple(columns), group=group)
+    time = None if config.time is None else _find(source, samples, "data.time", config.time)
+    return Schema(columns=tuple(columns), group=group, time=time)
 
 
 def _find(source: str, samples: Mapping[str, Sample], key: str, name: str) -> str:

@@ -76,6 +76,7 @@ class Schema(BaseModel):
 
     columns: tuple[Column, ...]
     group: str | None = None
+    time: str | None = None
 
     def of_kind(self, *kinds: Kind) -> list[Column]:
         chosen = (column for column in self.columns if column.kind in kinds)

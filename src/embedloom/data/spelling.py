@@ -15,6 +15,8 @@ _NUMBER = {
     )
     for mark, group in (".,", ",.")
 }
+_NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
+_CURRENCY = re.compile(r"^([-+]?)[$€£¥₹]\s*|\s*[$€£¥₹]$")
 
 
 def _read(text: str, mark: str) -> float | None:
@@ -34,17 +36,40 @@ def readings(text: str, mark: str | None = None) -> set[float]:
         return {math.nan}
     if text in _WORDS:
         return {_WORDS[text]}
-    if mark and (value := _read(text, mark)) is not None:
-        return {value}
-    return {value for either in ".," if (value := _read(text, either)) is not None}
+    digits, divisor = _undress(text)
+    if mark and (value := _read(digits, mark)) is not None:
+        return {value / divisor}
+    return {value / divisor for either in ".," if (value := _read(digits, either)) is not None}
+
+
+def _undress(text: str) -> tuple[str, int]:
+    """A number without what a cell's format put around it, and what to divide it by."""
+    divisor = 1
+    if negative := _NEGATIVE.fullmatch(text):
+        text, divisor = negative[1] or negative[2], -1
+    if text.endswith("%"):
+        text, divisor = text[:-1].rstrip(), 100 * divisor
+    return _CURRENCY.sub(r"\1", text), divisor
 
 
 def decimal_mark(columns: Iterable[Sequence[str]]) -> str | None:
     """The mark that columns of numbers give away, if they agree on one."""
     marks: set[str] = set()
     for column in columns:
-        texts = {text.strip().lower() for text in column} - _BLANKS
-        if any("," in text or "." in text for text in texts):
-            fitting = [m for m in ".," if all(_NUMBER[m].fullmatch(text) for text in texts)]
-            marks.update(fitting if len(fitting) == 1 else ())
+        if len(fitting := _fitting_marks(column)) == 1:
+            marks.update(fitting)
     return "." if "." in marks else "," if marks else None
+
+
+def maybe_grouped(columns: Iterable[Sequence[str]]) -> str | None:
+    """A number such as 1.234, from a column that makes sense with either decimal mark."""
+    doubtful = (column for column in columns if len(_fitting_marks(column)) == 2)
+    return next((text for column in doubtful for text in column if "." in text), None)
+
+
+def _fitting_marks(column: Sequence[str]) -> list[str]:
+    """The decimal marks with which all of a column is numbers, if it has a point or a comma."""
+    if not any("," in text or "." in text for text in column):
+        return []
+    texts = {_undress(text)[0] for text in {text.strip().lower() for text in column} - _BLANKS}
+    return [mark for mark in ".," if all(_NUMBER[mark].fullmatch(text) for text in texts)]

@@ -9,6 +9,7 @@ from embedloom.data.cells import FIRST, Cells, Chunk, Lists, Numbers, Texts, all
 from embedloom.data.limits import MAX_LIST_IDS
 from embedloom.data.names import quoted
 from embedloom.data.spelling import readings
+from embedloom.data.times import seconds
 from embedloom.keys.convert import inexact_message, is_inexact
 
 
@@ -73,6 +74,13 @@ class Values:
         self.keys([name], out)
         return out[:, 0]
 
+    def times(self, name: str) -> np.ndarray:
+        """Seconds since 1970, with 0 for a missing time."""
+        cells, sources, _ = next(self._grids([name]))
+        times = seconds(cells, sources[0])
+        self.refuse(np.isinf(times), name, "a time must be ISO 8601 or seconds since 1970")
+        return np.where(np.isfinite(times), times, 0).astype(np.int64)
+
     def refuse(self, bad: np.ndarray, name: str, rule: str) -> None:
         """Note that the value in each of these rows breaks a rule."""
         if bad.any():
@@ -126,6 +134,8 @@ def _why_no_number(text: str) -> str:
     if len(meanings) == 2:
         low, high = meanings
         return f"{quoted(text)} may be {low:g} or {high:g}; set data.decimal to ',' or '.'"
-    if meanings or text.lower().lstrip("+-") in ("inf", "infinity"):
+    if text.lower().lstrip("+-") in ("inf", "infinity"):
+        return f"{quoted(text)} is not a finite number"
+    if meanings:
         return f"{quoted(text)} is too large for a float32"
     return f"{quoted(text)} is not a number"

@@ -11,6 +11,7 @@ from embedloom.data.formats.fields import OPEN_QUOTE, STRAY_QUOTE, split_fields
 from embedloom.data.formats.reader import Decode
 from embedloom.data.formats.streams import NOT_UTF8, TextReader
 from embedloom.data.limits import chunk_rows
+from embedloom.data.names import quoted
 from embedloom.errors import InputError
 from embedloom.keys.loads import as_bytes
 
@@ -25,6 +26,11 @@ class DelimitedReader(TextReader):
             self.notices.append(f"passed over a title of {dialect.title_lines} line(s)")
         if dialect.fewest_fields < len(dialect.names) and not self.hints.config.pad_short_rows:
             self.notices.append("rows end early, and their last fields are read as missing")
+        if dialect.doubtful_number:
+            self.notices.append(
+                f"{dialect.doubtful_number} is read as a fraction; if its point groups thousands,"
+                " set data.decimal=','"
+            )
         return dialect.names
 
     def _decoders(self, wanted: Collection[str] | None) -> Iterator[Decode]:
@@ -68,7 +74,7 @@ class DelimitedReader(TextReader):
         for row in np.flatnonzero(bad).tolist():
             if counts[row] == OPEN_QUOTE:  # Skipping it would take the rest of the file along.
                 raise InputError(f"{self.file.name}, line {lines[row]}: a quote is never closed")
-            chunk.faults[row] = self._fault(counts[row])
+            chunk.faults[row] = self._fault(int(counts[row]))
         return chunk
 
     def _fault(self, count: int) -> str:
@@ -79,6 +85,6 @@ class DelimitedReader(TextReader):
         if count > len(names):
             return fault
         return (
-            f"{fault}, so the row ends before column {names[count]!r}"
+            f"{fault}, so the row ends before column {quoted(names[count])}"
             " (if empty last fields are left out, set data.pad_short_rows=true)"
         )

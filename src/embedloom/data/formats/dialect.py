@@ -11,12 +11,11 @@ from embedloom.data import names
 from embedloom.data.formats.fields import split_fields
 from embedloom.data.formats.reader import Hints
 from embedloom.data.limits import MAX_COLUMNS
-from embedloom.data.spelling import decimal_mark, readings
+from embedloom.data.spelling import decimal_mark, maybe_grouped, readings
 
 _SEPARATORS = "\t;,|\x01"
 _SAMPLE_ROWS = 400
 _HEX_ID = re.compile(r"[0-9a-f]{8}|")
-_COUNT = re.compile(r"(-?[0-9]{1,9}([.,]0+)?)?")
 
 
 class _Row(NamedTuple):
@@ -35,6 +34,8 @@ class Dialect:
     fewest_fields: int
     """Less than the number of columns if the file leaves out empty fields at the ends of rows."""
     decimal: str | None
+    doubtful_number: str | None
+    """One such as 1.234, where nothing in the file says which mark is the decimal one."""
 
 
 def sniff(head: bytes, hints: Hints) -> Dialect | None:
@@ -48,7 +49,8 @@ def sniff(head: bytes, hints: Hints) -> Dialect | None:
     first, has_header = _find_start(rows, hints)
     body = [row.cells for row in rows[first + has_header :]]
     columns = _header(rows[first].cells, body) if has_header else _name_by_position(body, hints)
-    by_column = ([cells[i] for cells in body if i < len(cells)] for i in range(len(columns)))
+    by_column = [[cells[i] for cells in body if i < len(cells)] for i in range(len(columns))]
+    decimal = config.decimal or decimal_mark(by_column)
     return Dialect(
         separator,
         newline,
@@ -56,7 +58,8 @@ def sniff(head: bytes, hints: Hints) -> Dialect | None:
         first_line=rows[first].line + has_header,
         title_lines=first,
         fewest_fields=_fewest_fields(body, len(columns), config.pad_short_rows),
-        decimal=config.decimal or decimal_mark(by_column),
+        decimal=decimal,
+        doubtful_number=None if decimal or separator == "," else maybe_grouped(by_column),
     )
 
 
@@ -97,7 +100,8 @@ def _choose_separator(head: bytes, newline: str, hints: Hints) -> str:
         if width < 2:
             return 0, False, 0, 0
         named = max(len(known.intersection(map(names.loose, row.cells))) for row in rows)
-        headed = _find_start(rows, hints)[1]
+        first, headed = _find_start(rows, hints)
+        headed = headed and not any("\t" in cell for cell in rows[first].cells)
         return named, headed, sum(2 * len(row.cells) > width for row in rows), even
 
     merits = {separator: merit(separator) for separator in _SEPARATORS}
@@ -106,6 +110,8 @@ def _choose_separator(head: bytes, newline: str, hints: Hints) -> str:
 
 
 def _is_data(cells: list[str]) -> bool:
+    if "label" in map(str.lower, cells):
+        return False
     if len(cells) > 2 and [cell for cell in cells if cell] == [*map(str, range(_filled(cells)))]:
         return _filled(cells) <= 2  # pandas numbers the columns that have no names.
     numbers = [cell for cell in cells if cell and len(cell) < 40 and not _is_word(cell)]
@@ -172,7 +178,7 @@ def _is_criteo(body: list[list[str]], first: int) -> bool:
         counts, ids = cells[first : first + 13], cells[first + 13 :]
         return (
             not any(ids[26:])
-            and all(_COUNT.fullmatch(cell) or cell[0] in "Nn\\#" for cell in counts)
+            and all(map(readings, counts))
             and (not ids or not ids[0].isdigit() or len(ids[0]) == 8)
             and 2 * sum(bool(_HEX_ID.fullmatch(cell)) for cell in ids) > len(ids)
         )

@@ -35,6 +35,8 @@ class Examples:
         for start, end, kind in self._entries[:, [1, 2, 5]].tolist():
             name = self._data[start:end].tobytes()
             kinds[name] = kinds.get(name) or kind
+            if len(kinds) > MAX_COLUMNS:
+                raise OSError(f"it has more than {MAX_COLUMNS:,} features")
         return kinds
 
     def read(self, kinds: Mapping[bytes, int]) -> tuple[dict[bytes, Lists], bool]:

@@ -25,7 +25,11 @@ class JsonLinesReader(TextReader):
 
     def _inspect(self) -> list[str]:
         lines = self._head().split(b"\n")[:256]
-        return self._decode(lines, 1, fast=False).names
+        chunk = self._decode(lines, 1, fast=False)
+        if chunk.rows and not chunk.names:
+            cause = chunk.faults.get(0, "the object is empty")
+            raise InputError(f"{self.file.name}, {chunk.place(0)}: {cause}")
+        return chunk.names
 
     def _decoders(self, wanted: Collection[str] | None) -> Iterator[Decode]:
         rest, line, ended = bytearray(), 1, False

@@ -82,7 +82,7 @@ class TextReader(StreamReader):
 
     def _head(self) -> bytes:
         """The first lines, whole: a few at least, however long."""
-        with self._open() as stream:
+        with self.file.blamed("line 1 or later"), self._open() as stream:
             head, ended = self._extend(stream, b"", HEAD_BYTES)
             while not ended and head.count(b"\n") + head.count(b"\r") < 16:
                 if len(head) > MAX_LINE_BYTES:
@@ -97,7 +97,8 @@ class TextReader(StreamReader):
         """Read on from the unfinished line `rest`, but never far beyond the limit."""
         if len(rest) > MAX_LINE_BYTES:
             raise self._too_long(line)
-        return self._extend(stream, rest, min(BLOCK_BYTES, MAX_LINE_BYTES + 1 - len(rest)))
+        with self.file.blamed(f"line {line} or later"):
+            return self._extend(stream, rest, min(BLOCK_BYTES, MAX_LINE_BYTES + 1 - len(rest)))
 
     def _too_long(self, line: int) -> InputError:
         return InputError(

@@ -13,7 +13,7 @@ from embedloom.data.formats import example, framing
 from embedloom.data.formats.features import Examples
 from embedloom.data.formats.reader import Decode
 from embedloom.data.formats.streams import HEAD_BYTES, StreamReader
-from embedloom.data.limits import BLOCK_BYTES, MAX_COLUMNS, MAX_RECORD_BYTES, chunk_rows
+from embedloom.data.limits import BLOCK_BYTES, MAX_RECORD_BYTES, chunk_rows
 from embedloom.errors import InputError
 from embedloom.keys.loads import as_bytes
 
@@ -40,8 +40,6 @@ class TFRecordReader(StreamReader):
             records = next(runs)
         examples = self._examples(records, 64)
         self._kinds = examples.kinds()
-        if len(self._kinds) > MAX_COLUMNS:
-            raise InputError(f"{self.file.name}: more than {MAX_COLUMNS:,} features")
         features, _ = examples.read(self._kinds)
         sound = examples.faults == 0
         if not features or not sound.any():
@@ -61,13 +59,8 @@ class TFRecordReader(StreamReader):
         trained = set(self.hints.names)
         first = {name: int(counts[0]) for name, counts in lengths.items()}
         rows = self._rows_in_record(first, trained)
-        self._packed = (
-            rows > 1
-            or self._rows_in_record(
-                {name: int(counts[-1]) for name, counts in lengths.items()}, trained
-            )
-            > 1
-        )
+        last = {name: int(counts[-1]) for name, counts in lengths.items()}
+        self._packed = rows > 1 or self._rows_in_record(last, trained) > 1
         for name, count in first.items():
             width, text = count // rows, _text(name)
             vector = self._kinds[name] == example.FLOATS and (lengths[name] == count).all()
@@ -99,7 +92,8 @@ class TFRecordReader(StreamReader):
         rest, first, ended, needed = bytearray(), 1, False, 0
         with self._open() as stream:
             while not ended:
-                block, ended = self._extend(stream, rest, max(size, needed - len(rest)))
+                with self.file.blamed(f"record {first} or later"):
+                    block, ended = self._extend(stream, rest, max(size, needed - len(rest)))
                 data, at, count = as_bytes(block), 0, most
                 while count == most:
                     bounds, intact = np.empty((most, 2), np.int64), np.empty(most, bool)
