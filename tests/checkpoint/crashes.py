@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from embedloom.checkpoint import History, read_state, verify
+from embedloom.checkpoint import History, merge, read_state, verify
 from embedloom.errors import InputError
 from tests.checkpoint.support import Job, contents, exit_code, fork
 
@@ -30,47 +30,56 @@ def kill_at_disk_call(number):
 
 
 def kills(folder):
-    """Kill a save before each of its calls to the disk: over a checkpoint, and beside one."""
-    jobs = {"old": Job().train(1, batch=20), "new": Job().train(3, batch=20)}
-    expected = {name: job.snapshot() for name, job in jobs.items()}
-    template, history, reader = folder / "template", History(folder / "checkpoints"), Job()
-    jobs["old"].save(template, state={"name": "old"})
+    """Kill each way of writing before its calls to the disk. A base and a delta were there."""
+    template, history = History(folder / "template"), History(folder / "checkpoints")
+    job, reader, expected = Job(), Job(), {}
+    for step, name in (1, "older"), (2, "old"):
+        job.train(1, batch=20)
+        job.save(template.path(step), state={"name": name}, since=template.newest())
+        expected[name] = job.snapshot()
+    expected["new"] = job.train(1, batch=20).snapshot()
 
-    def save(step):
-        jobs["new"].save(history.path(step), state={"name": "new"})
+    def save(step, since=None):
+        return lambda: job.save(history.path(step), state={"name": "new"}, since=since)
+
+    def run(write, killed_at=None):
+        if killed_at is not None:
+            kill_at_disk_call(killed_at)
+        write()
         history.prune(keep_last=1)
 
-    def killed_save(step, number):
-        kill_at_disk_call(number)
-        save(step)
-
-    for step in 1, 2:
+    for write, stride, outcomes in [
+        (save(2), 1, ["old", "new"]),
+        (save(3), 2, ["old", "new"]),
+        (save(3, since=history.path(2)), 7, ["old", "new"]),
+        (lambda: merge(history.path(2), history.path(2)), 7, ["old"]),
+    ]:
         found = []
-        for number in itertools.count():
+        for number in itertools.count(step=stride):
             shutil.rmtree(history.folder, ignore_errors=True)
-            shutil.copytree(template, history.path(1))
-            code = exit_code(fork(killed_save, step, number))
+            shutil.copytree(template.folder, history.folder)
+            code = exit_code(fork(run, write, number))
             assert all(verify(history.path(whole)) == [] for whole in history.steps())
             found.append(reader.load(folder)["name"])
             assert reader.snapshot() == expected[found[-1]]
             if code == 0:
                 break
             assert code == -signal.SIGKILL
-            if number % 10 == 0:
-                save(step)
-                assert len(list(history.folder.glob("*/*"))) == 2  # A manifest and its data.
-        assert found == sorted(found, reverse=True)
-        assert found.count("old") > 40
-        assert found.count("new") > 10
+            if len(found) % 20 == 0:
+                run(write)
+                # Nothing but a manifest and its data for each step.
+                assert len(list(history.folder.glob("*/*"))) == 2 * len(history.steps())
+        assert [name for name, _ in itertools.groupby(found)] == outcomes
+        assert found.count("old") * stride > 40
 
 
 def fails_and_changes_nothing(folder, make_room_scarce, message):
     Job().train(1, batch=20).save(folder / "step-00000001", state={"step": 1})
     job, before = Job().train(5), contents(folder)
     make_room_scarce()
-    for name in "step-00000001", "step-00000002":
+    for name, since in ("step-00000001", None), ("step-00000002", None), ("step-00000002", folder):
         with pytest.raises(InputError, match=f"cannot save .*{name}: {message}"):
-            job.save(folder / name, state={"step": 2})
+            job.save(folder / name, state={"step": 2}, since=since)
         assert contents(folder) == before
         assert read_state(folder) == {"step": 1}
 

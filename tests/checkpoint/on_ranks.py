@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from embedloom.checkpoint import ordering, saving
+from embedloom.checkpoint import History, ordering, saving
 from embedloom.errors import InputError
-from tests.checkpoint.support import Job, exit_code, fork, manifest_of
+from tests.checkpoint.support import LIMITED, Job, exit_code, fork, manifest_of
 
 WORLDS = 1, 2, 3, 4
 
@@ -34,6 +34,25 @@ def load(folder, rank, world):
         results[saved_by] = job.snapshot() | seen
         job.train(1)
     return results
+
+
+def extend(folder, rank, world):
+    """Each rank count in turn goes on from the chain, and adds two deltas."""
+    job, history = Job(parallel=True, **LIMITED), History(folder / "chain")
+    if history.newest():
+        job.load(history.folder)
+    found = job.snapshot()
+    torch.manual_seed(10 * world + rank)
+    for step in 2 * world, 2 * world + 1:
+        job.train(2, batch=20).save(history.path(step), since=history.base_for(step, 99))
+    return {"found": found, "left": job.snapshot()}
+
+
+def finish(folder, rank, world):
+    job, smaller = Job(parallel=True, **LIMITED), Job(parallel=True, item={"max_keys": 40})
+    for each in job, smaller:
+        each.load(folder / "chain")
+    return {"found": job.snapshot(), "smaller": smaller.snapshot()}
 
 
 def refusal(action):
@@ -82,10 +101,11 @@ def launch(task, folder, world):
 
 def main(folder):
     ordering.PART_BYTES = 3000
-    Job().train(1).save(folder / "warm-up").load(folder / "warm-up")
-    for task in save, load:
+    Job(**LIMITED).train(2).save(folder / "warm-up").load(folder / "warm-up")
+    for task in save, load, extend:
         for world in WORLDS:
             assert launch(task, folder, world) == [0] * world
+    assert launch(finish, folder, 3) == [0, 0, 0]
     assert launch(damaged, folder, 3) == [0, 0, 0]
     assert launch(unshared, folder, 2) == [0, 0]
     assert launch(killed, folder, 2) == [1, -signal.SIGKILL]

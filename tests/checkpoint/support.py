@@ -5,23 +5,31 @@ import os
 import subprocess
 import sys
 import traceback
+from dataclasses import asdict
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
 
 import embedloom as el
+from embedloom.errors import InputError
 from embedloom.nn import dense_state_dict, tables_of
 
 EXTREME_KEYS = [0, -1, 2**63 - 1, -(2**63)]
+# A few steps of a job with these evict, expire and forget keys, and bring some back.
+LIMITED = {
+    "item": {"max_keys": 150, "when_full": "lfu", "dtype": torch.bfloat16},
+    "user": {"ttl_steps": 3, "max_waiting": 120},
+}
 
 
 class Net(nn.Module):
-    def __init__(self, dim=5, hidden=3):
+    def __init__(self, dim=5, hidden=3, item=None, user=None):
         super().__init__()
-        self.item = el.Embedding(dim=dim, name="item")
-        self.user = el.Embedding(dim=2, name="user/id", admit_after=2)
+        self.item = el.Embedding(dim=dim, name="item", **(item or {}))
+        self.user = el.Embedding(dim=2, name="user/id", **{"admit_after": 2} | (user or {}))
         self.unused = el.Embedding(dim=1, name="unused")
         self.top = nn.Sequential(nn.Linear(dim + 2, hidden), nn.ReLU(), nn.Linear(hidden, 1))
 
@@ -71,7 +79,8 @@ class Job:
             "optimizers": [self.dense.state_dict(), self.sparse.settings_dict()],
             "schedulers": [scheduler.state_dict() for scheduler in self.schedulers],
         }
-        return {"stores": stores, "rest": plain(rest)}
+        stats = {name: asdict(table.stats) for name, table in tables_of(self.model).items()}
+        return {"stores": stores, "stats": stats, "rest": plain(rest)}
 
 
 def plain(value):
@@ -103,14 +112,31 @@ def by_key(columns):
     return {key: {name: raw[name][i].tobytes() for name in raw} for i, key in enumerate(keys)}
 
 
+def best_keys(rows, policy, count):
+    """Those that eviction spares: the highest by count under LFU, then by time, then by hash."""
+
+    def rank(key):
+        z = (key + 0x9E3779B97F4A7C15) % 2**64
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+        seen, time = (int.from_bytes(rows[key][name], "little") for name in ("count", "last_seen"))
+        return seen * (policy == "lfu"), time, z ^ z >> 31
+
+    return sorted(rows, key=rank)[-count:]
+
+
 def manifest_of(folder):
     return json.loads((folder / "manifest.json").read_text())
 
 
 def stored_rows(folder, table):
     """{key: {column: bytes}}, read with the safetensors library as the documentation describes."""
+    return rows_in(folder, manifest_of(folder)["tables"][table]["parts"])
+
+
+def rows_in(folder, parts):
     rows = {}
-    for part in manifest_of(folder)["tables"][table]["parts"]:
+    for part in parts:
         columns = {}
         for file in filter(None, (part["rows"], part["slots"])):
             columns |= load_file(folder / file["path"])
@@ -119,6 +145,14 @@ def stored_rows(folder, table):
         assert not rows.keys() & found.keys()
         rows |= found
     return rows
+
+
+def assert_refused(job, path, message):
+    before, generator = job.snapshot(), torch.get_rng_state()
+    with pytest.raises(InputError, match=message):
+        job.load(path)
+    assert job.snapshot() == before
+    assert torch.equal(torch.get_rng_state(), generator)
 
 
 def contents(folder):

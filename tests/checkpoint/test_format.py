@@ -8,7 +8,7 @@ import xxhash
 from safetensors.torch import load_file
 
 import embedloom as el
-from tests.checkpoint.support import Job, manifest_of, plain, stored_rows
+from tests.checkpoint.support import LIMITED, Job, manifest_of, plain, stored_rows
 
 HERE = Path(__file__).parent
 
@@ -25,8 +25,6 @@ def test_another_program_can_read_it(tmp_path, small_pieces):
     job = Job().train(3).save(tmp_path)
     for name in "item", "user/id", "unused":
         assert stored_rows(tmp_path, name) == job.snapshot()["stores"][name]
-    for keys, rows in documented("parts_of")(tmp_path, "item"):
-        assert torch.equal(job.model.item.eval()(keys), rows)
 
     manifest, bucket = manifest_of(tmp_path), documented("bucket")
     body = (tmp_path / "manifest.json").read_bytes().split(b"\n", 1)[1]
@@ -44,12 +42,26 @@ def test_another_program_can_read_it(tmp_path, small_pieces):
         assert [bucket(key) for key in tensors["key"].tolist()] == expected.tolist()
 
 
-def test_version_1_opens():
-    """Written once, after one step on the keys below, and never to be written again."""
+def test_the_documented_reader_follows_deltas(tmp_path):
+    job = Job(**LIMITED)
+    for step in range(3):
+        job.train(1).save(tmp_path / str(step), since=tmp_path / str(step - 1) if step else None)
+        rows = documented("rows_of")(tmp_path / str(step), "item")
+        assert sorted(rows) == sorted(job.model.item.keys().tolist())
+        found = job.model.item(torch.tensor(list(rows)), read_only=True)
+        assert torch.equal(found.float(), torch.stack(list(rows.values())).float())
+
+
+def fixture_model():
     model = torch.nn.Sequential(
         el.Embedding(dim=2, name="item", admit_after=2), torch.nn.Linear(2, 1)
     )
-    dense, sparse = torch.optim.Adam(model.parameters()), el.optim.Adagrad(model, lr=1.0)
+    return model, torch.optim.Adam(model.parameters()), el.optim.Adagrad(model, lr=1.0)
+
+
+def test_version_1_opens():
+    """Written once, after one step on the keys below, and never to be written again."""
+    model, dense, sparse = fixture_model()
     assert el.load(HERE / "version1", model, [dense, sparse]) == {"step": 1}
     keys = torch.tensor([0, -1, 2**63 - 1, -(2**63)])
     assert model[0].eval()(keys).tolist() == [[0, 1], [2, 3], [4, 5], [6, 7]]
@@ -59,3 +71,17 @@ def test_version_1_opens():
     assert dense.state[model[1].weight]["step"] == 1
     model[0].train()(torch.tensor([7, 8]))  # 7 had been seen once.
     assert model[0].contains(torch.tensor([7, 8])).tolist() == [True, False]
+
+
+def test_version_2_opens():
+    """A delta on the other: -1 left, 0 changed, 7 was admitted and 8 began to wait."""
+    model, dense, sparse = fixture_model()
+    assert el.load(HERE / "version2", model, [dense, sparse]) == {"step": 2}
+    keys = torch.tensor([0, 7, 2**63 - 1, -(2**63)])
+    assert model[0].num_keys == 4
+    assert model[0].eval()(keys).tolist() == [[8, 9], [10, 11], [4, 5], [6, 7]]
+    table = model[0].tables["item"]
+    slots = sparse.slots["item"]["sum"].gather(table.store.find(keys))
+    assert slots.tolist() == [[1, 4], [0, 0], [1, 4], [1, 4]]
+    assert table.waiting.read()["key"].tolist() == [8]
+    assert (table.stats.train_ids, table.stats.admitted) == (2, 1)

@@ -1,13 +1,15 @@
 """Real processes over gloo. on_ranks.py is their side."""
 
+import itertools
 import pickle
+from collections import Counter
 
 import pytest
 
-from embedloom.checkpoint import read_state, verify
+from embedloom.checkpoint import describe, merge, read_state, verify
 from embedloom.tables import owned_buckets
 from tests.checkpoint.on_ranks import WORLDS
-from tests.checkpoint.support import Job, manifest_of, run_module
+from tests.checkpoint.support import LIMITED, Job, best_keys, manifest_of, run_module
 
 
 @pytest.fixture(scope="module")
@@ -30,13 +32,21 @@ def united(ranks):
     return stores
 
 
+def whole(ranks):
+    stats = {name: Counter() for name in ranks[0]["stats"]}
+    for rank in ranks:
+        for name, own in rank["stats"].items():
+            stats[name].update(own)
+    return {"stores": united(ranks), "stats": stats, "rest": ranks[0]["rest"]}
+
+
 @pytest.mark.parametrize("loading", WORLDS)
 @pytest.mark.parametrize("saving", WORLDS)
 def test_save_on_n_and_load_on_m(folder, saving, loading):
     savers = results(folder, "save", saving)
     loaders = [each[saving] for each in results(folder, "load", loading)]
     assert all(rank["stores"]["item"] and rank["stores"]["user/id waiting"] for rank in loaders)
-    assert united(loaders) == united(savers)
+    assert whole(loaders) == whole(savers)
     assert all(rank["rest"] == savers[0]["rest"] for rank in loaders)
     assert all(rank["state"] == {"rank": 0} for rank in loaders)
     assert all(a["draw"] == b["draw"] for a, b in zip(savers, loaders, strict=False))
@@ -46,6 +56,29 @@ def test_save_on_n_and_load_on_m(folder, saving, loading):
         for part in manifest_of(path)["tables"]["item"]["parts"]:
             needed = bool(set(range(*part["buckets"])) & set(owned_buckets(rank, loading)))
             assert (str(path / part["rows"]["path"]) in loader["opened"]) == needed
+
+
+def test_a_chain_of_deltas_goes_from_any_rank_count_to_another(folder):
+    groups = [*(results(folder, "extend", world) for world in WORLDS), results(folder, "finish", 3)]
+    for savers, loaders in itertools.pairwise(groups):
+        expected = whole([rank["left"] for rank in savers])
+        assert whole([rank["found"] for rank in loaders]) == expected
+    summary = describe(folder / "chain")
+    assert len(summary["bases"]) == 7
+    assert all(summary["tables"]["item"]["delta"].values())
+
+    merge(folder / "chain", folder / "merged")
+    for name in "chain", "merged":
+        job = Job(**LIMITED)
+        job.load(folder / name)
+        assert job.snapshot() == expected
+
+
+def test_a_smaller_limit_holds_over_all_ranks(folder):
+    ranks = results(folder, "finish", 3)
+    rows = united([rank["found"] for rank in ranks])["item"]
+    kept = united([rank["smaller"] for rank in ranks])["item"]
+    assert kept.keys() == set(best_keys(rows, "lru", 40))
 
 
 def test_a_process_without_a_group_loads_it_all(folder):

@@ -9,21 +9,13 @@ from torch import nn
 import embedloom as el
 from embedloom.checkpoint import verify
 from embedloom.errors import InputError
-from tests.checkpoint.support import Job, contents
+from tests.checkpoint.support import Job, assert_refused, contents
 
 
 @pytest.fixture
 def saved(tmp_path):
     Job().train(3).save(tmp_path / "saved", state={"seen": torch.ones(2)})
     return tmp_path / "saved"
-
-
-def assert_refused(job, path, message):
-    before, generator = job.snapshot(), torch.get_rng_state()
-    with pytest.raises(InputError, match=message):
-        job.load(path)
-    assert job.snapshot() == before
-    assert torch.equal(torch.get_rng_state(), generator)
 
 
 def flip(data, position):
@@ -65,10 +57,10 @@ def test_read_table_verifies(saved):
 
 def test_a_newer_version_is_neither_loaded_nor_overwritten(saved):
     manifest = saved / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
+    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 3'))
     before = contents(saved)
-    assert_refused(Job().train(1), saved, "format version 2")
-    with pytest.raises(InputError, match="format version 2"):
+    assert_refused(Job().train(1), saved, "format version 3")
+    with pytest.raises(InputError, match="format version 3"):
         Job().save(saved)
     assert contents(saved) == before
 
@@ -92,12 +84,6 @@ def test_other_tables_and_weights(saved):
     assert_refused(job, saved, "it lacks 'more.bias', 'more.weight'")
     with pytest.raises(InputError, match="the model lacks 'unused', 'user/id'"):
         el.load(saved, job.model.item)
-
-
-def test_another_dtype(tmp_path):
-    el.save(tmp_path, el.Embedding(dim=2, name="t"))
-    with pytest.raises(InputError, match=r"weight of table 't' is float32\[2\].*bfloat16\[2\]"):
-        el.load(tmp_path, el.Embedding(dim=2, name="t", dtype=torch.bfloat16))
 
 
 def test_optimizers_that_were_loaded_are_put_back_when_a_later_one_does_not_fit(tmp_path):

@@ -2,6 +2,7 @@
 
 from embedloom.checkpoint.history import History, resolve
 from embedloom.checkpoint.loading import load, warm_start
+from embedloom.checkpoint.merging import merge
 from embedloom.checkpoint.reading import describe, read_state, read_table, verify
 from embedloom.checkpoint.saving import save
 
@@ -9,6 +10,7 @@ __all__ = [
     "History",
     "describe",
     "load",
+    "merge",
     "read_state",
     "read_table",
     "resolve",

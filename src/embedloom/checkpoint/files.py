@@ -59,12 +59,13 @@ def find_damage(root: Path, file: File, *, contents: bool = True) -> str | None:
     return None
 
 
-def find_all_damage(root: Path, files: Iterable[File]) -> list[str]:
-    return [fault for fault in in_threads(lambda file: find_damage(root, file), files) if fault]
+def find_all_damage(root: Path, files: Iterable[File], *, contents: bool = True) -> list[str]:
+    faults = in_threads(lambda file: find_damage(root, file, contents=contents), files)
+    return [fault for fault in faults if fault]
 
 
-def require_whole(root: Path, files: Iterable[File]) -> None:
-    if faults := find_all_damage(root, files):
+def require_whole(root: Path, files: Iterable[File], *, contents: bool = True) -> None:
+    if faults := find_all_damage(root, files, contents=contents):
         others = f" (and {len(faults) - 1} more files are damaged)" if len(faults) > 1 else ""
         raise InputError(faults[0] + others)
 
@@ -97,9 +98,13 @@ def explained(action: str) -> Iterator[None]:
         raise InputError(f"cannot {action}: {error.strerror or error}{where}") from error
 
 
-def in_threads(work: Callable[[Any], Result], items: Iterable[Any]) -> list[Result]:
-    """Map in order. There are more threads than cores, since each often waits for the disk."""
-    pool = ThreadPoolExecutor(min(16, 2 * torch.get_num_threads()), initializer=work_alone)
+def in_threads(
+    work: Callable[[Any], Result], items: Iterable[Any], threads: int = 0
+) -> list[Result]:
+    """Map in order. By default with more threads than cores, as each often waits for the disk."""
+    pool = ThreadPoolExecutor(
+        threads or min(16, 2 * torch.get_num_threads()), initializer=work_alone
+    )
     try:
         return list(pool.map(work, items))
     finally:

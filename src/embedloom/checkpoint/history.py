@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 
+from embedloom.checkpoint.chain import chain_of, link
 from embedloom.checkpoint.draft import remove_checkpoint
-from embedloom.checkpoint.files import PathLike, explained
+from embedloom.checkpoint.files import PathLike, explained, require_whole
 from embedloom.checkpoint.manifest import MANIFEST, read_manifest
 from embedloom.errors import InputError
 
@@ -30,12 +31,26 @@ class History:
         steps = self.steps()
         return self.path(steps[-1]) if steps else None
 
+    def base_for(self, step: int, max_deltas: int) -> Path | None:
+        """The `since` for saving `step`, so that `max_deltas` deltas follow each full save."""
+        steps = self.steps()
+        if max_deltas < 1 or not steps or steps[-1] >= step:
+            return None
+        newest = self.path(steps[-1])
+        try:
+            chain = chain_of(newest)
+            require_whole(newest, link(chain).files(), contents=False)
+        except InputError:
+            return None
+        return newest if len(chain) <= max_deltas else None
+
     def prune(
         self, keep_last: int, keep_steps: Iterable[int] = (), every_hours: float | None = None
     ) -> None:
         """Remove the other checkpoints, and what killed saves left. Call it between saves.
 
         `every_hours` keeps the oldest, and then each that is so much newer than the last so kept.
+        What a kept delta rests on stays too.
         """
         if keep_last < 1:
             raise InputError(f"at least the last checkpoint must be kept, not {keep_last}")
@@ -44,9 +59,24 @@ class History:
         if every_hours is not None:
             keep.update(self._spaced(steps, timedelta(hours=every_hours)))
         with explained("remove an old checkpoint"):
-            for step in self._begun():
+            keep = self._with_bases(keep, steps)
+            for step in reversed(self._begun()):  # A kill must not leave a delta without its base.
                 if step not in keep:
                     remove_checkpoint(self.path(step))
+
+    def _with_bases(self, kept: set[int], steps: list[int]) -> set[int]:
+        step_at = {self.path(step).resolve(): step for step in steps}
+        needed: set[int] = set()
+        for step in sorted(kept, reverse=True):
+            if step in needed:
+                continue
+            needed.add(step)
+            try:
+                folders = [folder.resolve() for folder, _ in chain_of(self.path(step))]
+                needed.update(step_at[folder] for folder in folders if folder in step_at)
+            except InputError:  # What it rests on is unknown, and the fault may pass.
+                needed.update(earlier for earlier in steps if earlier < step)
+        return needed
 
     def _begun(self) -> list[int]:
         folders = (path for path in self.folder.glob("step-*") if path.is_dir())

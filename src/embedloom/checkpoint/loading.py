@@ -109,6 +109,8 @@ def warm_start(
 
     ranks.each(prepare)
     plan.apply(ranks)
+    for name in sources:
+        own[name].mark_all_seen()  # The times that were loaded are on the other run's clock.
     return list(sources)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -16,7 +16,7 @@ from embedloom.errors import InputError
 
 MANIFEST = "manifest.json"
 FORMAT = "embedloom-checkpoint"
-VERSION = 1
+VERSION = 2
 SLOT = "slot."  # What the name of an optimizer's column starts with.
 
 
@@ -31,19 +31,41 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Delta:
+    """The keys that have left since the base, and how many keys there are now."""
+
+    removed: list[Part]
+    num_keys: int
+
+
+@dataclass(frozen=True)
 class StoredColumns:
     """Named columns with one entry for each key, cut into parts by bucket."""
 
     columns: dict[str, Entry]
     parts: list[Part]
+    _: KW_ONLY
+    delta: Delta | None = None
+    """If set, `parts` hold only the rows that differ from the base's."""
+    bases: tuple["StoredColumns", ...] = field(default=(), metadata={"stored": False})
+    """What a delta rests on, oldest first. `chain.link` fills it in."""
 
     @property
     def num_keys(self) -> int:
-        return sum(part.num_keys for part in self.parts)
+        return self.delta.num_keys if self.delta else count_keys(self.parts)
+
+    @property
+    def removed(self) -> list[Part]:
+        return self.delta.removed if self.delta else []
 
     def files(self) -> Iterator[File]:
-        for part in self.parts:
-            yield from filter(None, (part.rows, part.slots))
+        for layer in *self.bases, self:
+            for part in *layer.parts, *layer.removed:
+                yield from filter(None, (part.rows, part.slots))
+
+
+def count_keys(parts: list[Part]) -> int:
+    return sum(part.num_keys for part in parts)
 
 
 @dataclass(frozen=True)
@@ -52,6 +74,8 @@ class StoredTable(StoredColumns):
     clock: int = 0
     now: int | None = None
     waiting: StoredColumns | None = None
+    limits: dict[str, Any] = field(default_factory=dict)
+    stats: dict[str, int] = field(default_factory=dict)
 
     @property
     def dim(self) -> int:
@@ -76,6 +100,14 @@ class Bundle:
 
 
 @dataclass(frozen=True)
+class Base:
+    """The checkpoint that a delta follows. The path is relative to the delta's folder."""
+
+    path: str
+    id: str
+
+
+@dataclass(frozen=True)
 class Manifest:
     id: str
     created: datetime
@@ -87,6 +119,14 @@ class Manifest:
     optimizers: Bundle = field(default_factory=lambda: Bundle([]))
     schedulers: Bundle = field(default_factory=lambda: Bundle([]))
     random: list[Bundle] = field(default_factory=list)
+    base: Base | None = None
+    merged_from: str | None = None
+    version: int = VERSION
+
+    @property
+    def save_id(self) -> str:
+        """Names the state of the model, which a merge does not change."""
+        return self.merged_from or self.id
 
     def files(self) -> Iterator[File]:
         bundles = self.state, self.dense, self.optimizers, self.schedulers, *self.random
@@ -118,7 +158,8 @@ def _plain(value: Any) -> Any:
             return [value.start, value.stop]
         case datetime():
             return value.isoformat()
-    return {item.name: getattr(value, item.name) for item in dataclasses.fields(value)}
+    stored = (item for item in dataclasses.fields(value) if item.metadata.get("stored", True))
+    return {item.name: getattr(value, item.name) for item in stored}
 
 
 def read_manifest(root: Path) -> Manifest:
@@ -146,6 +187,8 @@ def read_manifest(root: Path) -> Manifest:
 
 
 def _manifest(data: dict[str, Any]) -> Manifest:
+    """The fields that are read with `get` came with version 2."""
+    base = data.get("base")
     return Manifest(
         id=data["id"],
         created=datetime.fromisoformat(data["created"]),
@@ -157,18 +200,32 @@ def _manifest(data: dict[str, Any]) -> Manifest:
         optimizers=_bundle(data["optimizers"]),
         schedulers=_bundle(data["schedulers"]),
         random=[_bundle(bundle) for bundle in data["random"]],
+        base=base and Base(base["path"], base["id"]),
+        merged_from=data.get("merged_from"),
+        version=data["version"],
     )
 
 
 def _table(data: dict[str, Any]) -> StoredTable:
     rows = _columns(data)
-    waiting = data["waiting"] and _columns(data["waiting"])
-    return StoredTable(rows.columns, rows.parts, data["seed"], data["clock"], data["now"], waiting)
+    return StoredTable(
+        rows.columns,
+        rows.parts,
+        delta=rows.delta,
+        seed=data["seed"],
+        clock=data["clock"],
+        now=data["now"],
+        waiting=data["waiting"] and _columns(data["waiting"]),
+        limits=data.get("limits", {}),
+        stats=data.get("stats", {}),
+    )
 
 
 def _columns(data: dict[str, Any]) -> StoredColumns:
     entries = {name: Entry.from_json(entry) for name, entry in data["columns"].items()}
-    return StoredColumns(entries, [_part(part) for part in data["parts"]])
+    delta = data.get("delta")
+    delta = delta and Delta([_part(part) for part in delta["removed"]], delta["num_keys"])
+    return StoredColumns(entries, [_part(part) for part in data["parts"]], delta=delta)
 
 
 def _part(data: dict[str, Any]) -> Part:

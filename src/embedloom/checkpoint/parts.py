@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +12,14 @@ from torch import Tensor
 
 from embedloom.checkpoint.files import File
 from embedloom.checkpoint.manifest import SLOT, Part, StoredColumns
-from embedloom.checkpoint.tensors import Pieces, TensorFile, write_tensors
-from embedloom.tables import NUM_BUCKETS
+from embedloom.checkpoint.ordering import runs_of, starts_of
+from embedloom.checkpoint.tensors import Entry, Pieces, TensorFile, write_tensors
+from embedloom.tables import NUM_BUCKETS, buckets_of
+
+Batch = dict[str, Tensor]
 
 ALL_BUCKETS = range(NUM_BUCKETS)
+KEY_ONLY = {"key": Entry(torch.int64, ())}
 _OFFSETS = "bucket_offsets"
 _BATCH_BYTES = 8 << 20
 
@@ -31,7 +36,7 @@ def write_part(
     root: Path, stem: str, buckets: range, sizes: np.ndarray, columns: Mapping[str, Pieces]
 ) -> Part:
     """Write columns that are ordered by bucket. `sizes` counts the keys in each of `buckets`."""
-    offsets = torch.from_numpy(np.concatenate([[0], np.cumsum(sizes)]))
+    offsets = torch.from_numpy(starts_of(sizes))
     rows = {name: column for name, column in columns.items() if not name.startswith(SLOT)}
     slots = {name: column for name, column in columns.items() if name.startswith(SLOT)}
     rows[_OFFSETS] = Pieces.of(offsets)
@@ -53,20 +58,50 @@ class Span:
 
 @dataclass(frozen=True)
 class TableReader:
-    """Chosen columns of a stored table, in a range of buckets. Verify `files` before reading."""
+    """Chosen columns of a stored table, in a range of buckets. Verify `files` before reading.
+
+    It sees through deltas, but for `spans` and `open`, which are for one of its `layers`.
+    """
 
     root: Path
     table: StoredColumns
     columns: Collection[str]
     buckets: range = ALL_BUCKETS
 
+    @property
+    def row_bytes(self) -> int:
+        return sum(self.table.columns[name].nbytes for name in self.columns)
+
     def files(self) -> list[File]:
-        return [file for part in self._parts() for file in self._files_of(part)]
+        readers = [reader for layer in self.layers() for reader in layer]
+        return [file for r in readers for part in r._parts() for file in r._files_of(part)]
+
+    def batches(self) -> Iterator[Batch]:
+        """All the rows, a few megabytes at a time, in order of bucket."""
+        return self._merged_batches() if self.table.delta else self._own_batches()
+
+    def layers(self) -> list["Layer"]:
+        """The full save, and then each delta."""
+        layers = [*self.table.bases, self.table]
+        assert layers[0].delta is None, "a delta is not linked to its base"
+        return [
+            Layer(
+                replace(self, table=StoredColumns(layer.columns, layer.parts)),
+                replace(self, table=StoredColumns(KEY_ONLY, layer.removed), columns=KEY_ONLY),
+            )
+            for layer in layers
+        ]
+
+    def runs(self, nbytes: int) -> Iterator[range]:
+        """Ranges of buckets that each hold up to `nbytes` in all layers, or else one bucket."""
+        sizes = np.zeros(NUM_BUCKETS, np.int64)
+        for part in (p for layer in self.layers() for reader in layer for p in reader._parts()):
+            sizes[part.buckets.start : part.buckets.stop] += self._offsets(part).diff().numpy()
+        return runs_of(self.buckets, starts_of(sizes), nbytes // self.row_bytes)
 
     def spans(self) -> Iterator[Span]:
         for part in self._parts():
-            with TensorFile(self.root / part.rows.path) as file:
-                offsets = file.read(_OFFSETS)
+            offsets = self._offsets(part)
             wanted, first = overlap(part.buckets, self.buckets), part.buckets.start
             yield Span(part, range(offsets[wanted.start - first], offsets[wanted.stop - first]))
 
@@ -78,18 +113,27 @@ class TableReader:
             files = [stack.enter_context(TensorFile(path)) for path in paths]
             yield {name: files[name.startswith(SLOT)] for name in self.columns}
 
-    def batches(self) -> Iterator[dict[str, Tensor]]:
-        """All the rows, a few megabytes at a time, in order of bucket."""
-        entries = {name: self.table.columns[name] for name in self.columns}
-        step = max(1, _BATCH_BYTES // sum(entry.nbytes for entry in entries.values()))
+    def _own_batches(self) -> Iterator[Batch]:
+        step = max(1, _BATCH_BYTES // self.row_bytes)
         for span in self.spans():
             with self.open(span.part) as files:
                 for start in span.rows[::step]:
                     length = min(step, span.rows.stop - start)
-                    batch = {name: entry.empty(length) for name, entry in entries.items()}
+                    batch = {name: self.table.columns[name].empty(length) for name in self.columns}
                     for name, values in batch.items():
                         files[name].read_into(name, start, values)
                     yield batch
+
+    def _merged_batches(self) -> Iterator[Batch]:
+        """A batch holds whole buckets, since a key's later versions are in the same one."""
+        keyed = replace(self, columns=dict.fromkeys(["key", *self.columns]))
+        for run in keyed.runs(_BATCH_BYTES):
+            if batch := _newest_rows(replace(keyed, buckets=run).layers(), self.columns):
+                yield batch
+
+    def _offsets(self, part: Part) -> Tensor:
+        with TensorFile(self.root / part.rows.path) as file:
+            return file.read(_OFFSETS)
 
     def _parts(self) -> list[Part]:
         return [part for part in self.table.parts if overlap(part.buckets, self.buckets)]
@@ -98,3 +142,32 @@ class TableReader:
         if part.slots and any(name.startswith(SLOT) for name in self.columns):
             return [part.rows, part.slots]
         return [part.rows]
+
+
+class Layer(NamedTuple):
+    """What one save did to a table."""
+
+    written: TableReader
+    removed: TableReader
+
+
+def _newest_rows(layers: list[Layer], columns: Collection[str]) -> Batch | None:
+    """Each key's row from the last layer that names it, unless that layer removes it."""
+    written, keys, is_written = [], [], []
+    for layer in reversed(layers):
+        for reader in layer:
+            for batch in reader.batches():
+                keys.append(batch["key"].numpy())
+                is_written.append(np.full(len(keys[-1]), reader is layer.written))
+                written += [batch] if reader is layer.written else []
+    if not written:
+        return None
+    has_row = np.concatenate(is_written)
+    distinct, newest = np.unique(np.concatenate(keys), return_index=True)
+    alive = has_row[newest]
+    if not alive.any():
+        return None
+    buckets = buckets_of(torch.from_numpy(distinct[alive])).numpy().astype(np.int16)
+    places = (np.cumsum(has_row) - 1)[newest[alive]]
+    order = torch.from_numpy(places[np.argsort(buckets, kind="stable")])
+    return {n: torch.cat([batch[n] for batch in written]).index_select(0, order) for n in columns}

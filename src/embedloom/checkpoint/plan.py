@@ -3,10 +3,11 @@
 import contextlib
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from embedloom.checkpoint.bundles import read_bundle
@@ -15,11 +16,13 @@ from embedloom.checkpoint.manifest import SLOT, Bundle, StoredTable
 from embedloom.checkpoint.parts import TableReader
 from embedloom.checkpoint.ranks import Ranks
 from embedloom.checkpoint.reading import listed
+from embedloom.checkpoint.shrinking import fill_within_limit
 from embedloom.checkpoint.stores import entry_of, fill_store
 from embedloom.checkpoint.trainers import Stateful, restore
 from embedloom.errors import InputError
 from embedloom.nn import dense_state_dict, load_dense_state_dict
-from embedloom.tables import Column, Store, Table
+from embedloom.tables import Column, Store, Table, eviction
+from embedloom.tables.table import Stats
 
 Fill = tuple[Store, dict[str, Column], TableReader]
 
@@ -44,20 +47,21 @@ class Plan:
     root: Path
     model: nn.Module
     fills: dict[Table, list[Fill]] = field(default_factory=dict)
+    stats: dict[Table, dict[str, int]] = field(default_factory=dict)
+    crowded: list[Table] = field(default_factory=list)
+    """Those whose `max_keys` is too low for the keys that were saved."""
     pairs: list[tuple[Stateful, Any]] = field(default_factory=list)
     dense: dict[str, Any] | None = None
 
     def add_whole(self, table: Table, stored: StoredTable, slots: dict[str, Column]) -> None:
-        self._check_dim(table, stored)
-        columns = {n: c for n, c in table.store.columns.items() if n in stored.columns} | slots
-        for name, column in columns.items():
+        self._add(table, stored, slots)
+        for name, column in slots.items():
             if stored.columns.get(name) != entry_of(column):
                 raise InputError(
                     f"{name} of table {table.name!r} is {stored.columns.get(name, 'absent')} in "
-                    f"{self.root}, but {entry_of(column)} here. A warm start converts weights, "
-                    "and starts such slots afresh"
+                    f"{self.root}, but {entry_of(column)} here. A warm start resets such slots"
                 )
-        self._add(table, stored, columns)
+        self.stats[table] = stored.stats
         if stored.waiting and (store := table.waiting) is not None:
             reader = TableReader(self.root, stored.waiting, list(store.columns), table.buckets)
             self.fills[table].append((store, store.columns, reader))
@@ -65,17 +69,14 @@ class Plan:
             _log.warning("Table %r admits every key, so no waiting key is loaded", table.name)
 
     def add_rows(self, table: Table, stored: StoredTable, slots: dict[str, Column]) -> None:
-        self._check_dim(table, stored)
-        # Without last_seen, which is on the other run's clock.
-        names = [name for name in ("key", "weight", "count") if name in stored.columns]
         fitting = {n: c for n, c in slots.items() if stored.columns.get(n) == entry_of(c)}
+        self._add(table, stored, fitting)
         if stored.slots and (fresh := [n.removeprefix(SLOT) for n in slots if n not in fitting]):
             _log.warning(
                 "Table %r was saved with another optimizer: %s will start afresh",
                 table.name,
                 listed(fresh),
             )
-        self._add(table, stored, {name: table.store.columns[name] for name in names} | fitting)
 
     def add_dense(self, bundle: Bundle) -> None:
         own = dense_state_dict(self.model)
@@ -102,24 +103,52 @@ class Plan:
         with contextlib.ExitStack() as undo:
             ranks.each(lambda: restore(self.pairs, undo, self.root))
             undo.pop_all()
-        ranks.each(self._replace)
+        ranks.each(lambda: self._replace(ranks.rank))
+        for table in self.crowded:
+            with table.lock:
+                eviction._trim([table], [eviction._demand(table, None)], table.ranks)
+                table.store.queues.clear()
 
-    def _replace(self) -> None:
+    def _replace(self, rank: int) -> None:
         if self.dense is not None:
             load_dense_state_dict(self.model, self.dense)
         for table, fills in self.fills.items():
             with table.lock:
                 table.clear()
+                if table in self.stats:  # They are totals, and are added up over the ranks.
+                    totals = self.stats[table] if rank == 0 else {}
+                    table.stats = Stats(**{f.name: totals.get(f.name, 0) for f in fields(Stats)})
                 for store, columns, reader in fills:
-                    fill_store(store, columns, reader)
+                    if table in self.crowded and store is table.store:
+                        fill_within_limit(table, columns, reader)
+                    else:
+                        fill_store(store, columns, reader)
 
-    def _add(self, table: Table, stored: StoredTable, columns: dict[str, Column]) -> None:
+    def _add(self, table: Table, stored: StoredTable, slots: dict[str, Column]) -> None:
+        self._check_weights(table, stored)
+        self._check_room(table, stored)
+        columns = {n: c for n, c in table.store.columns.items() if n in stored.columns} | slots
         reader = TableReader(self.root, stored, list(columns), table.buckets)
         self.fills[table] = [(table.store, columns, reader)]
 
-    def _check_dim(self, table: Table, stored: StoredTable) -> None:
+    def _check_weights(self, table: Table, stored: StoredTable) -> None:
         if stored.dim != table.dim:
             raise InputError(
                 f"table {table.name!r} has dim {table.dim} in the model, "
                 f"but dim {stored.dim} in {self.root}"
             )
+        if table.dtype not in (torch.float32, stored.columns["weight"].dtype):
+            _log.warning("The rows of table %r are rounded to %s", table.name, table.dtype)
+
+    def _check_room(self, table: Table, stored: StoredTable) -> None:
+        limit = table.limits.max_keys
+        # Under the same limit, a surplus is the next step's to deal with, as it was at the save.
+        if not limit or stored.num_keys <= limit or limit == stored.limits.get("max_keys"):
+            return
+        if table.limits.when_full == "error":
+            raise InputError(
+                f"table {table.name!r} has {stored.num_keys:,} keys in {self.root}, and its "
+                f"max_keys is {limit:,}: raise that, or set when_full to 'lru' or 'lfu'"
+            )
+        _log.warning("Table %r keeps %d of the %d keys saved", table.name, limit, stored.num_keys)
+        self.crowded.append(table)

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embedloom.checkpoint.changes import Difference
 from embedloom.checkpoint.files import CHUNK_BYTES, in_threads
-from embedloom.checkpoint.manifest import Part, StoredColumns
+from embedloom.checkpoint.manifest import Delta, Part, StoredColumns
 from embedloom.checkpoint.ordering import Cut, cut_by_bucket
-from embedloom.checkpoint.parts import Span, TableReader, write_part
+from embedloom.checkpoint.parts import Batch, Span, TableReader, write_part
 from embedloom.checkpoint.tensors import Entry, Pieces, TensorFile
+from embedloom.kernels.layout import NO_ROW
 from embedloom.tables import Column, Store
 
 
@@ -21,8 +23,14 @@ def entry_of(column: Column) -> Entry:
 
 
 def save_store(
-    root: Path, stem: str, store: Store, columns: Mapping[str, Column], buckets: range
+    root: Path,
+    stem: str,
+    store: Store,
+    columns: Mapping[str, Column],
+    buckets: range,
+    changes: Difference | None = None,
 ) -> StoredColumns:
+    """Write every row, or only the `changes`."""
     entries = {name: entry_of(column) for name, column in columns.items()}
 
     def write(cut: Cut) -> Part:
@@ -37,8 +45,22 @@ def save_store(
         return write_part(root, stem, cut.buckets, cut.sizes, pieces)
 
     row_bytes = sum(entry.nbytes for entry in entries.values())
-    batches = cut_by_bucket(columns["key"], len(store), buckets, row_bytes)
-    return StoredColumns(entries, [part for cuts in batches for part in in_threads(write, cuts)])
+    chosen = changes.changed if changes else None
+    batches = cut_by_bucket(columns["key"].read, len(store), buckets, row_bytes, chosen)
+    parts = [part for cuts in batches for part in in_threads(write, cuts)]
+    if changes is None:
+        return StoredColumns(entries, parts)
+    removed = _save_keys(root, f"{stem}-removed", changes.removed, buckets)
+    return StoredColumns(entries, parts, delta=Delta(removed, len(store)))
+
+
+def _save_keys(root: Path, stem: str, keys: Tensor, buckets: range) -> list[Part]:
+    def write(cut: Cut) -> Part:
+        ordered = Pieces.of(torch.from_numpy(keys.numpy()[cut.rows]))
+        return write_part(root, stem, cut.buckets, cut.sizes, {"key": ordered})
+
+    batches = cut_by_bucket(lambda start, stop: keys[start:stop], len(keys), buckets, keys.itemsize)
+    return [write(cut) for cuts in batches for cut in cuts]
 
 
 def _gather(column: Column, rows: np.ndarray) -> Iterator[Tensor]:
@@ -50,6 +72,27 @@ def _gather(column: Column, rows: np.ndarray) -> Iterator[Tensor]:
 
 def fill_store(store: Store, columns: Mapping[str, Column], reader: TableReader) -> None:
     """Fill an empty store from verified files. Columns that `reader` lacks stay as for new keys."""
+    full, *deltas = reader.layers()
+    _fill_in_place(store, columns, full.written)
+    for delta in deltas:
+        for batch in delta.removed.batches():
+            rows = store.find(batch["key"])
+            store.remove(rows[rows != NO_ROW])
+        for batch in delta.written.batches():
+            put(store, columns, batch)
+
+
+def put(store: Store, columns: Mapping[str, Column], batch: Batch) -> None:
+    """Replace or add whole rows."""
+    keys = batch["key"]
+    rows = store.find(keys)
+    absent = rows == NO_ROW
+    rows[absent] = store.append(keys[absent])
+    for name in batch.keys() - {"key"}:
+        columns[name].scatter(rows, batch[name])
+
+
+def _fill_in_place(store: Store, columns: Mapping[str, Column], reader: TableReader) -> None:
     entries = reader.table.columns
     spans = list(reader.spans())
     store.reserve(sum(len(span.rows) for span in spans))

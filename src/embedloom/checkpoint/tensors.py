@@ -74,6 +74,10 @@ class Pieces:
     def of(cls, tensor: Tensor) -> Self:
         return cls(tensor.dtype, tuple(tensor.shape), lambda: [tensor])
 
+    @classmethod
+    def joined(cls, pieces: list[Tensor]) -> Self:
+        return cls(pieces[0].dtype, (sum(map(len, pieces)), *pieces[0].shape[1:]), lambda: pieces)
+
 
 def can_store(tensor: Tensor) -> bool:
     return tensor.dtype in _CODES and tensor.layout == torch.strided and not tensor.is_meta

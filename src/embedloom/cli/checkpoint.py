@@ -10,7 +10,9 @@ import typer
 from embedloom.cli.shared import AsJson
 from embedloom.errors import InputError
 
-app = typer.Typer(help="Inspect, verify, import and export checkpoints.", no_args_is_help=True)
+app = typer.Typer(
+    help="Inspect, verify, merge, import and export checkpoints.", no_args_is_help=True
+)
 
 
 class System(enum.StrEnum):
@@ -56,6 +58,19 @@ def verify(path: Checkpoint, as_json: AsJson = False) -> None:
             typer.echo(_printable(line))
     if problems:
         raise typer.Exit(1)
+
+
+@app.command()
+def merge(
+    path: Checkpoint,
+    out: Annotated[Path, typer.Option(help="A new folder, or the delta's own to replace it.")],
+    as_json: AsJson = False,
+) -> None:
+    """Make one full checkpoint of a delta and all that it rests on."""
+    from embedloom import checkpoint
+
+    checkpoint.merge(path, out)
+    inspect(out, as_json)
 
 
 @app.command("import")
@@ -159,6 +174,7 @@ def _show(summary: dict[str, Any]) -> None:
         "checkpoint": summary["path"],
         "saved": f"{summary['created']} by {summary['ranks']} rank(s), format {summary['version']}",
         "imported from": origin and ", ".join(f"{k} {v}" for k, v in origin.items() if v),
+        "delta on": summary["bases"] and _bases(summary["bases"]),
         "size": f"{decimal(summary['bytes'])} in {summary['files']} file(s)",
         "dense": summary["dense_bytes"] and decimal(summary["dense_bytes"]),
         "optimizers": ", ".join(summary["optimizers"]),
@@ -167,12 +183,32 @@ def _show(summary: dict[str, Any]) -> None:
     }
     _columns([[name, value] for name, value in facts.items() if value])
     typer.echo()
-    lines = [
-        [name, f"{t['keys']:,}", t["dim"], t["dtype"], decimal(t["bytes"]), " ".join(t["slots"])]
-        for name, t in summary["tables"].items()
-    ]
-    _columns([["table", "keys", "dim", "dtype", "size", "slots"], *lines])
+    if lines := [_table_line(name, table) for name, table in summary["tables"].items()]:
+        titles = [title for title in lines[0] if any(line[title] for line in lines)]
+        _columns([titles, *([line[title] for title in titles] for line in lines)])
     _tell(summary["problems"])
+
+
+def _bases(folders: list[str]) -> str:
+    return folders[0] + (f", and {len(folders) - 1} more before it" if len(folders) > 1 else "")
+
+
+def _table_line(name: str, table: dict[str, Any]) -> dict[str, str]:
+    from rich.filesize import decimal
+
+    delta, evicted = table["delta"], table["stats"].get("evicted")
+    return {
+        "table": name,
+        "keys": f"{table['keys']:,}",
+        "dim": str(table["dim"]),
+        "dtype": table["dtype"],
+        "size": decimal(table["bytes"]),
+        "changed": f"{delta['changed']:,}" if delta else "",
+        "removed": f"{delta['removed']:,}" if delta else "",
+        "waiting": f"{table['waiting']:,}" if table["waiting"] else "",
+        "evicted": f"{evicted:,}" if evicted else "",
+        "slots": " ".join(table["slots"]),
+    }
 
 
 def _columns(lines: list[list[Any]]) -> None:
