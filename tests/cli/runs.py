@@ -45,6 +45,12 @@ def records(run, kind, *names):
     return [tuple(line[name] for name in names) for line in lines if line["kind"] == kind]
 
 
+def table_figures(run, name):
+    """That figure of each table, in the last record."""
+    (tables,) = records(run, "tables", "tables")[-1]
+    return {table: figures[name] for table, figures in tables.items()}
+
+
 def saved_steps(run):
     return checkpoint.History(run / "checkpoints").steps()
 

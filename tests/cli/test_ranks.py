@@ -22,6 +22,7 @@ from tests.cli.runs import (
     assert_same_bits,
     records,
     saved_steps,
+    table_figures,
     train_arguments,
     weights,
 )
@@ -35,7 +36,15 @@ PLAIN = [
     "dense.eps=1e-4",
 ]
 EXACT = [*PLAIN, "deterministic=true", "train.slices=7", OWN_MODEL, "model.options.width=67"]
-BF16 = [*PLAIN, "deterministic=true", "train.slices=3", "train.precision=bf16"]
+LIMITS = [
+    "tables.admit_after=4",
+    "tables.click_weight=1",
+    "tables.dtype=bf16",
+    "tables.by_name.user_id.max_keys=20",
+    "tables.by_name.price.ttl_steps=1",
+    "train.checkpoint_deltas=1",
+]
+LEAN = [*PLAIN, *LIMITS, "deterministic=true", "train.slices=3", "train.precision=bf16"]
 
 # Ranks are forked from a server that has imported torch, which spares each of them seconds.
 FORKS = multiprocessing.get_context("forkserver")
@@ -82,7 +91,7 @@ def on_ranks(count, *commands, trip=",,", wait_for=None):
 @pytest.fixture(scope="module")
 def one_rank(logs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("one-rank")
-    for name, settings in [("plain", PLAIN), ("exact", EXACT), ("bf16", BF16)]:
+    for name, settings in [("plain", PLAIN), ("exact", EXACT), ("lean", LEAN)]:
         with pytest.raises(SystemExit, match="0"):
             main(train_arguments(logs, folder / name, *settings))
     return folder
@@ -94,12 +103,14 @@ def test_any_number_of_ranks_trains_as_one_does(one_rank, logs, tmp_path, count)
         count,
         train_arguments(logs, tmp_path / "plain", *PLAIN),
         train_arguments(logs, tmp_path / "exact", *EXACT),
-        train_arguments(logs, tmp_path / "bf16", *BF16),
+        train_arguments(logs, tmp_path / "lean", *LEAN),
         ["eval", str(one_rank / "plain"), "--data", str(logs / "test.csv"), "--json"],
     )
     assert statuses == [0] * count, errors
     assert_same_bits(tmp_path / "exact", one_rank / "exact")
-    assert_same_bits(tmp_path / "bf16", one_rank / "bf16")
+    assert_same_bits(tmp_path / "lean", one_rank / "lean")
+    for name in ("keys", "waiting", "admitted", "evicted", "ids"):
+        assert table_figures(tmp_path / "lean", name) == table_figures(one_rank / "lean", name)
     torch.testing.assert_close(weights(tmp_path / "plain"), weights(one_rank / "plain"))
     losses = [records(folder / "plain", "train", "loss", "keys") for folder in (tmp_path, one_rank)]
     np.testing.assert_allclose(*losses, rtol=1e-5)

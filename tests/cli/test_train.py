@@ -136,6 +136,16 @@ def test_without_eval_the_end_is_held_out(command, logs, tmp_path):
     assert "held out" in command.stderr
 
 
+def test_skipped_rows_are_counted_and_reported(train, command, logs, tmp_path):
+    flawed = tmp_path / "flawed.csv"
+    flawed.write_text((logs / "train.csv").read_text() + "7,u1,i1,1.0,a\n" * 8)
+    assert "flawed.csv, line 303" in train(tmp_path / "run", data=flawed, status=2)
+    result = train(tmp_path / "run", "data.skip_bad_rows=true", data=flawed)
+    assert (result["skipped_training_rows"], result["skipped_rows"]) == (8, 0)
+    assert "Skipped 8 bad rows" in command.stderr
+    assert "301 rows, 8 bad rows skipped" in command("eval", tmp_path / "run", "--data", flawed)
+
+
 def test_a_folder_with_a_run_stays_untouched(train, tmp_path):
     def contents():
         return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
@@ -160,6 +170,7 @@ def test_a_folder_with_a_run_stays_untouched(train, tmp_path):
         ([OWN_MODEL, "model.options.depth=2"], "depth"),
         ([OWN_MODEL, "model.options.batch_norm=true", "deterministic=true"], "BatchNorm1d"),
         (["train.warm_start=nowhere"], "nowhere"),
+        (["tables.by_name.user.max_keys=5"], "'user' is none of item_id, user_id"),
     ],
 )
 def test_a_run_that_cannot_start_writes_nothing(train, tmp_path, settings, message):
@@ -184,7 +195,7 @@ def test_a_failed_start_can_be_tried_again(train, tmp_path, monkeypatch, mishap,
 def test_init_writes_a_config_that_changes_nothing(command, train, logs, tmp_path):
     config = tmp_path / "mine.toml"
     arguments = ["init", "--data", logs / "train.csv", "--out", config, "--set", "train.epochs=2"]
-    command(*arguments)
+    command(*arguments, "--set", "tables.by_name.tags.max_keys=99")
     assert tomllib.loads(config.read_text())["data"]["columns"]["tags"]["kind"] == "list"
     assert "#batch_size = 256" in config.read_text()
     plain = train(tmp_path / "plain", "train.epochs=2")
@@ -222,6 +233,15 @@ def test_defaults_reach_the_quality_target_on_criteo(command, real_data, tmp_pat
     assert result["rows"] == 27_139
     assert result["auc"] >= 0.757
     assert result["logloss"] <= 0.486
+
+
+def test_defaults_reach_the_quality_target_on_movietweetings(command, real_data, tmp_path):
+    data = real_data / "movietweetings/liked.csv.gz"
+    result = command(
+        "train", "--train", data, "--set=data.label=liked", "--out", tmp_path, "--json"
+    )
+    assert result["rows"] == 28_339
+    assert result["auc"] >= 0.778
 
 
 def test_the_recsdk_recipe_runs_on_packed_tfrecords(command, real_data, tmp_path):

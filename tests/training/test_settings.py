@@ -17,6 +17,18 @@ def test_later_sources_win_and_the_result_round_trips(tmp_path):
     assert load_config(RankingConfig, [first]) == config
 
 
+def test_a_tables_own_settings_win_and_leave_the_rest_alone(tmp_path):
+    saved = tmp_path / "config.toml"
+    saved.write_text(
+        "[tables]\nadmit_after = 5\nmax_keys = 7\n"
+        "by_name.c1.admit_after = 1\nby_name.'c*' = { admit_after = 2, max_keys = 9 }"
+    )
+    saved.write_text(to_toml(load_config(RankingConfig, [saved])))
+    settings = load_config(RankingConfig, [saved]).tables.by_table(["c1", "c2", "user"])
+    limits = [(own["admit_after"], own["max_keys"]) for own in settings.values()]
+    assert limits == [(1, 9), (2, 9), (5, 7)]
+
+
 @pytest.mark.parametrize(
     ("override", "expected"),
     [
@@ -31,6 +43,9 @@ def test_later_sources_win_and_the_result_round_trips(tmp_path):
         ("model.top=8,4", [8, 4]),
         ("model.top=8", [8]),
         ("model.top=[]", []),
+        ("record.steps=7", "7"),
+        ("record.steps=[3,1,2]", "1-3"),
+        ("record.steps=50,1-10", "1-10,50"),
     ],
 )
 def test_set_reads_values_as_people_type_them(override, expected):
@@ -50,6 +65,9 @@ def test_set_reads_values_as_people_type_them(override, expected):
         ("dense.lr=nan", "dense.lr cannot be nan"),
         ("train.precision=fp16", "'fp32' or 'bf16'"),
         ("sparse.weight_decay=0.1", "adagrad has no weight_decay"),
+        ("tables.by_name.a.maxkeys=1", "did you mean tables.by_name.a.max_keys?"),
+        ("record.steps=0-4", "counted from 1"),
+        ("record.steps=all", "record.steps cannot be 'all'"),
         ("train=3", "train is a section"),
         ("train.steps", "KEY=VALUE"),
     ],

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from embedloom import init
 from embedloom.data import Batch, Schema
 from embedloom.errors import InputError
 from embedloom.nn import EmbeddingCollection
 from embedloom.training.config import TablesConfig
+from embedloom.training.table_options import table_options
 
 
 class Features(nn.Module):
@@ -21,19 +21,16 @@ class Features(nn.Module):
         self.names = [feature.name for feature in features]
         self.dim = config.dim
         self.num_numbers = schema.num_numbers
+        options = table_options(config, [feature.table for feature in features], seed)
         self.tables = EmbeddingCollection(
-            self.names,
-            config.dim,
-            tables=dict(features),
-            mode="mean",
-            seed=seed,
-            init=init.Normal(std=0.01) if config.init == "normal" else init.VarianceScaling(),
-            admit_after=config.admit_after,
+            self.names, config.dim, tables=dict(features), mode="mean", table_options=options
         )
+        self._counts_clicks = any(own.get("click_weight") for own in options.values())
 
     def forward(self, batch: Batch) -> Tensor:
+        clicks = batch.labels if self._counts_clicks and self.training else None
         if not batch.lists:
-            return self.tables(batch.ids)
+            return self.tables(batch.ids, clicks=clicks)
         ids = dict(zip(self.names, batch.ids.unbind(1), strict=False))
-        vectors = self.tables(ids | batch.lists)
+        vectors = self.tables(ids | batch.lists, clicks=clicks)
         return torch.stack([vectors[name] for name in self.names], dim=1)

@@ -23,6 +23,9 @@ class ClickTask:
         # leaves the model to learn the true odds, so its scores need no correction afterwards.
         self._sampling_shift = -math.log(config.data.keep_negatives)
 
+    def begin_step(self, batch: Batch) -> None:
+        pass
+
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         assert batch.labels is not None
         logits = _logits(model, batch)

@@ -26,13 +26,14 @@ def commented_config(config: RankingConfig, schema: Schema) -> str:
 
 
 def _section(section: BaseModel) -> Iterator[str]:
+    plain = section.model_dump(mode="json")
     for name, field in type(section).model_fields.items():
         value = getattr(section, name)
         if isinstance(value, BaseModel):
             yield from ["", *_comment(inspect.getdoc(value)), f"[{name}]", *_section(value)]
         elif name != "columns":
             yield from _comment(field.description)
-            line = f"{name} = {_toml(value)}".rstrip()
+            line = f"{name} = {_toml(plain[name])}".rstrip()
             yield f"#{line}" if value == field.default else line
 
 

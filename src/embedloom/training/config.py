@@ -1,8 +1,21 @@
 """The settings that every kind of run shares. Importing this loads no torch."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
+
+from embedloom.compare.steps import parse_steps
+from embedloom.errors import InputError
 
 Count = Annotated[StrictInt, Field(gt=0, lt=2**63)]
 Steps = Annotated[StrictInt, Field(ge=0, lt=2**63)]
@@ -78,7 +91,7 @@ class SparseConfig(OptimizerConfig):
 
     optimizer: Literal["sgd", "adagrad", "rowwise_adagrad", "adam", "adamw", "ftrl"] = "adagrad"
     """sgd, adagrad, rowwise_adagrad, adam, adamw or ftrl."""
-    lr: NonNegative = 0.02
+    lr: NonNegative = 0.04
     """The peak learning rate."""
     l1: NonNegative | None = None
     """FTRL's L1 penalty."""
@@ -86,15 +99,62 @@ class SparseConfig(OptimizerConfig):
     """FTRL's L2 penalty."""
 
 
-class TablesConfig(Section):
-    """The embedding tables."""
+class TableSettings(Section):
+    """What may differ from table to table."""
+
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """How rows are stored: fp32, bf16 or fp16."""
+    admit_after: Count = 1
+    """An id gets a row once it has been seen this often."""
+    click_weight: Steps = 0
+    """What a click adds to an id's count, beyond the 1 of being shown."""
+    max_waiting: Count = 4_000_000
+    """How many ids without a row are counted. Beyond that, the least recent are forgotten."""
+    fallback: bool = False
+    """Ids without a row share one trained row, rather than read as zeros."""
+    max_keys: Count | None = None
+    """The most rows in a table, over all ranks."""
+    when_full: Literal["lru", "lfu", "error"] = "lru"
+    """At `max_keys`: evict the least recent (lru) or least frequent (lfu), or stop (error)."""
+    ttl_steps: Count | None = None
+    """Evict a key that has not been seen for this many steps."""
+    ttl_seconds: Count | None = None
+    """Evict a key that has not been seen for this long, by the column `data.time`."""
+    disk_folder: str | None = None
+    """Where the rows beyond `memory_budget` are kept while the run goes."""
+    memory_budget: Count | None = None
+    """With `disk_folder`: the bytes of rows that each rank holds in memory, for each table."""
+
+    def stated(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True, exclude_none=True)
+
+
+class TablesConfig(TableSettings):
+    """The embedding tables. Each limit holds for each table on its own."""
 
     dim: Annotated[int, Field(gt=0, le=65536)] = 16
     """The length of a row."""
     init: Literal["normal", "variance_scaling"] = "normal"
     """How a new row starts: normal (with a deviation of 0.01) or variance_scaling."""
-    admit_after: Count = 1
-    """An id gets a row once it has been seen this often, and reads as zeros until then."""
+    by_name: dict[str, TableSettings] = Field({})
+    """Other values for some tables, as in user_id.max_keys. `*` in a name stands for any text."""
+
+    def by_table(self, names: Collection[str]) -> dict[str, dict[str, Any]]:
+        """Each table's `TableSettings`: the common ones, then patterns, then its own name."""
+        common = self.model_dump(include=set(TableSettings.model_fields))
+        settings = {name: dict(common) for name in names}
+        for key in sorted(self.by_name, key=lambda key: key in names):
+            chosen = [key] if key in names else [name for name in names if fnmatchcase(name, key)]
+            if not chosen:
+                raise InputError(f"tables.by_name: {key!r} is none of {', '.join(names)}")
+            for name in chosen:
+                settings[name] |= self.by_name[key].stated()
+        return settings
+
+    @field_serializer("by_name")
+    def _without_defaults(self, by_name: dict[str, TableSettings]) -> dict[str, dict[str, Any]]:
+        """Written out, a default would override the common value when read again."""
+        return {name: settings.stated() for name, settings in by_name.items()}
 
 
 class TrainConfig(Section):
@@ -118,6 +178,8 @@ class TrainConfig(Section):
     """Write curves to the run's tensorboard/ folder too."""
     checkpoint_every: Count | None = None
     """Steps between checkpoints. One is always saved at the end."""
+    checkpoint_deltas: Steps = 0
+    """How many checkpoints after each full one hold only the rows that changed."""
     keep_best: bool = True
     """Save a checkpoint at each new best evaluation, and keep the latest such."""
     keep_last: Count = 2
@@ -147,6 +209,23 @@ class EvalConfig(Section):
     """Stop early after this many evaluations in a row without a new best."""
 
 
+class RecordConfig(Section):
+    """What to record for `embedloom compare`."""
+
+    steps: str | None = None
+    """The steps to record in the run's folder, counted from 1, as in "1-10,50"."""
+
+    @field_validator("steps", mode="before")
+    @classmethod
+    def _as_text(cls, steps: object) -> str | None:
+        if steps is None:
+            return None
+        chosen = parse_steps(",".join(map(str, steps)) if isinstance(steps, list) else str(steps))
+        if 0 in chosen:
+            raise ValueError("steps are counted from 1")
+        return str(chosen)
+
+
 class RunConfig(Section):
     """What the training loop needs to know. Each kind of run adds its data and its model."""
 
@@ -159,3 +238,4 @@ class RunConfig(Section):
     eval: EvalConfig = EvalConfig()
     dense: DenseConfig = DenseConfig()
     sparse: SparseConfig = SparseConfig()
+    record: RecordConfig = RecordConfig()

@@ -17,23 +17,27 @@ _EVAL_FORMATS = {
     "logloss": "log loss {:.4f}",
     "best_auc": "best AUC {:.4f}",
     "grouped_auc": "grouped AUC {:.4f}",
+    "hit_rate_10": "hit rate {:.4f} at 10",
+    "hit_rate_50": "{:.4f} at 50",
+    "hit_rate_200": "{:.4f} at 200",
     "calibration": "calibration {:.3f}",
     "normalized_entropy": "NE {:.4f}",
     "unknown_id_share": "unknown ids {:.1%}",
     "rows": "{:,} rows",
+    "skipped_rows": "{:,} bad rows skipped",
     "rows_per_second": "{:,.0f} rows/s",
 }
 
 
 def describe_evaluation(record: Record) -> str:
     """
-    >>> describe_evaluation({"auc": None, "logloss": 0.5, "rows": 1200})
+    >>> describe_evaluation({"auc": None, "logloss": 0.5, "rows": 1200, "skipped_rows": 0})
     'AUC undefined, log loss 0.5000, 1,200 rows'
     """
     return ", ".join(
         form.partition("{")[0] + "undefined" if record[name] is None else form.format(record[name])
         for name, form in _EVAL_FORMATS.items()
-        if name in record
+        if name in record and (name != "skipped_rows" or record[name])
     )
 
 
@@ -51,7 +55,7 @@ class PlainDisplay:
     def write(self, record: Record) -> None:
         if record["kind"] == "eval":
             self._print(f"step {record['step']:,} eval: {describe_evaluation(record)}")
-        elif time.monotonic() >= self._next_line:
+        elif record["kind"] == "train" and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
             self._print(f"step {record['step']:,}: {_describe_training(record)}")
 
@@ -81,7 +85,7 @@ class LiveDisplay(PlainDisplay):
     def write(self, record: Record) -> None:
         if record["kind"] == "eval":
             super().write(record)
-        else:
+        elif record["kind"] == "train":
             description = _describe_training(record)
             self._progress.update(self._task, completed=record["step"], description=description)
 

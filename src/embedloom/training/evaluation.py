@@ -5,9 +5,9 @@ import time
 from typing import Any
 
 from embedloom.errors import InputError
-from embedloom.nn import tables_of
 from embedloom.training import ranks
 from embedloom.training.config import RunConfig
+from embedloom.training.meter import keyed_tables
 from embedloom.training.passes import Passes
 from embedloom.training.signals import Stopped, StopRequest
 from embedloom.training.task import Source, Task
@@ -69,5 +69,5 @@ def next_together(batches: Any, stop: StopRequest | None) -> Any:
 
 
 def _id_counts(task: Task) -> list[float]:
-    stats = [table.stats for table in tables_of(task.model).values()]
+    stats = [table.stats for table in keyed_tables(task.model)]
     return ranks.total([sum(s.eval_ids for s in stats), sum(s.eval_unknown for s in stats)])

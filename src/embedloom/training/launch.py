@@ -78,4 +78,5 @@ def _supervise(ranks: list[subprocess.Popen[bytes]], stop: StopRequest) -> int:
     deadline = time.monotonic() + _GRACE_SECONDS
     while time.monotonic() < deadline and any(process.poll() is None for process in ranks):
         time.sleep(0.05)
-    return status
+    # Whichever signal came here, the ranks were sent SIGTERM.
+    return 128 + stop.signal if stop.signal and status > 128 else status

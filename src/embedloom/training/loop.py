@@ -16,7 +16,7 @@ from embedloom.errors import InputError
 from embedloom.training import ranks
 from embedloom.training.config import RunConfig
 from embedloom.training.evaluation import UnreadableData, evaluate
-from embedloom.training.meter import Throughput, sizes
+from embedloom.training.meter import Throughput, sizes, table_statistics
 from embedloom.training.optimizers import Optimizers
 from embedloom.training.passes import Passes
 from embedloom.training.reports import Report
@@ -27,13 +27,16 @@ from embedloom.training.task import Rows, Source, Task
 
 log = logging.getLogger(__name__)
 
+# A record with every table's figures is too long to write with each loss.
+_STEPS_BETWEEN_TABLE_RECORDS = 1000
+
 
 @dataclass(kw_only=True)
 class Loop:
     task: Task
     config: RunConfig
     train_data: Source
-    eval_data: Source
+    eval_data: Source | None
     passes: Passes
     optimizers: Optimizers
     saver: Saver
@@ -89,6 +92,7 @@ class Loop:
     def _step(self, batch: Rows) -> int:
         """Train on the batch. Returns the stop signal that any rank has had, or 0."""
         state = self.state
+        self.task.begin_step(batch)
         own_loss = self.passes.backward(batch, state.step)
         losses, signals = ranks.gather([own_loss, self.stop.signal])
         if not math.isfinite(loss := sum(losses)):
@@ -107,8 +111,10 @@ class Loop:
         state.epoch, state.batch = (
             (state.epoch + 1, 0) if ends_epoch else (state.epoch, state.batch + 1)
         )
-        if ends_epoch:
-            state.skipped_rows = self.train_data.skipped_rows
+        if ends_epoch or self._finished():
+            state.skipped_rows = ranks.from_rank(0, self.train_data.skipped_rows)
+            if state.skipped_rows:
+                log.warning("Skipped %s bad rows of the training data", f"{state.skipped_rows:,}")
 
     def _finished(self) -> bool:
         train, state = self.config.train, self.state
@@ -127,10 +133,14 @@ class Loop:
 
         eval_every = self.config.eval.every
         evaluating = self._finished() or (every(eval_every) if eval_every else state.batch == 0)
-        if state.unlogged_rows and (evaluating or every(train.log_every)):
+        with_tables = evaluating or every(_STEPS_BETWEEN_TABLE_RECORDS)
+        if state.unlogged_rows and (with_tables or every(train.log_every)):
             self._log()
-        if evaluating and state.evaluated_step != state.step:
-            self._evaluate()
+            if with_tables:
+                tables = table_statistics(self.task.model)
+                self.report({"kind": "tables", "step": state.step, "tables": tables})
+        if evaluating and self.eval_data is not None and state.evaluated_step != state.step:
+            self._evaluate(self.eval_data)
         is_best = train.keep_best and state.best_step == state.step
         if self._finished() or is_best or every(train.checkpoint_every):
             self.saver.save(state)
@@ -150,10 +160,10 @@ class Loop:
         )
         state.unlogged_loss, state.unlogged_rows = 0.0, 0
 
-    def _evaluate(self) -> None:
+    def _evaluate(self, data: Source) -> None:
         state = self.state
         try:
-            result = evaluate(self.task, self.passes, self.eval_data, self.config, self.stop)
+            result = evaluate(self.task, self.passes, data, self.config, self.stop)
         except UnreadableData as error:
             self.saver.save(state)
             raise InputError(f"{error}. Step {state.step} is saved: go on with --resume") from None

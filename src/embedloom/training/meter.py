@@ -6,6 +6,7 @@ import sys
 from torch import nn
 
 from embedloom.nn import tables_of
+from embedloom.tables import Table
 from embedloom.training import ranks
 
 
@@ -29,9 +30,14 @@ class Throughput:
         return rows / seconds if rows else 0.0
 
 
+def keyed_tables(model: nn.Module) -> list[Table]:
+    """The tables that hold the data's ids, and not those that hold a fallback row."""
+    return [table for table in tables_of(model).values() if not getattr(table, "is_fallback", 0)]
+
+
 def sizes(model: nn.Module) -> dict[str, int]:
     """Totals over all ranks."""
-    tables = tables_of(model).values()
+    tables = keyed_tables(model)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     own = {
         "keys": sum(table.num_keys for table in tables),
@@ -39,3 +45,25 @@ def sizes(model: nn.Module) -> dict[str, int]:
         "peak_memory_bytes": peak if sys.platform == "darwin" else peak * 1024,
     }
     return dict(zip(own, map(int, ranks.total(list(own.values()))), strict=True))
+
+
+def table_statistics(model: nn.Module) -> dict[str, dict[str, float]]:
+    """Each table's size now and its counts since the start of the run, over all ranks."""
+    own = {
+        table.name: {
+            "keys": table.num_keys,
+            "waiting": len(table.waiting or ()),
+            "bytes": table.nbytes,
+            "admitted": table.stats.admitted,
+            "evicted": table.stats.evicted,
+            "ids": table.stats.train_ids,
+            "misses": table.stats.train_unknown,
+        }
+        for table in keyed_tables(model)
+    }
+    totals = iter(ranks.total([count for counts in own.values() for count in counts.values()]))
+    statistics: dict[str, dict[str, float]] = {}
+    for name, counts in own.items():
+        statistics[name] = figures = {key: int(next(totals)) for key in counts}
+        figures["hit_rate"] = 1 - figures.pop("misses") / max(figures["ids"], 1)
+    return statistics

@@ -73,12 +73,13 @@ class OrderedPasses(Passes):
 
     def backward(self, batch: Rows, step: int) -> float:
         terms = []
-        for index, piece in self._slices(batch):
-            loss = self._loss(piece, step, index) / batch.global_rows
-            loss.backward()
-            terms.append([loss.detach(), *(weight.grad for weight in self._weights)])
-            for weight in self._weights:
-                weight.grad = None
+        with self._admitted(batch, step):
+            for index, piece in self._slices(batch):
+                loss = self._loss(piece, step, index) / batch.global_rows
+                loss.backward()
+                terms.append([loss.detach(), *(weight.grad for weight in self._weights)])
+                for weight in self._weights:
+                    weight.grad = None
         self._exchange.settle()
         loss, *gradients = self._sum_in_order(terms)
         for weight, gradient in zip(self._weights, gradients, strict=True):
@@ -102,6 +103,15 @@ class OrderedPasses(Passes):
         self._weights = [w for w in model.parameters() if w.requires_grad and w.numel()]
         self._exchange = shard_tables(model, ordered=True)
         return model
+
+    def _admitted(self, batch: Rows, step: int) -> AbstractContextManager[None]:
+        """Count the whole batch's ids first, or a key's admission would depend on slice order."""
+        if all(table.waiting is None for table in self._exchange.tables):
+            return contextlib.nullcontext()
+        with torch.no_grad():
+            self._loss(batch, step, 0)
+        self._exchange.settle()
+        return self._exchange.counted()
 
     def _own_slices(self) -> range:
         return range(*_part(self._config.train.slices, self._rank, self._ranks))

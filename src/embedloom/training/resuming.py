@@ -24,6 +24,15 @@ _FREE = [
     "deterministic",
     "train.*",
     "eval.*",
+    "record.*",
+    "tables.*dtype",
+    "tables.*admit_after",
+    "tables.*click_weight",
+    "tables.*max_*",
+    "tables.*when_full",
+    "tables.*ttl_*",
+    "tables.*disk_folder",
+    "tables.*memory_budget",
     "*.lr",
     "*.warmup_steps",
     "*.decay_*",
@@ -36,10 +45,16 @@ _FREE = [
 
 
 def starting_state(
-    folder: RunFolder, config: RunConfig, train_data: Source, eval_data: Source, *, new_data: bool
+    folder: RunFolder,
+    config: RunConfig,
+    train_data: Source,
+    eval_data: Source | None,
+    *,
+    new_data: bool,
 ) -> RunState:
     """The newest checkpoint's state, or that of a new run."""
-    fresh = RunState(train_data=train_data.fingerprint(), eval_data=eval_data.fingerprint())
+    eval_files = "" if eval_data is None else eval_data.fingerprint()
+    fresh = RunState(train_data=train_data.fingerprint(), eval_data=eval_files)
     if ranks.from_rank(0, fresh) != fresh:
         raise InputError("its data files differ from rank 0's. Every rank needs all of them")
     path = folder.newest_checkpoint()

@@ -2,11 +2,11 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from embedloom import checkpoint
+from embedloom import checkpoint, compare
 from embedloom.errors import InputError
 from embedloom.training import ranks
 from embedloom.training.config import RunConfig
@@ -18,7 +18,7 @@ from embedloom.training.reports import check_reports, open_reports
 from embedloom.training.resuming import starting_state
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.saving import Saver
-from embedloom.training.settings import to_toml
+from embedloom.training.settings import config_values, to_toml
 from embedloom.training.signals import StopRequest
 from embedloom.training.state import RunState
 from embedloom.training.task import Source, Task
@@ -28,30 +28,36 @@ def fit(
     task: Task,
     config: RunConfig,
     train_data: Source,
-    eval_data: Source,
+    eval_data: Source | None,
     folder: RunFolder,
     *,
     files: Mapping[str, str],
     new_data: bool = False,
+    prepare: Callable[[], None] | None = None,
 ) -> dict[str, Any]:
     """Train from the folder's newest checkpoint, if it has one, and return the final figures.
 
     `files` are texts to keep in the folder, by name. Nothing is written there until the run is
-    known to be able to start.
+    known to be able to start. `prepare` is called on every rank once the model is sharded and
+    restored. Without `eval_data` the run never evaluates.
     """
     check_reports(config.train)
     state = starting_state(folder, config, train_data, eval_data, new_data=new_data)
-    with eval_data.batches(1) as batches:
-        if next(batches, None) is None:
-            raise InputError("the evaluation data has no rows")
+    if eval_data is not None:
+        with eval_data.batches(1) as batches:
+            if next(batches, None) is None:
+                raise InputError("the evaluation data has no rows")
     with open_passes(task, config) as passes:
         optimizers = Optimizers(task.model, config)
         saver = Saver(folder, config.train, task.model, optimizers)
         saver.restore(state)
+        if prepare is not None:
+            prepare()
         last_step = _expected_last_step(config, state, train_data)
         with (
             _occupied(folder, {folder.config.name: to_toml(config), **files}),
             open_reports(folder, config.train, state.step, last_step) as report,
+            _recording(folder, config, task, optimizers, state),
             StopRequest() as stop,
         ):
             return Loop(
@@ -83,6 +89,21 @@ def _occupied(folder: RunFolder, files: Mapping[str, str]) -> Iterator[None]:
                 folder.write(folder.path / name, text)
         ranks.barrier()
         yield
+
+
+def _recording(
+    folder: RunFolder, config: RunConfig, task: Task, optimizers: Optimizers, state: RunState
+) -> contextlib.AbstractContextManager[None]:
+    if config.record.steps is None:
+        return contextlib.nullcontext()
+    return compare.record(
+        folder.path / compare.RECORDING,
+        task.model,
+        optimizers.both,
+        steps=config.record.steps,
+        first_step=state.step + 1,
+        config=config_values(config),
+    )
 
 
 def _expected_last_step(config: RunConfig, state: RunState, data: Source) -> int:

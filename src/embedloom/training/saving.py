@@ -39,9 +39,10 @@ class Saver:
         values = state.model_dump()
         if values == self._saved:
             return
-        # The loop seeds every step, so there is no random state worth keeping.
         path = self._history.path(state.step)
-        checkpoint.save(path, self._model, self._optimizers, state=values, rng=False)
+        since = self._history.base_for(state.step, self._config.checkpoint_deltas)
+        # The loop seeds every step, so there is no random state worth keeping.
+        checkpoint.save(path, self._model, self._optimizers, state=values, rng=False, since=since)
         self._saved = values
         if ranks.rank() == 0:
             self._folder.mark_saved()

@@ -51,6 +51,9 @@ class Task(Protocol):
     objective: str
     """The metric that picks the best checkpoint. More is better."""
 
+    def begin_step(self, batch: Any) -> None:
+        """Called once in each step on every rank, with its whole share, before any `loss`."""
+
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         """The sum over the batch's rows, of which there may be none."""
 
