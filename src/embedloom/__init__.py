@@ -13,11 +13,14 @@ _HOMES = {
     "InputError": "errors",
     "Predictor": "ranking.serving",
     "clip_grad_norm_": "optim.clipping",
+    "convert": "nn.conversion",
     "load": "checkpoint",
     "parallelize": "nn.parallel",
+    "prefetch": "nn.prefetching",
     "read_table": "checkpoint",
     "record": "compare",
     "save": "checkpoint",
+    "set_time": "nn.clock",
     "to_keys": "keys",
     "warm_start": "checkpoint",
 }
@@ -38,7 +41,10 @@ if TYPE_CHECKING:
     from embedloom.nn import Embedding as Embedding
     from embedloom.nn import EmbeddingBag as EmbeddingBag
     from embedloom.nn import EmbeddingCollection as EmbeddingCollection
+    from embedloom.nn.clock import set_time as set_time
+    from embedloom.nn.conversion import convert as convert
     from embedloom.nn.parallel import parallelize as parallelize
+    from embedloom.nn.prefetching import prefetch as prefetch
     from embedloom.optim.clipping import clip_grad_norm_ as clip_grad_norm_
     from embedloom.ranking.serving import Predictor as Predictor
 else:

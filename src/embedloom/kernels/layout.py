@@ -18,6 +18,9 @@ UNIFORM, NORMAL = range(2)
 
 NO_ROW = -1
 
+TIME_BITS = 40
+"""Steps and seconds fit in these, below the count in an eviction score."""
+
 PAGES = _record(
     directory="i8",  # address of an array of page addresses
     shift="i8",  # a page holds 2**shift rows
@@ -37,6 +40,7 @@ STORE = _record(
     num_extras="i8",
     clean_from="i8",  # no key has had this row or a later one, so their extras are zero
     default_row="i8",
+    tiered="i8",  # `weights` holds frames, not rows
     dim="i8",
     encoding="i8",
     now="i8",

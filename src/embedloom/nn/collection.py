@@ -1,6 +1,6 @@
 """Many features in one fused lookup."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
 
 import torch
@@ -70,7 +70,7 @@ class EmbeddingCollection(TableModule):
 
     @property
     def num_keys(self) -> int:
-        return sum(table.num_keys for table in self.tables.values())
+        return sum(table.num_keys for table in self.tables.values() if not table.is_fallback)
 
     @torch._disable_dynamo
     def forward(
@@ -90,7 +90,16 @@ class EmbeddingCollection(TableModule):
         if not input:
             return {}
         outputs = self._look_up(self._named_request(input), read_only, clicks)
-        return dict(zip(input, outputs, strict=True))
+        by_name = dict(zip(self._in_order(input), outputs, strict=True))
+        return {name: by_name[name] for name in input}
+
+    def _request_for(self, ids: Any) -> Request:
+        return self._named_request(ids) if isinstance(ids, Mapping) else self._matrix_request(ids)
+
+    def _in_order(self, names: Mapping[str, Feature]) -> tuple[str, ...]:
+        """The collection's own order, so that sums and plans do not depend on the caller's."""
+        _check_known(names, self._table_of, "the input has feature")
+        return tuple(name for name in self.features if name in names)
 
     def _matrix_request(self, ids: Tensor) -> Request:
         ids, layout = checked_ids(ids), self._layout(self.features)
@@ -104,13 +113,13 @@ class EmbeddingCollection(TableModule):
         return MatrixRequest(layout, ids)
 
     def _named_request(self, features: Mapping[str, Feature]) -> Request:
-        layout, parts = self._layout(tuple(features)), []
-        for name, feature in features.items():
+        names, parts = self._in_order(features), []
+        for name in names:
             try:
-                parts.append(self._bags(name, feature))
+                parts.append(self._bags(name, features[name]))
             except InputError as error:
                 raise InputError(f"feature {name!r}: {error}") from None
-        return BagsRequest(layout, parts)
+        return BagsRequest(self._layout(names), parts)
 
     def _bags(self, name: str, feature: Any) -> bags.Bags:
         if not isinstance(feature, tuple | list):
@@ -121,7 +130,6 @@ class EmbeddingCollection(TableModule):
 
     def _layout(self, features: tuple[str, ...]) -> Layout:
         if features not in self._layouts:
-            _check_known(features, self.features, "the input has feature")
             self._layouts[features] = Layout([self._table_of[name] for name in features])
         return self._layouts[features]
 
@@ -129,7 +137,7 @@ class EmbeddingCollection(TableModule):
         return f"{len(self.features)} features, {len(self.tables)} tables, num_keys={self.num_keys}"
 
 
-def _check_known(names: Iterable[str], known: Sequence[str], what: str) -> None:
+def _check_known(names: Iterable[str], known: Collection[str], what: str) -> None:
     for name in names:
         if name not in known:
             raise InputError(f"{what} {name!r}, which is not among {list(dict.fromkeys(known))}")

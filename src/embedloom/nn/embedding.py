@@ -7,15 +7,21 @@ from torch import Tensor
 
 from embedloom.nn import bags
 from embedloom.nn.module import TableModule, TableOptions
-from embedloom.nn.requests import BagsRequest, Layout
+from embedloom.nn.requests import BagsRequest, Layout, Request
 from embedloom.tables import Table
 
 
 class _OneTable(TableModule):
     def __init__(self, dim: int, name: str, options: TableOptions) -> None:
-        table = Table(dim, name=name, **options)
-        super().__init__({table: ""})
+        super().__init__({})
+        self._use(Table(dim, name=name, **options))
+
+    def _use(self, table: Table) -> None:
+        self._hold({table: ""})
         self.table, self._layout = table, Layout([table])
+
+    def _request_for(self, ids: Any) -> Request:
+        return BagsRequest(self._layout, [bags.unpooled(ids[0] if type(ids) is tuple else ids)])
 
     @property
     def name(self) -> str:

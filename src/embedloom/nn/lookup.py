@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from embedloom.kernels.cpu import memory, pooling
+from embedloom.nn.fallback import fallback_gradient
 from embedloom.nn.requests import Request
 from embedloom.tables import Table, gradients
 from embedloom.tables.keyset import KeySet, Plan
@@ -58,14 +59,16 @@ class Lookup:
 
     def backward(self, output_gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Any]:
         """Hand the tables their gradients, and return those of the per-sample weights."""
-        request, size = self.request, len(self.plan.ids)
+        request, plan = self.request, self.plan
         _alive = request.point_at(output_gradients)
-        sources = memory.empty(size, dtype=torch.int64)
-        scales = memory.empty(size) if request.scaled else gradients.NO_SCALES
-        bounds = request.bag_bounds
-        pooling.trace_bags(bounds, request.features, bounds, self.plan.ids, sources, scales)
-        if any(self.learning):
-            self._collect(gradients.sum_by_key(self.plan, request.layout.dims, sources, scales))
+        if request.needs_positions:
+            sources, bounds = memory.empty(len(plan.ids), dtype=torch.int64), request.bag_bounds
+            scales = memory.empty(len(plan.ids)) if request.scaled else gradients.NO_SCALES
+            pooling.trace_bags(bounds, request.features, bounds, plan.ids, sources, scales)
+            if any(self.learning):
+                self._collect(gradients.sum_by_key(plan, request.layout.dims, sources, scales))
+        else:
+            self._collect(gradients.sum_columns(plan, request.features))
         self.finished = True
         for table in self.tables:
             if table.limits.drops_keys:
@@ -96,6 +99,12 @@ class Lookup:
                 table.pending.append(gradients.Gradient(*part))
                 if len(table.pending) >= _MOST_PENDING and not table.ranks.ordered:
                     gradients.merge([table.pending], [table.dim])
+            for number, borrowers in self.rows.borrowers.items():
+                fallback = self.tables[number].fallback
+                if fallback is not None and self.learning[number]:
+                    fallback.pending.append(
+                        fallback_gradient(sums[number], fallback.dim, borrowers)
+                    )
 
     def _weight_gradient(self, feature: int, sources: Tensor) -> Tensor:
         result = torch.empty_like(self.request.weights[feature])

@@ -1,8 +1,7 @@
 """What `Embedding`, `EmbeddingBag` and `EmbeddingCollection` share."""
 
-import collections
+import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, Literal, Self, TypedDict
 
 import numpy as np
@@ -13,16 +12,16 @@ from embedloom.errors import InputError
 from embedloom.kernels.layout import NO_ROW
 from embedloom.nn import state
 from embedloom.nn.anchors import Anchors
+from embedloom.nn.fallback import fetch_with_fallbacks
 from embedloom.nn.lookup import Lookup, padding_places
+from embedloom.nn.repeats import RecentLookups, is_repeat
 from embedloom.nn.requests import Request
 from embedloom.tables import Table
 from embedloom.tables.initializers import Initializer
 from embedloom.tables.keyset import NO_COUNTS, KeySet, Plan, make_plan
 from embedloom.tables.lock import Lock
-from embedloom.tables.lookup import Rows, copy_rows
+from embedloom.tables.lookup import Rows
 from embedloom.tables.store import ENCODINGS
-
-_MOST_REMEMBERED = 64
 
 
 class TableOptions(TypedDict, total=False):
@@ -39,6 +38,9 @@ class TableOptions(TypedDict, total=False):
     when_full: Literal["lru", "lfu", "error"]
     ttl_steps: int | None
     ttl_seconds: int | None
+    fallback: bool
+    disk_folder: str | os.PathLike[str] | None
+    memory_budget: int | None
 
 
 class TableModule(torch.nn.Module):
@@ -46,18 +48,33 @@ class TableModule(torch.nn.Module):
 
     def __init__(self, prefixes: dict[Table, str]) -> None:
         super().__init__()
-        self._prefixes = prefixes
-        self.tables = {table.name: table for table in prefixes}
-        lock = Lock()
-        self._parameters = anchors = Anchors()
-        anchors.tables = list(prefixes)
-        for number, table in enumerate(prefixes):
-            table.lock = lock
-            anchors[f"anchor{number or ''}"] = table.anchor
-        self._recent: collections.deque[tuple[int, Lookup]] = collections.deque()
+        self._hold(prefixes)
+        self._prepared: dict[int, Plan] = {}
+        self._recent = RecentLookups()
         self._with_state = True
         self.observers: list[Callable[[Lookup], None]] = []
         """Called with each lookup in training, while its rows can be read. For the recorder."""
+
+    def _hold(self, prefixes: dict[Table, str]) -> None:
+        fallbacks = {t.fallback: f"{p}fallback." for t, p in prefixes.items() if t.fallback}
+        self._prefixes = prefixes | fallbacks
+        self.tables = {table.name: table for table in self._prefixes}
+        lock = Lock()
+        self._parameters = anchors = Anchors()
+        anchors.tables = list(self._prefixes)
+        for number, table in enumerate(anchors.tables):
+            table.lock = lock
+            anchors[f"anchor{number or ''}"] = table.anchor
+
+    def _request_for(self, ids: Any) -> Request:
+        """A request with the same ids as a call with this input, for planning ahead."""
+        raise NotImplementedError
+
+    def _plan(self, request: Request, backward: bool) -> Plan:
+        for plan in list(self._prepared.values()):
+            if request.fits(plan) and (len(plan.positions) or not backward):
+                return plan
+        return make_plan(request.ids, request.id_bounds, backward=backward)
 
     def _look_up(
         self, request: Request, read_only: bool, clicks: Tensor | None
@@ -66,17 +83,16 @@ class TableModule(torch.nn.Module):
         training = self.training and not read_only
         learns = training and torch.is_grad_enabled()
         learning = [learns and table.anchor.requires_grad for table in tables]
-        plan = make_plan(request.ids, request.id_bounds, backward=any(learning))
-        # Activation checkpointing repeats a forward from inside the backward pass.
-        repeated = training and torch._C._current_graph_task_id() != -1
+        plan = self._plan(request, backward=any(learning) and request.needs_positions)
+        repeated = training and is_repeat()
         with tables[0].lock:
-            rows = self._recall(request) if repeated else None
+            rows = self._recent.recall(request) if repeated else None
             if rows is None:
                 counting = training and not repeated and not tables[0].ranks.replaying
                 rows = self._fetch(request, plan, counting, clicks)
             lookup = Lookup(request, plan, rows, learning)
             if training and not repeated:
-                self._remember(lookup)
+                self._recent.remember(lookup)
                 for observe in self.observers:
                     observe(lookup)
             outputs = lookup.run()
@@ -87,35 +103,16 @@ class TableModule(torch.nn.Module):
         tables, distinct = request.layout.tables, plan.distinct
         padding = padding_places(request, distinct)
         counts = _counts(request, plan, clicks, padding) if counting else NO_COUNTS
-        rows = tables[0].ranks.fetch(tables, replace(distinct, counts=counts))
+        wanted = KeySet(distinct.keys, counts, distinct.bounds)
+        if request.layout.has_fallback:
+            rows = fetch_with_fallbacks(tables, wanted, plan.id_bounds, padding)
+        else:
+            rows = tables[0].ranks.fetch(tables, wanted)
         if padding:
             rows.numbers[padding], rows.known[padding] = NO_ROW, True
         if counting or not self.training:
             _tally(tables, plan, rows, counting)
         return rows
-
-    def _remember(self, lookup: Lookup) -> None:
-        """Keep the rows for a repeat, where reading them again could give others or block."""
-        tables = lookup.tables
-        if tables[0].is_local and all(table.waiting is None for table in tables):
-            return
-        lookup.rows = copy_rows(
-            lookup.rows, lookup.plan.distinct.bounds, lookup.request.layout.dims
-        )
-        current = [entry for entry in self._recent if _is_current(*entry)]
-        self._recent = collections.deque([*current, (tables[0].clock, lookup)], _MOST_REMEMBERED)
-
-    def _recall(self, request: Request) -> Rows | None:
-        for entry in reversed(self._recent):
-            earlier = entry[1].request
-            if (
-                _is_current(*entry)
-                and earlier.layout.tables == request.layout.tables
-                and np.array_equal(earlier.id_bounds, request.id_bounds)
-                and torch.equal(earlier.ids, request.ids)
-            ):
-                return entry[1].rows
-        return None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for table in self.tables.values():
@@ -161,11 +158,8 @@ class TableModule(torch.nn.Module):
         unexpected_keys += given
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_recent": collections.deque(), "observers": []}
-
-
-def _is_current(clock: int, lookup: Lookup) -> bool:
-    return clock == lookup.tables[0].clock and not lookup.finished
+        passing = {"_recent": RecentLookups(), "_prepared": {}, "observers": []}
+        return super().__getstate__() | passing
 
 
 def _counts(request: Request, plan: Plan, clicks: Tensor | None, padding: list[int]) -> Tensor:

@@ -12,7 +12,7 @@ from embedloom.kernels import layout
 from embedloom.kernels.cpu import memory, pooling
 from embedloom.nn.bags import Bags
 from embedloom.tables import Table
-from embedloom.tables.keyset import bounds_of
+from embedloom.tables.keyset import Plan, bounds_of
 
 
 class Layout:
@@ -20,6 +20,7 @@ class Layout:
 
     def __init__(self, feature_tables: Sequence[Table]) -> None:
         self.tables = list(dict.fromkeys(feature_tables))
+        self.has_fallback = any(table.fallback is not None for table in self.tables)
         self.dims = [table.dim for table in self.tables]
         numbers = {table: number for number, table in enumerate(self.tables)}
         table_numbers = np.array([numbers[table] for table in feature_tables], np.int64)
@@ -46,6 +47,11 @@ class Request(abc.ABC):
     """Per-sample weights, by sorted feature."""
     scaled = False
     """Whether some id counts for other than 1 in its bag."""
+    needs_positions = True
+    """Whether gradients are summed key by key. Otherwise they are summed column by column."""
+
+    def fits(self, plan: Plan) -> bool:
+        return np.array_equal(plan.id_bounds, self.id_bounds) and torch.equal(plan.ids, self.ids)
 
     @abc.abstractmethod
     def new_outputs(self) -> list[Tensor]: ...
@@ -71,6 +77,8 @@ class MatrixRequest(Request):
         self.id_bounds = features.first_features * self._batch
         self.features = features.template.copy()
         self.features["first_id"] = self.bag_bounds[:-1]
+        columns = len(features.order)
+        self.needs_positions = not 2 * torch.get_num_threads() <= columns == len(features.tables)
 
     def new_outputs(self) -> list[Tensor]:
         return [memory.empty(self._batch, len(self.features), self.layout.dims[0])]

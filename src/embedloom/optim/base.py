@@ -95,8 +95,12 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         records, sizes = [], []
         settings: dict[tuple[int, int], tuple[float, ...]] = {}
         gradients = ready_gradients(tables)
-        for (group, table), gradient in zip(self._grouped_tables(), gradients, strict=True):
-            if gradient is None:
+        # First, since a full disk must stop the step before it has changed anything.
+        frames = [g and t.store.resident(g.rows) for t, g in zip(tables, gradients, strict=True)]
+        for (group, table), gradient, rows in zip(
+            self._grouped_tables(), gradients, frames, strict=True
+        ):
+            if gradient is None or rows is None:
                 continue
             if loss_scale is not None:
                 gradient.values.mul_(loss_scale.double().reciprocal().float())
@@ -110,7 +114,7 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
                 (
                     table.store.address,
                     gradient.keys.data_ptr(),
-                    gradient.rows.data_ptr(),
+                    rows.data_ptr(),
                     gradient.values.data_ptr(),
                     *(*slots, 0, 0)[:2],
                     table.clock,

@@ -54,7 +54,7 @@ def find_tables(source: Any) -> list[Table]:
     if isinstance(source, Module):
         return list(tables_of(source).values())
     if isinstance(source, Table):
-        return [source]
+        return [source] if source.fallback is None else [source, source.fallback]
     if isinstance(source, Tensor):
         table = source.table if isinstance(source, Handle) else table_behind(source)
         return [] if table is None else [table]

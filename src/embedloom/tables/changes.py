@@ -1,5 +1,6 @@
 """Which keys of a store have changed or left since a mark, for delta checkpoints."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,7 @@ _BLOCK = 1 << 20
 
 
 class Changes:
-    """Removing `left()` from the store as it was, and writing `rows()`, gives it as it is.
+    """Removing `left()` from the store as it was, and writing `mask()`, gives it as it is.
 
     A key that came after the mark is not listed when it leaves, so the list never outgrows the
     store as it was, however long the stream.
@@ -24,15 +25,13 @@ class Changes:
         self._left = [torch.empty(0, dtype=torch.int64)]
         self._all_changed = False
 
-    def rows(self, size: int) -> Tensor:
-        """The rows, among the store's `size`, that are new or have changed in any column."""
-        if self._all_changed:
-            return torch.arange(size)
-        blocks = (
-            self._states.read(start, min(start + _BLOCK, size)).nonzero()[:, 0] + start
-            for start in range(0, size, _BLOCK)
-        )
-        return torch.cat([torch.empty(0, dtype=torch.int64), *blocks])
+    def mask(self, size: int) -> np.ndarray:
+        """Which of the store's `size` rows are new, or have changed in any column."""
+        mask = np.full(size, self._all_changed)
+        for start in range(0, size, _BLOCK):
+            stop = min(start + _BLOCK, size)
+            mask[start:stop] |= self._states.read(start, stop).numpy() != SAME
+        return mask
 
     def left(self) -> Tensor:
         """The distinct keys that were there at the mark and were removed. Some may be back."""

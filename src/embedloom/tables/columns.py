@@ -11,13 +11,14 @@ from embedloom.kernels.cpu import memory
 from embedloom.kernels.cpu.rows import transfer
 
 _PAGE_BYTES = 16 << 20
+_MOST_COPIED_BYTES = 512 << 10
 
 
 class Pages:
-    """Rows of one size. The first page doubles until it is whole; later ones are only added."""
+    """Rows of one size. A small first page doubles; whole pages take memory as they fill."""
 
     def __init__(self, row_bytes: int, fill: float = 0.0) -> None:
-        self.row_bytes = row_bytes
+        self.row_bytes, self.fill = row_bytes, fill
         self.capacity = 0
         self._shift = max(_PAGE_BYTES // row_bytes, 1).bit_length() - 1
         self._pages: list[Tensor] = []
@@ -30,6 +31,8 @@ class Pages:
             return
         page_rows, pages = 1 << self._shift, list(self._pages)
         capacity = min(1 << (rows - 1).bit_length(), page_rows)
+        if capacity * self.row_bytes > _MOST_COPIED_BYTES:
+            capacity = page_rows
         if self.capacity < capacity:
             first = memory.zeroed(capacity * self.row_bytes)
             if pages:
@@ -54,10 +57,13 @@ class Pages:
         ]
 
     def transfer(self, offset: int, size: int, rows: Tensor, values: Tensor, write: bool) -> None:
-        """Copy bytes `offset` to `offset + size` of each row from or to contiguous `values`."""
-        if len(rows) and not 0 <= int(rows.min()) <= int(rows.max()) < self.capacity:
+        """Copy bytes `offset` to `offset + size` of each row from or to the rows of `values`."""
+        numbers, stride = rows.numpy(), values.stride(0) * values.itemsize
+        if len(numbers) and not 0 <= numbers.min() <= numbers.max() < self.capacity:
             raise IndexError("row number out of range")
-        transfer(len(rows), self.address, offset, size, rows, values.data_ptr(), write)
+        transfer(
+            len(numbers), self.address, offset, size, numbers, values.data_ptr(), stride, write
+        )
 
 
 class Column:
@@ -77,7 +83,7 @@ class Column:
             out = torch.empty(shape, dtype=self.dtype, device=self.device)
         elif out.shape != shape or out.dtype != self.dtype or not out.is_contiguous():
             raise ValueError(f"out must be contiguous {self.dtype} of shape {shape}")
-        self.pages.transfer(self._offset, self._size, _as_rows(rows), out, write=False)
+        self._transfer(_as_rows(rows), out, write=False)
         return out
 
     def scatter(self, rows: Tensor, values: Tensor) -> None:
@@ -87,10 +93,13 @@ class Column:
                 f"expected shape {(len(rows), *self.shape)}, got {tuple(values.shape)}"
             )
         values = values.detach().to(self.device, self.dtype).contiguous()
-        self.pages.transfer(self._offset, self._size, _as_rows(rows), values, write=True)
+        self._transfer(_as_rows(rows), values, write=True)
 
     def read(self, start: int, stop: int) -> Tensor:
         return self.gather(torch.arange(start, stop, device=self.device))
+
+    def _transfer(self, rows: Tensor, values: Tensor, write: bool) -> None:
+        self.pages.transfer(self._offset, self._size, rows, values, write)
 
 
 def _as_rows(rows: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Holds tables to their limits, at the end of each step and over all ranks."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,26 +20,40 @@ class TableFullError(InputError):
 
 
 def end_step(tables: Sequence[Table]) -> None:
-    limited: dict[Ranks | None, list[Table]] = {}
-    for table in tables:
-        if table.limits.drops_keys:
-            limited.setdefault(None if table.is_local else table.ranks, []).append(table)
     try:
-        for group in limited.values():
-            _enforce(group, group[0].ranks)
+        for group in _limited(tables):
+            _enforce(group, expire=True)
     finally:
         for table in tables:
             table.clock += 1
 
 
-def _enforce(tables: list[Table], ranks: Ranks) -> None:
+def trim(tables: Sequence[Table]) -> None:
+    """Hold tables to `max_keys` and `max_waiting` between steps. Collective on sharded tables."""
+    for group in _limited(tables):
+        _drop_queues(group)
+        _enforce(group, expire=False)
+        _drop_queues(group)  # They assume that the clock is about to move.
+
+
+def _limited(tables: Sequence[Table]) -> list[list[Table]]:
+    groups: dict[Ranks | None, list[Table]] = {}
+    for table in tables:
+        if table.limits.drops_keys:
+            groups.setdefault(None if table.is_local else table.ranks, []).append(table)
+    return list(groups.values())
+
+
+def _enforce(tables: list[Table], expire: bool) -> None:
+    ranks = tables[0].ranks
     in_flight = _keys_in_flight(tables, ranks)
     demands = [_demand(table, keys) for table, keys in zip(tables, in_flight, strict=True)]
     # A queue made while keys are spared lacks them, and one made before does not spare them.
     unsure = [table for table, keys in zip(tables, in_flight, strict=True) if keys is not None]
     _drop_queues(unsure)
     try:
-        _expire(tables, demands)
+        if expire:
+            _expire(tables, demands)
         _trim(tables, demands, ranks)
     finally:
         _drop_queues(unsure)
@@ -46,7 +61,8 @@ def _enforce(tables: list[Table], ranks: Ranks) -> None:
 
 def _drop_queues(tables: list[Table]) -> None:
     for table in tables:
-        table.store.queues.clear()
+        for part in table.stores:
+            part.queues.clear()
 
 
 def _keys_in_flight(tables: list[Table], ranks: Ranks) -> list[Tensor | None]:
@@ -72,6 +88,11 @@ def _expire(tables: list[Table], demands: list[Demand]) -> None:
     expiring = []
     for table, demand in zip(tables, demands, strict=True):
         limits = table.limits
+        if limits.ttl_seconds and not table.is_timed:
+            warnings.warn(
+                f"table {table.name!r} has ttl_seconds, but no time: call embedloom.set_time",
+                stacklevel=1,
+            )
         if ttl := limits.ttl_steps or limits.ttl_seconds:
             now = table.now if limits.ttl_seconds else table.clock
             expiring.append((table, replace(demand, highest_score=now - ttl)))

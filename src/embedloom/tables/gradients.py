@@ -52,6 +52,18 @@ def sum_by_key(plan: Plan, dims: list[int], sources: Tensor, scales: Tensor) -> 
     return list(sums.split_with_sizes(sizes))
 
 
+def sum_columns(plan: Plan, features: np.ndarray) -> list[Tensor]:
+    """`sum_by_key` where each feature is a column of one matrix and has a table of its own."""
+    bounds, dim = plan.distinct.bounds, int(features[0]["dim"])
+    groups = min(torch.get_num_threads(), len(features))
+    cuts = np.arange(groups + 1) * len(features) // groups
+    unseen = np.empty((groups, len(bounds) + 8), np.int64)  # No two threads share a cache line.
+    unseen[:, : len(bounds)] = bounds
+    sums = memory.empty(int(bounds[-1]) * dim)
+    pooling.sum_columns(groups, cuts, features, plan.inverse, unseen, sums.data_ptr())
+    return list(sums.split_with_sizes([size * dim for size in plan.distinct.sizes]))
+
+
 def concatenate(
     parts: Sequence[Sequence[tuple[Tensor, Tensor]]],
 ) -> tuple[Tensor, Tensor, list[int]]:

@@ -1,7 +1,7 @@
 """From distinct keys to their rows, for all the tables of a lookup at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,6 +35,8 @@ class Rows:
     """Whether each key had a row before this lookup."""
     copy: Tensor | None = None
     """The memory behind `addresses`. Without it they point into the tables, until they change."""
+    borrowers: dict[int, np.ndarray] = field(default_factory=dict)
+    """For each table with a fallback row, the places among its keys of those that read it."""
 
 
 def look_up(tables: Sequence["Table"], wanted: KeySet) -> Rows:
@@ -48,7 +50,11 @@ def look_up(tables: Sequence["Table"], wanted: KeySet) -> Rows:
             new, places = wanted.select(torch.from_numpy(is_new))
             numbers.numpy()[places.numpy()] = admission.admit(tables, new).numpy()
     addresses = memory.empty(len(numbers), dtype=torch.int64)
-    locate(wanted.bounds, store.addresses_of(stores), numbers, addresses)
+    frames = numbers
+    if any(s.on_disk for s in stores):
+        parts = zip(stores, numbers.split(wanted.sizes), strict=True)
+        frames = torch.cat([s.resident(part) for s, part in parts])
+    locate(wanted.bounds, store.addresses_of(stores), frames, addresses)
     encodings, versions = [s.encoding for s in stores], [s.version for s in stores]
     return Rows(addresses, encodings, numbers, versions, torch.from_numpy(known))
 

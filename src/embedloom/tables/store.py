@@ -31,6 +31,8 @@ _ZEROS = Constant().draw(1)
 class Store:
     """Holds `key`, `count` and `last_seen` for each key and, given a dim, its `weight`."""
 
+    on_disk = False
+
     def __init__(
         self, dim: int = 0, dtype: torch.dtype = torch.float32, seed: int = 0, draw: Draw = _ZEROS
     ) -> None:
@@ -87,6 +89,15 @@ class Store:
     def remove(self, rows: Tensor) -> None:
         """Remove distinct rows. The last rows move into the holes."""
         remove([self], [rows.numpy()])
+
+    def resident(self, rows: Tensor) -> Tensor:
+        """Where distinct rows, or -1, are in the pages of weights and slots, until the next call."""
+        return rows
+
+    def let_go(self, rows: np.ndarray) -> None:
+        """These rows are about to be removed."""
+        if self.changes:
+            self.changes.note_leaving(torch.from_numpy(rows))
 
     def clear(self) -> None:
         self._size = self._room = self.header["clean_from"] = 0
@@ -175,9 +186,9 @@ class Store:
         self.columns["weight"], self.encoding = column, ENCODINGS[column.dtype]
         self.header["weights"], self.header["encoding"] = column.pages.address, self.encoding
 
-    def row_blocks(self) -> Iterator[Tensor]:
-        for start in range(0, self._size, _BLOCK):
-            yield torch.arange(start, min(start + _BLOCK, self._size))
+    def row_blocks(self, block: int = _BLOCK) -> Iterator[Tensor]:
+        for start in range(0, self._size, block):
+            yield torch.arange(start, min(start + block, self._size))
 
     def _all_pages(self) -> list[Pages]:
         weights = [self.columns["weight"].pages] if self.dim else []
@@ -240,8 +251,8 @@ def remove(stores: Sequence[Store], rows: Sequence[np.ndarray]) -> None:
     if not any(counts):
         return
     for store, part in zip(stores, rows, strict=True):
-        if store.changes and len(part):
-            store.changes.note_leaving(torch.from_numpy(part))
+        if len(part):
+            store.let_go(part)
     bounds, addresses, doomed = bounds_of(counts), addresses_of(stores), np.concatenate(rows)
     sizes = np.array([store._size for store in stores], np.int64) - counts
     sources, targets = np.empty_like(doomed), np.empty_like(doomed)

@@ -1,8 +1,10 @@
 """One embedding table: its store, its settings and the gradients that wait for a step."""
 
 import operator
+import os
 import weakref
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,11 +16,12 @@ from embedloom.kernels.layout import NO_ROW
 from embedloom.tables.buckets import owned_buckets, owners_of
 from embedloom.tables.gradients import Gradient
 from embedloom.tables.ids import as_keys
-from embedloom.tables.initializers import Initializer, Normal
+from embedloom.tables.initializers import Constant, Initializer, Normal
 from embedloom.tables.limits import Limits
 from embedloom.tables.lock import Lock
 from embedloom.tables.ranks import Ranks
 from embedloom.tables.store import ENCODINGS, Store
+from embedloom.tables.tiered import TieredStore
 
 _DEFAULT_INIT = Normal()
 
@@ -57,6 +60,9 @@ class Table:
         init: Initializer = _DEFAULT_INIT,
         dtype: torch.dtype = torch.float32,
         padding_idx: int | None = None,
+        fallback: bool = False,
+        disk_folder: str | os.PathLike[str] | None = None,
+        memory_budget: int | None = None,
         **limits: Any,
     ) -> None:
         if not isinstance(name, str) or not name:
@@ -69,11 +75,20 @@ class Table:
             raise InputError(f"table {name!r}: init must be one of embedloom.init, not {init!r}")
         if padding_idx is not None and not -(2**63) <= operator.index(padding_idx) < 2**63:
             raise InputError(f"table {name!r}: padding_idx {padding_idx} is not an int64")
+        if (disk_folder is None) != (memory_budget is None):
+            raise InputError(f"table {name!r}: give disk_folder and memory_budget together")
+        if memory_budget is not None and (type(memory_budget) is not int or memory_budget < 1):
+            raise InputError(f"table {name!r}: memory_budget is in bytes, not {memory_budget!r}")
         self.name, self.dim, self.seed = name, int(dim), operator.index(seed)
         self.padding_idx = None if padding_idx is None else int(padding_idx)
         self.limits = Limits(**limits)
         row_seed = xxhash.xxh64_intdigest(name.encode(), seed=self.seed % 2**64)
-        self.store = Store(self.dim, dtype, row_seed, init.draw(self.dim))
+        rows = self.dim, dtype, row_seed, init.draw(self.dim)
+        self.store = (
+            Store(*rows)
+            if disk_folder is None or memory_budget is None
+            else TieredStore(*rows, Path(disk_folder), memory_budget)
+        )
         self.waiting = Store() if self.limits.admit_after > 1 else None
         self.stats = Stats()
         self.lock = Lock()
@@ -89,6 +104,14 @@ class Table:
         self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
         """Lookups whose backward pass is still to come. Their keys are not evicted."""
         self._clock = self._now = 0
+        self.is_timed = False
+        """Whether the data's clock has been set."""
+        self.is_fallback = False
+        self.fallback: Table | None = None
+        """Its key 0 is the row that this table's waiting and unknown keys read."""
+        if fallback:
+            self.fallback = Table(dim, name=f"{name}.fallback", init=Constant(), dtype=dtype)
+            self.fallback.is_fallback = True
 
     @property
     def dtype(self) -> torch.dtype:
@@ -100,8 +123,12 @@ class Table:
 
     @property
     def nbytes(self) -> int:
-        """Rows, optimizer slots, counters and index."""
+        """Rows, optimizer slots, counters and index, in memory."""
         return sum(store.nbytes for store in self.stores)
+
+    @property
+    def disk_bytes(self) -> int:
+        return self.store.log.nbytes if isinstance(self.store, TieredStore) else 0
 
     @property
     def stores(self) -> list[Store]:
@@ -128,12 +155,19 @@ class Table:
 
     @now.setter
     def now(self, seconds: int) -> None:
-        self._now = seconds
+        self._now, self.is_timed = seconds, True
         self._stamp()
+
+    def advance_time(self, seconds: int) -> None:
+        """Keys from before the first call, such as converted ones, count as seen at its time."""
+        was_timed, self.now = self.is_timed, max(self._now, seconds)
+        if not was_timed:
+            self.mark_all_seen()
 
     def restore_clocks(self, clock: int, now: int | None) -> None:
         """Set both clocks after loading rows. `now` is None if their `last_seen` counts steps."""
         self._clock, self._now = clock, now or 0
+        self.is_timed = now is not None and bool(clock or now)
         self._stamp()
         if (now is None) == bool(self.limits.ttl_seconds):  # The other clock's times mean nothing.
             self.mark_all_seen()

@@ -118,7 +118,7 @@ def _scan(demand: Demand) -> Queue:
 
     later = demand.next_time
     if demand.by_count:
-        later += min(demand.least_count, (lowest >> kernels.TIME_BITS) + 1) << kernels.TIME_BITS
+        later += min(demand.least_count, (lowest >> layout.TIME_BITS) + 1) << layout.TIME_BITS
     return Queue(keys[order], scores[order], min(cutoff + 1, later))
 
 

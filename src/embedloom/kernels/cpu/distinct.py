@@ -37,8 +37,8 @@ def number_ids(
     one = np.uint64(1)  # Unsigned indices spare Numba's check for negative ones.
     slots = scratch[SLOTS_PER_ID * id_bounds[table] : SLOTS_PER_ID * id_bounds[table + 1]]
     capacity = np.uint64(len(slots))
-    for slot in range(capacity):
-        slots[slot] = -1
+    for i in range(capacity):
+        slots[i] = -1
     end = first
     for i in range(first, last):
         if capacity > _SLOTS_IN_CACHE:

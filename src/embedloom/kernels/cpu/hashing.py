@@ -1,4 +1,4 @@
-"""The hashes behind buckets, new rows and rounding. Stored data depends on them: never change one."""
+"""The hashes behind buckets, new rows and rounding. Stored data needs them unchanged."""
 
 from typing import Any
 

@@ -125,7 +125,7 @@ def find(
 
 @parallel(grain=2048)
 def enter(table: int, start: int, stop: int, stores: np.ndarray, row_offsets: np.ndarray) -> None:
-    """Enter rows whose entries are written. Position `i` stands for row `i + row_offsets[table]`."""
+    """Enter rows whose entries are written. Position `i` is row `i + row_offsets[table]`."""
     store = store_at(stores[table])
     slots, capacity, entries = uint64s(store.index), store.index_slots, open_pages(store.entries)
     first, last = start + row_offsets[table], stop + row_offsets[table]

@@ -171,6 +171,43 @@ def sum_by_key(
                     store(output, j, dim, load(output, j, dim) + load(source, j, dim) * scale)
 
 
+@parallel(grain=1)
+def sum_columns(
+    _: int,
+    group: int,
+    __: int,
+    cuts: np.ndarray,
+    features: np.ndarray,
+    inverse: np.ndarray,
+    unseen: np.ndarray,
+    sums: int,
+) -> None:
+    """`sum_by_key` for a group of a matrix's columns, each with a table of its own.
+
+    It gives the same bits, but reads the gradient in the order of memory. Keys are numbered as
+    they appear, so `unseen[group]`, at first each column's first key, tells a first appearance.
+    """
+    first, last = cuts[group], cuts[group + 1]
+    height, dim, stride = len(inverse) // len(features), features[0].dim, features[0].stride
+    size, next_keys = 4 * dim, unseen[group]
+    ahead = min(max(4096 // (size * (last - first)), 1), 16)
+    for row in range(height):
+        coming = min(row + ahead, height - 1)
+        for column in range(np.uint64(first), np.uint64(last)):
+            vectors, first_id = features[column].vectors, features[column].first_id
+            prefetch_bytes(sums + size * inverse[np.uint64(first_id + coming)], size)
+            prefetch_bytes(vectors + coming * stride, size)
+            key = inverse[np.uint64(first_id + row)]
+            output, source = sums + size * key, vectors + row * stride
+            if key == next_keys[column]:
+                next_keys[column] += 1
+                for j in range(0, dim, WIDTH):
+                    store(output, j, dim, load(source, j, dim))
+            else:
+                for j in range(0, dim, WIDTH):
+                    store(output, j, dim, load(output, j, dim) + load(source, j, dim))
+
+
 @parallel(grain=1024)
 def weight_gradients(
     _: int,

@@ -42,6 +42,13 @@ def _draw(store: Any, state: Any, start: int) -> Any:
     return value * store.scale + store.center
 
 
+@helper
+def _draw_row(store: Any, key: int, row: int) -> None:
+    dim, encoding, state = store.dim, store.encoding, row_state(store.seed, key)
+    for j in range(0, dim, WIDTH):
+        store_row(row, j, dim, encoding, _draw(store, state, j), mix64(state))
+
+
 @parallel(grain=512)
 def create(
     table: int,
@@ -66,12 +73,18 @@ def create(
             values = float32s(row_address(pages, i + offset))
             for j in range(pages[2] // 4):
                 values[j] = fill
-    if draw_weights and store.weights:
-        weights, dim, encoding = open_pages(store.weights), store.dim, store.encoding
+    if draw_weights and store.weights and not store.tiered:
+        weights = open_pages(store.weights)
         for i in range(start, stop):
-            row, state = row_address(weights, i + offset), row_state(store.seed, keys[i])
-            for j in range(0, dim, WIDTH):
-                store_row(row, j, dim, encoding, _draw(store, state, j), mix64(state))
+            _draw_row(store, keys[i], row_address(weights, i + offset))
+
+
+@parallel(grain=512)
+def draw_rows(
+    _: int, start: int, stop: int, store: int, keys: np.ndarray, target: int, stride: int
+) -> None:
+    for i in range(start, stop):
+        _draw_row(store_at(store), keys[i], target + i * stride)
 
 
 @parallel(grain=1024)
@@ -87,7 +100,7 @@ def move(
         prefetch_slot(store, entry_at(row_address(entries, sources[min(i + 16, stop - 1)])).key)
         repoint(store, entry_at(row_address(entries, sources[i])).key, sources[i], targets[i])
     for column in range(-2, store.num_extras):
-        header = store.entries if column == -2 else store.weights
+        header = store.entries if column == -2 else store.weights * (not store.tiered)
         if column >= 0:
             header = int64s(store.extras)[column]
         if header:
@@ -120,15 +133,16 @@ def transfer(
     size: int,
     rows: np.ndarray,
     packed: int,
+    stride: int,
     into_pages: bool,
 ) -> None:
-    """Copy `size` bytes at `offset` of each row to or from a packed array."""
+    """Copy `size` bytes at `offset` of each row to or from the rows of an array."""
     pages, ahead = open_pages(header), rows_ahead(size)
     for i in range(start, stop):
         coming = row_address(pages, rows[min(i + ahead, stop - 1)]) + offset
         prefetch_bytes(coming, size)
         prefetch(coming + size - 1)
-        stored, outside = row_address(pages, rows[i]) + offset, packed + i * size
+        stored, outside = row_address(pages, rows[i]) + offset, packed + i * stride
         if into_pages:
             copy_bytes(stored, outside, size)
         else:

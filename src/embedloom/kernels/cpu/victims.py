@@ -9,9 +9,8 @@ from embedloom.kernels.cpu.index import prefetch_entry, prefetch_slot, row_of
 from embedloom.kernels.cpu.jit import helper
 from embedloom.kernels.cpu.pointers import entry_at, int64s, open_pages, row_address, store_at
 from embedloom.kernels.cpu.threads import parallel
-from embedloom.kernels.layout import NO_ROW
+from embedloom.kernels.layout import NO_ROW, TIME_BITS
 
-TIME_BITS = 40
 _MOST_COUNTED = 1 << 22
 
 

@@ -1,0 +1,120 @@
+"""Deduplicates the ids of coming batches in the background.
+
+A plan depends on the ids alone, and is used only for a lookup of exactly those ids. So it cannot
+be stale, whatever happens to the tables or the batch in between.
+"""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from torch.nn import Module
+
+from embedloom.errors import InputError
+from embedloom.kernels.cpu.threads import work_alone
+from embedloom.nn.collection import EmbeddingCollection
+from embedloom.nn.module import TableModule
+from embedloom.nn.parallel import Parallel
+from embedloom.tables.keyset import Plan, make_plan
+
+Batch = TypeVar("Batch")
+Work = list[tuple[TableModule, Any]]
+
+
+def prefetch(
+    loader: Iterable[Batch],
+    model: Module,
+    ids: Callable[[Batch], Mapping[str, Any]],
+    *,
+    depth: int = 2,
+) -> Iterator[Batch]:
+    """Yield the batches of `loader`, with the lookups of the next `depth` planned ahead.
+
+    `ids(batch)` gives the ids that the model will look up, by the name of a table, of a
+    collection's feature, or of a module's path. A list stands for several lookups.
+    """
+    if depth < 1:
+        raise InputError(f"depth must be at least 1, not {depth}")
+    names = _Names(model.module if isinstance(model, Parallel) else model)
+    return _serve(loader, lambda batch: names.resolve(ids(batch)), depth)
+
+
+def _serve(loader: Iterable[Batch], work: Callable[[Batch], Work], depth: int) -> Iterator[Batch]:
+    # The loader runs on the caller's thread, where its errors and random draws belong.
+    batches, failure = iter(loader), None
+    coming: collections.deque[tuple[Batch, _Planner]] = collections.deque()
+    try:
+        while True:
+            while failure is None and len(coming) <= depth:
+                try:
+                    batch = next(batches)
+                    coming.append((batch, _Planner(work(batch))))
+                except Exception as error:
+                    failure = error
+            if not coming:
+                break
+            batch, planner = coming[0]
+            with planner.offered():
+                yield batch
+            coming.popleft()
+    finally:
+        for _, planner in coming:
+            planner.join()
+    if failure is not None and not isinstance(failure, StopIteration):
+        raise failure
+
+
+class _Planner(threading.Thread):
+    """A thread for one batch, so that none outlives a loop that is left early."""
+
+    def __init__(self, work: Work) -> None:
+        super().__init__(name="embedloom-prefetch")
+        self._work = work
+        self._plans: list[tuple[TableModule, Plan]] = []
+        self.start()
+
+    def run(self) -> None:
+        work_alone()
+        for module, ids in self._work:
+            with contextlib.suppress(InputError):  # The lookup itself will say what is wrong.
+                request = module._request_for(ids)
+                plan = make_plan(request.ids, request.id_bounds, backward=request.needs_positions)
+                self._plans.append((module, plan))
+
+    @contextlib.contextmanager
+    def offered(self) -> Iterator[None]:
+        self.join()
+        for module, plan in self._plans:
+            module._prepared[id(plan)] = plan
+        try:
+            yield
+        finally:
+            for module, plan in self._plans:
+                del module._prepared[id(plan)]
+
+
+class _Names:
+    def __init__(self, model: Module) -> None:
+        found = {p: m for p, m in model.named_modules() if isinstance(m, TableModule)}
+        self._modules = dict(found)
+        self._features: dict[str, TableModule] = {}
+        for module in found.values():
+            if isinstance(module, EmbeddingCollection):
+                self._features |= dict.fromkeys(module.features, module)
+            else:
+                self._modules[next(iter(module.tables))] = module
+
+    def resolve(self, named: Mapping[str, Any]) -> Work:
+        work: Work = []
+        features: dict[TableModule, dict[str, Any]] = {}
+        for name, ids in named.items():
+            if name in self._modules:
+                work += [(self._modules[name], i) for i in (ids if type(ids) is list else [ids])]
+            elif name in self._features:
+                features.setdefault(self._features[name], {})[name] = ids
+            else:
+                known = [*self._modules, *self._features]
+                raise InputError(f"prefetch was given ids for {name!r}, which is not among {known}")
+        return [*work, *features.items()]

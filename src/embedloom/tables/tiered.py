@@ -1,0 +1,247 @@
+"""A store whose weights and slots outgrow memory.
+
+Keys, counts and the index stay in memory. The rest of a row is in a frame in memory, or is a
+record in a log on disk, or is blank: not drawn yet. Kernels work on frames only, so results have
+the same bits as with everything in memory.
+"""
+
+import warnings
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedloom.kernels.cpu.rows import draw_rows
+from embedloom.kernels.layout import NO_ROW
+from embedloom.tables.columns import Column, Pages
+from embedloom.tables.frames import BYTES_PER_FRAME, Frames
+from embedloom.tables.initializers import Draw
+from embedloom.tables.lock import Lock
+from embedloom.tables.log import Log
+from embedloom.tables.store import Store
+
+_KEY_BYTES = 8
+_MOST_CHUNK_BYTES = 2 << 20
+_BLANK = 0
+"""A row's location. Frame `f` is `f + 1`, and place `p` in the log is `~p`."""
+
+
+class TieredColumn(Column):
+    """Its pages hold frames. Reading moves no row, and writing brings rows into memory."""
+
+    def __init__(self, store: "TieredStore", column: Column) -> None:
+        super().__init__(column.pages, column.dtype, column.shape)
+        self._store = weakref.proxy(store)
+
+    def _transfer(self, rows: Tensor, values: Tensor, write: bool) -> None:
+        as_bytes = values.view(-1).view(torch.uint8).view(len(rows), self.pages.row_bytes)
+        (self._store.write_bytes if write else self._store.read_bytes)(self.pages, rows, as_bytes)
+
+
+class TieredStore(Store):
+    on_disk = True
+
+    def __init__(
+        self, dim: int, dtype: torch.dtype, seed: int, draw: Draw, folder: Path, budget: int
+    ) -> None:
+        self._folder, self._budget, self._lock = folder, budget, Lock()
+        self._slots: list[weakref.ref[Column]] = []
+        super().__init__(dim, dtype, seed, draw)
+        self.header["tiered"] = True
+        self._locations = self._follow(Column(Pages(8), torch.int64))
+
+    @property
+    def index_bytes(self) -> int:
+        """What each key takes in memory wherever its row is, outside the budget."""
+        return super().nbytes
+
+    @property
+    def nbytes(self) -> int:
+        frame_bytes = self.log.record_bytes - _KEY_BYTES + BYTES_PER_FRAME
+        return self.index_bytes + self._frames.count * frame_bytes
+
+    def clear(self) -> None:
+        super().clear()
+        self._adopt(*self._lay_out(self._wide_columns()))
+
+    def attach(self, shape: tuple[int, ...], fill: float) -> Column:
+        column = self._new_column(torch.float32, shape, fill)
+        self._rewrite([*self._wide_columns(), column])
+        self._slots.append(weakref.ref(column))
+        self.note_all_changed()
+        return column
+
+    def convert(self, dtype: torch.dtype) -> None:
+        column = self._new_column(dtype, (self.dim,))
+        self._rewrite([column, *self._wide_columns()[1:]])
+        self._set_weights(column)
+        self.note_all_changed()
+
+    def resident(self, rows: Tensor) -> Tensor:
+        with self._lock:
+            if len(columns := self._wide_columns()) < len(self._offsets):
+                self._rewrite(columns)  # An optimizer is gone.
+            present = rows.numpy() != NO_ROW
+            frames = np.full(len(rows), NO_ROW)
+            frames[present] = self._fetch(rows.numpy()[present])
+        return torch.from_numpy(frames)
+
+    def read_bytes(self, pages: Pages, rows: Tensor, target: Tensor) -> None:
+        with self._lock:
+            for chunk in self._chunks(len(rows)):
+                locations = self._locations.gather(rows[chunk]).numpy()
+                cold, hot = locations <= _BLANK, locations > _BLANK
+                span = self._offsets[pages], pages.row_bytes
+                values = target[chunk].numpy()
+                values[cold] = self._load(rows[chunk].numpy()[cold], locations[cold], *span).numpy()
+                values[hot] = self._pack(locations[hot] - 1, {pages: 0}, pages.row_bytes).numpy()
+
+    def write_bytes(self, pages: Pages, rows: Tensor, source: Tensor) -> None:
+        with self._lock:
+            for chunk in self._chunks(len(rows)):
+                frames = torch.from_numpy(self._fetch(rows[chunk].numpy()))
+                pages.transfer(0, pages.row_bytes, frames, source[chunk], write=True)
+
+    def let_go(self, rows: np.ndarray) -> None:
+        super().let_go(rows)
+        locations = self._locations.gather(torch.from_numpy(rows)).numpy()
+        self._frames.free(locations[locations > _BLANK] - 1)
+        self.log.release(~locations[locations < _BLANK])
+
+    def _fetch(self, rows: np.ndarray) -> np.ndarray:
+        """The frames of distinct rows, all in memory at once."""
+        if len(rows) > self._frames.limit:
+            warnings.warn(
+                "one step touches more rows of a table than its memory_budget holds, so the table "
+                "takes more memory than that",
+                stacklevel=1,
+            )
+            self._frames.limit = len(rows)
+        locations = self._locations.gather(torch.from_numpy(rows)).numpy()
+        self._frames.use(locations[locations > _BLANK] - 1)
+        missing = (locations <= _BLANK).nonzero()[0]
+        try:
+            for chunk in self._chunks(len(missing)):
+                at = missing[chunk]
+                locations[at] = self._promote(rows[at], locations[at]) + 1
+        finally:
+            self._frames.unpin(locations[locations > _BLANK] - 1)
+        while segment := self.log.wasteful_segment():
+            self._compact(*segment)
+        return locations - 1
+
+    def _promote(self, rows: np.ndarray, locations: np.ndarray) -> np.ndarray:
+        records = self._load(rows, locations, 0, self.log.record_bytes)
+        frames, occupied = self._frames.take(len(rows))
+        try:
+            for pages in self._offsets:
+                pages.reserve(self._frames.count)
+            self._demote(occupied)
+        except BaseException:
+            self._frames.unpin(frames)
+            raise
+        for pages, offset in self._offsets.items():
+            piece = records[:, offset : offset + pages.row_bytes]
+            pages.transfer(0, pages.row_bytes, torch.from_numpy(frames), piece, write=True)
+        self._frames.give(frames, self.columns["key"].gather(torch.from_numpy(rows)).numpy())
+        self._locations.scatter(torch.from_numpy(rows), torch.from_numpy(frames + 1))
+        self.log.release(~locations[locations < _BLANK])
+        return frames
+
+    def _demote(self, frames: np.ndarray) -> None:
+        keys = self._frames.keys[frames]
+        records = self._pack(frames, self._offsets, self.log.record_bytes)
+        _keys_in(records)[:] = keys
+        places = self.log.append(records)
+        self._locations.scatter(self.find(torch.from_numpy(keys)), torch.from_numpy(~places))
+
+    def _compact(self, places: np.ndarray, records: Tensor) -> None:
+        rows = self.find(torch.from_numpy(_keys_in(records).copy()))
+        locations = self._locations.gather(rows.clamp(min=0)).numpy()
+        live = (rows.numpy() != NO_ROW) & (locations == ~places)
+        moved = self.log.append(torch.from_numpy(records.numpy()[live]))
+        self._locations.scatter(rows[torch.from_numpy(live)], torch.from_numpy(~moved))
+        self.log.release(places[live])
+
+    def _load(self, rows: np.ndarray, locations: np.ndarray, offset: int, size: int) -> Tensor:
+        """Bytes `offset` to `offset + size` of the records of rows that are in no frame."""
+        blank = locations == _BLANK
+        stored = self.log.read(~locations[~blank], offset, size)
+        if not blank.any():
+            return stored
+        keys = self.columns["key"].gather(torch.from_numpy(rows[blank]))
+        drawn = np.empty((len(keys), self.log.record_bytes), np.uint8)
+        draw_rows(len(keys), self.address, keys, drawn.ctypes.data + _KEY_BYTES, drawn.shape[1])
+        for pages, start in list(self._offsets.items())[1:]:
+            drawn[:, start : start + pages.row_bytes].view(np.float32)[:] = pages.fill
+        pieces = np.empty((len(rows), size), np.uint8)
+        pieces[blank], pieces[~blank] = drawn[:, offset : offset + size], stored.numpy()
+        return torch.from_numpy(pieces)
+
+    def _pack(self, frames: np.ndarray, offsets: dict[Pages, int], size: int) -> Tensor:
+        records = torch.empty((len(frames), size), dtype=torch.uint8, device="cpu")
+        for pages, offset in offsets.items():
+            piece = records[:, offset : offset + pages.row_bytes]
+            pages.transfer(0, pages.row_bytes, torch.from_numpy(frames), piece, write=False)
+        return records
+
+    def _rewrite(self, columns: list[Column]) -> None:
+        """Move every row to a new log with these columns. On failure nothing changes."""
+        with self._lock:
+            offsets, log, frames, chunk_rows = self._lay_out(columns)
+            locations = torch.empty(len(self), dtype=torch.int64)
+            for rows in self.row_blocks(chunk_rows):
+                records = torch.empty((len(rows), log.record_bytes), dtype=torch.uint8)
+                _keys_in(records)[:] = self.columns["key"].gather(rows).numpy()
+                for column, start in zip(columns, offsets.values(), strict=True):
+                    if column is columns[0]:
+                        values = self.columns["weight"].gather(rows).to(column.dtype)
+                    elif column.pages in self._offsets:
+                        values = column.gather(rows)
+                    else:
+                        values = torch.full((len(rows), *column.shape), column.pages.fill).float()
+                    piece = values.view(len(rows), -1).view(torch.uint8)
+                    records[:, start : start + piece.shape[1]] = piece
+                locations[rows] = torch.from_numpy(~log.append(records))
+            for rows in self.row_blocks():
+                self._locations.scatter(rows, locations[rows])
+            self._adopt(offsets, log, frames, chunk_rows)
+
+    def _lay_out(self, columns: list[Column]) -> tuple[dict[Pages, int], Log, Frames, int]:
+        offsets, size = {}, _KEY_BYTES
+        for column in columns:
+            offsets[column.pages], size = size, size + column.pages.row_bytes
+        chunk_rows = max(min(self._budget // 32, _MOST_CHUNK_BYTES) // size, 16)
+        # Rows on their way in and out count against the budget too.
+        limit = (self._budget - 4 * chunk_rows * size) // (size - _KEY_BYTES + BYTES_PER_FRAME)
+        log = Log(self._folder, size, chunk_rows)
+        return offsets, log, Frames(max(limit, chunk_rows)), chunk_rows
+
+    def _adopt(self, offsets: dict[Pages, int], log: Log, frames: Frames, chunk_rows: int) -> None:
+        self._offsets, self.log, self._frames, self._chunk_rows = offsets, log, frames, chunk_rows
+        for pages in offsets:
+            pages.clear()
+
+    def _chunks(self, size: int) -> Iterator[slice]:
+        return (slice(at, at + self._chunk_rows) for at in range(0, size, self._chunk_rows))
+
+    def _wide_columns(self) -> list[Column]:
+        return [self.columns["weight"], *(c for slot in self._slots if (c := slot()) is not None)]
+
+    def _new_column(self, dtype: torch.dtype, shape: tuple[int, ...], fill: float = 0) -> Column:
+        return TieredColumn(self, super()._new_column(dtype, shape, fill))
+
+    def _all_pages(self) -> list[Pages]:
+        return [self._entries, *(pages for _, pages in self._extras)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _, arguments, state = super().__reduce__()
+        return TieredStore, (*arguments, self._folder, self._budget), state
+
+
+def _keys_in(records: Tensor) -> np.ndarray:
+    return records.numpy()[:, :_KEY_BYTES].view(np.int64)[:, 0]

@@ -1,0 +1,73 @@
+import pytest
+import torch
+
+import embedloom as el
+
+IDS = torch.tensor([1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ((IDS.float(), torch.tensor([0])), "must be integers"),
+        (([1, 2], torch.tensor([0])), "must be a tensor"),
+        ((IDS, torch.tensor([0.0])), "offsets must be integers"),
+        ((IDS, torch.tensor([0, 2, 1])), "out of order"),
+        ((IDS, torch.tensor([1])), "start at 0"),
+        ((IDS, torch.tensor([0, 4])), "beyond the 3 ids"),
+        ((IDS, torch.tensor([], dtype=torch.int64)), "no bag"),
+        ((IDS,), "cannot be pooled"),
+        ((IDS, torch.tensor([0]), torch.ones(2)), "per_sample_weights have shape"),
+    ],
+)
+def test_a_bad_lookup_changes_nothing(arguments, cause):
+    table = el.EmbeddingBag(4, name="t", mode="sum")
+    with pytest.raises(el.InputError, match=cause):
+        table(*arguments)
+    assert table.num_keys == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"dim": 0}, "dim must be"),
+        ({"name": ""}, "name must be"),
+        ({"dtype": torch.float64}, "rows are float32"),
+        ({"max_keys": 0}, "max_keys must be"),
+        ({"when_full": "fifo"}, "when_full must be"),
+        ({"ttl_steps": 1, "ttl_seconds": 1}, "one clock"),
+        ({"memory_budget": 100}, "together"),
+        ({"padding_idx": 2**63}, "not an int64"),
+    ],
+)
+def test_bad_options(options, cause):
+    with pytest.raises(el.InputError, match=cause):
+        el.Embedding(**{"dim": 4, "name": "t", **options})
+
+
+def test_torchs_signature_is_an_error():
+    with pytest.raises(TypeError):
+        el.Embedding(1000, 64)
+
+
+def test_a_collection_names_what_is_wrong():
+    tables = el.EmbeddingCollection(["a", "b"], 4)
+    with pytest.raises(el.InputError, match=r"\[batch, 2\]"):
+        tables(IDS[None])
+    with pytest.raises(el.InputError, match="feature 'c'"):
+        tables({"c": IDS})
+    with pytest.raises(el.InputError, match="feature 'b': ids must be integers"):
+        tables({"a": IDS, "b": IDS.float()})
+    assert tables.num_keys == 0
+
+
+def test_mistakes_with_optimizers_speak_up():
+    with pytest.raises(el.InputError, match="no table"):
+        el.optim.SGD(torch.nn.Linear(1, 1))
+    with pytest.raises(el.InputError, match="two tables are named 't'"):
+        el.optim.SGD(torch.nn.Sequential(el.Embedding(1, name="t"), el.Embedding(1, name="t")))
+    table = el.Embedding(4, name="t")
+    with pytest.warns(UserWarning, match="no optimizer updates it"):
+        table(IDS).sum().backward()
+    with pytest.warns(UserWarning, match="no gradient for any table"):
+        el.optim.SGD(el.Embedding(4, name="u")).step()
