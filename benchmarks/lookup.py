@@ -95,11 +95,13 @@ def main() -> None:
     parser.add_argument("--dims", type=int, nargs="+", default=[16, 64, 128])
     parser.add_argument("--rows", type=int, default=8192)
     parser.add_argument("--peers", nargs="+", default=["fbgemm", "torch"])
-    parser.add_argument("--stock-allocator", action="store_true", help="leave malloc as it is")
+    parser.add_argument(
+        "--tuned-allocator", action="store_true", help="make malloc keep its memory"
+    )
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     torch.sparse.check_sparse_tensor_invariants.disable()
-    if not options.stock_allocator:
+    if options.tuned_allocator:
         keep_freed_memory()
     stream = workload.zipf_rows(COLUMN_SIZES, options.rows)
     batches = list(itertools.islice(stream, (ROUNDS + 1) * PER_ROUND))
