@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
-from embedloom.cli import checkpoint, demo, evaluate, export, init, predict, train
+from embedloom.cli import checkpoint, compare, demo, evaluate, export, init, predict, train, tree
 from embedloom.errors import InputError
 from embedloom.training.signals import Stopped
 
@@ -25,6 +25,8 @@ app.command()(train.train)
 app.command("eval")(evaluate.evaluate)
 app.command()(predict.predict)
 app.command()(export.export)
+app.command()(compare.compare)
+app.add_typer(tree.app, name="tree")
 app.add_typer(checkpoint.app, name="checkpoint")
 
 

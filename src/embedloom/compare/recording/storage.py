@@ -121,6 +121,9 @@ class Recording:
     def steps(self) -> list[int]:
         return sorted(self._files)
 
+    def __contains__(self, step: int) -> bool:
+        return step in self._files
+
     def read(self, step: int) -> dict[int, Snapshot]:
         """The step as each rank saw it."""
         return {rank: _read_snapshot(self.root / f.path) for rank, f in self._files[step].items()}

@@ -65,7 +65,9 @@ class OwnTables(Tables):
     @contextlib.contextmanager
     def watched(self, wanted: Callable[[], bool], on_lookup: OnLookup) -> Iterator[None]:
         def observe(lookup: Lookup) -> None:
-            if wanted() and not lookup.tables[0].ranks.replaying:
+            # In ordered mode, a pass without gradients counts the ids before the slices read them.
+            only_counts = lookup.tables[0].ranks.ordered and not torch.is_grad_enabled()
+            if not only_counts and wanted():
                 for table, columns in zip(lookup.tables, _read(lookup), strict=True):
                     on_lookup(table.name, columns)
 
