@@ -103,7 +103,7 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
     return Batch(
         **tensors,
         lists={name: _join_bags([batch.lists[name] for batch in batches]) for name in first.lists},
-        kept=None if first.kept is None else _join_tables([batch.kept for batch in batches]),
+        kept=None if first.kept is None else join_tables([batch.kept for batch in batches]),
     )
 
 
@@ -133,7 +133,7 @@ def _join_bags(parts: Sequence[Bags]) -> Bags:
     return _join([keys.numpy() for keys, _ in parts]), _join(offsets)
 
 
-def _join_tables(tables: Sequence[pa.Table]) -> pa.Table:
+def join_tables(tables: Sequence[pa.Table]) -> pa.Table:
     """Where files disagree on a column's type, text is what loses nothing."""
     columns = {}
     for name in tables[0].column_names:

@@ -10,7 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from embedloom.data.limits import MAX_LIST_IDS
-from embedloom.data.parsing import UNREADABLE, gather_texts, split_lists, text_numbers
+from embedloom.data.parsing import (
+    ANY_SEPARATOR,
+    UNREADABLE,
+    gather_texts,
+    split_lists,
+    text_numbers,
+)
 from embedloom.data.spelling import readings
 from embedloom.keys.convert import float_keys
 from embedloom.keys.text import MISSING_KEY, text_keys
@@ -51,15 +57,16 @@ class Texts:
         cell = self.data[self.starts[row, column] : self.ends[row, column]]
         return cell.tobytes().decode(errors="replace")
 
-    def split(self, column: int, separator: str) -> "Lists":
+    def split(self, column: int, separator: str | None) -> "Lists":
         """Texts with more items than a list may have give their length, but no items."""
         starts, ends = self.starts[:, column].copy(), self.ends[:, column].copy()
         lengths = np.empty(len(self), np.int64)
-        split_lists(self.data, starts, ends, ord(separator), lengths, np.empty((2, 0), np.int64))
+        mark = ord(separator) if separator else ANY_SEPARATOR
+        split_lists(self.data, starts, ends, mark, lengths, np.empty((2, 0), np.int64))
         too_long = lengths > MAX_LIST_IDS
         ends[too_long] = starts[too_long]
         items = np.empty((2, lengths[~too_long].sum()), np.int64)
-        split_lists(self.data, starts, ends, ord(separator), lengths, items)
+        split_lists(self.data, starts, ends, mark, lengths, items)
         texts = Texts(self.data, items[0].reshape(-1, 1), items[1].reshape(-1, 1))
         return Lists(texts, lengths, too_long)
 

@@ -104,7 +104,8 @@ def _ask_for_label(samples: Mapping[str, Sample], named: list[str]) -> str:
 def _is_binary(sample: Sample) -> bool:
     if not sample.usable or sample.is_list or not 0 < len(np.unique(sample.keys)) <= 8:
         return False
-    return len(sample.numbers) > 0 and bool(np.isin(sample.numbers, (0, 1)).all())
+    numbers = sample.numbers
+    return len(numbers) > 0.9 * len(sample.keys) and bool(np.isin(numbers, (0, 1)).all())
 
 
 def _is_outcome(name: str, sample: Sample) -> bool:

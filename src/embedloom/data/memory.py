@@ -1,5 +1,6 @@
 """Rows that are already in memory, as a batch."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from embedloom.data.arrow import arrow_chunk
 from embedloom.data.batch import Batch
+from embedloom.data.cells import Chunk, Texts
 from embedloom.data.checks import check_names
 from embedloom.data.encode import Encoder
 from embedloom.data.names import quoted
@@ -17,9 +19,12 @@ from embedloom.data.schema import Schema
 from embedloom.data.values import WrongTypeError
 from embedloom.errors import InputError
 from embedloom.keys.convert import id_text
+from embedloom.keys.loads import as_bytes
 
 _SOURCE = "the input"
 _SEQUENCES = list, tuple, np.ndarray
+_PLAIN = str, int, type(None)
+_FEW_ROWS = 16
 
 
 def to_batch(rows: Any, schema: Schema) -> Batch:
@@ -28,7 +33,7 @@ def to_batch(rows: Any, schema: Schema) -> Batch:
     A dict of single values is one row. No label is needed, and other columns are passed over.
     """
     encoder = Encoder(schema, labels=False)
-    chunk = arrow_chunk(_as_table(rows, encoder), lambda row: f"row {row}")
+    chunk = _as_chunk(rows, encoder)
     list(check_names(_SOURCE, chunk.names or [""], encoder))
     try:
         batch, faults = encoder.encode(chunk)
@@ -39,12 +44,16 @@ def to_batch(rows: Any, schema: Schema) -> Batch:
     return batch
 
 
-def _as_table(rows: Any, encoder: Encoder) -> pa.Table | pa.RecordBatch:
+def _place(row: int) -> str:
+    return f"row {row}"
+
+
+def _as_chunk(rows: Any, encoder: Encoder) -> Chunk:
     if isinstance(rows, pa.Table | pa.RecordBatch):
-        return rows
+        return arrow_chunk(rows, _place)
     if not hasattr(rows, "items"):
         if hasattr(rows, "__arrow_c_stream__"):
-            return pa.table(rows)
+            return arrow_chunk(pa.table(rows), _place)
         raise InputError(
             f"expected a dict, a DataFrame or an Arrow table, not {type(rows).__name__}"
         )
@@ -57,11 +66,33 @@ def _as_table(rows: Any, encoder: Encoder) -> pa.Table | pa.RecordBatch:
         if not all(_is_single(values) or name in lists for name, values in columns.items()):
             raise InputError(f"{_SOURCE}: some columns are single values, and others are not")
         columns = {name: [value] for name, value in columns.items()}
-    arrays = {name: _as_array(name, values) for name, values in columns.items()}
-    if len({len(array) for array in arrays.values()}) > 1:
-        lengths = ", ".join(f"{quoted(name)} {len(array)}" for name, array in arrays.items())
-        raise InputError(f"{_SOURCE}: the columns differ in length ({lengths})")
-    return pa.table(arrays)
+    plain = {name: values for name, values in columns.items() if _is_short_and_plain(values)}
+    arrays = {name: _as_array(name, columns[name]) for name in columns if name not in plain}
+    lengths = {name: len(values) for name, values in (plain | arrays).items()}
+    if len(set(lengths.values())) > 1:
+        listed = ", ".join(f"{quoted(name)} {length}" for name, length in lengths.items())
+        raise InputError(f"{_SOURCE}: the columns differ in length ({listed})")
+    chunk = arrow_chunk(pa.table(arrays), _place)
+    if plain:
+        grid = _as_grid(list(plain.values()))
+        chunk.rows, chunk.grids = len(grid), {name: (grid, i) for i, name in enumerate(plain)}
+    return chunk
+
+
+def _is_short_and_plain(values: Any) -> bool:
+    return (
+        type(values) is list
+        and len(values) <= _FEW_ROWS
+        and all(type(v) in _PLAIN or (type(v) is float and abs(v) < 2**53) for v in values)
+    )
+
+
+def _as_grid(columns: list[list[Any]]) -> Texts:
+    """For a request of a few rows, one grid of text is much quicker than an array per column."""
+    texts = [id_text(value) for row in zip(*columns, strict=True) for value in row]
+    bounds = np.array([0, *itertools.accumulate(map(len, texts))], np.int64)
+    starts, ends = (edge.reshape(-1, len(columns)) for edge in (bounds[:-1], bounds[1:]))
+    return Texts(as_bytes(b"".join(texts)), starts, ends)
 
 
 def _is_single(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Column names, which match whatever their letter case and spacing."""
 
 import difflib
+import functools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -18,7 +19,7 @@ def canonical(name: str) -> str:
 
 
 def loose(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", name.casefold())
+    return "".join(name.casefold().replace("_", "").replace("-", "").split())
 
 
 def positional(index: int) -> str:
@@ -36,9 +37,11 @@ def match(wanted: Iterable[str], names: Sequence[str]) -> dict[str, str]:
     return {name: spare[loose(name)] for name in wanted if loose(name) in spare} | found
 
 
-def natural_order(name: str) -> list[str | int]:
+@functools.lru_cache(maxsize=4096)
+def natural_order(name: str) -> tuple[str | int, ...]:
     """A sort key that puts `c2` before `c10`."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
+    parts = re.split(r"([0-9]+)", name)
+    return tuple(int(part) if i % 2 else part for i, part in enumerate(parts))
 
 
 def listing(names: Sequence[str], most: int = 12) -> str:

@@ -4,14 +4,20 @@ import numpy as np
 from numpy import uint64
 
 from embedloom.kernels.cpu.jit import helper, kernel
-from embedloom.keys.loads import byte_at, uint32_at
+from embedloom.keys.loads import byte_at, uint32_at, uint64_at
 from embedloom.keys.text import MINUS, ZERO, is_missing
 
 UNREADABLE = np.inf
 """Stands for text that is no number. Real infinities are refused too, so nothing is confused."""
 
+ANY_SEPARATOR = -1
+"""For a column that was trained on as native lists, and so has no separator of its own."""
+
+_BAR, _COMMA, _SEMICOLON = b"|,;"
 _PLUS, _E, _SPACE, _QUOTE, _APOSTROPHE, _OPEN, _CLOSE = b"+e \"'[]"
 _POWERS = 10.0 ** np.arange(309)
+_ZEROS, _TEN_TO_HIGH_BIT, _HIGH_BITS = (uint64(b * 0x0101010101010101) for b in (ZERO, 118, 128))
+_NAN_IF_EMPTY = np.array([np.nan, 0, 0, 0, 0, 0, 0, 0])
 _LOWER_CASE = uint64(0x20202020)
 _TRUE, _FALS = (uint64(int.from_bytes(word, "little")) for word in (b"true", b"fals"))
 
@@ -72,6 +78,20 @@ def _number(data: np.ndarray, start: int, end: int, mark: int) -> float:
     return -value if sign == MINUS else value
 
 
+@helper
+def _short_count(data: np.ndarray, start: int, end: int) -> tuple[bool, float]:
+    """Read up to seven digits, or none, with no branch on how many there are."""
+    size = end - start
+    if size > 7 or start + 8 > len(data):
+        return False, 0.0
+    digits = (uint64_at(data, start) ^ _ZEROS) << uint64(56 - 8 * size) << uint64(8)
+    are_digits = not (digits | digits + _TEN_TO_HIGH_BIT) & _HIGH_BITS
+    pairs = (digits * uint64(10) + (digits >> uint64(8))) & uint64(0x00FF00FF00FF00FF)
+    fours = (pairs * uint64(100) + (pairs >> uint64(16))) & uint64(0x0000FFFF0000FFFF)
+    value = (fours * uint64(10_000) + (fours >> uint64(32))) & uint64(0xFFFFFFFF)
+    return are_digits, np.int64(value) + _NAN_IF_EMPTY[size]
+
+
 @kernel
 def text_numbers(
     data: np.ndarray,
@@ -86,8 +106,16 @@ def text_numbers(
     for row in range(len(starts)):
         for i in range(len(sources)):
             source = uint64(sources[i])
-            value = _number(data, starts[row, source], ends[row, source], mark)
-            out[row, uint64(targets[i])] = value
+            start, end = starts[row, source], ends[row, source]
+            is_count, value = _short_count(data, start, end)
+            out[row, uint64(targets[i])] = value if is_count else _number(data, start, end, mark)
+
+
+@helper
+def _ends_item(byte: int, closer: int) -> bool:
+    if closer == ANY_SEPARATOR:
+        return (byte == _BAR) | (byte == _COMMA) | (byte == _SEMICOLON)
+    return byte == closer
 
 
 @kernel
@@ -113,13 +141,13 @@ def split_lists(
         at, end = at + bracketed, end - bracketed
         while at < end:
             byte = byte_at(data, at)
-            if byte == separator or byte <= _SPACE:
+            if _ends_item(byte, separator) or byte <= _SPACE:
                 at += 1
                 continue
             quoted = bracketed and (byte == _QUOTE) | (byte == _APOSTROPHE)
             closer = byte if quoted else separator
             first = at = at + quoted
-            while at < end and byte_at(data, at) != closer:
+            while at < end and not _ends_item(byte_at(data, at), closer):
                 at += 1
             last = at
             while not quoted and byte_at(data, last - 1) <= _SPACE:

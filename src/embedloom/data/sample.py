@@ -59,7 +59,8 @@ class Sample:
         """Some of the values, as text."""
         keys = self._keys
         rows = np.flatnonzero(keys != MISSING_KEY)
-        rows = rows[:: max(1, len(rows) // _TEXTS)]
+        # At random: a stride would see only one phase of data that repeats.
+        rows = np.sort(np.random.RandomState(0).permutation(rows)[:_TEXTS])
         texts, first = [], 0
         for chunk, name, count in self.chunks:
             values = Values(chunk, {name: name})

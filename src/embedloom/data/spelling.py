@@ -69,7 +69,7 @@ def maybe_grouped(columns: Iterable[Sequence[str]]) -> str | None:
 
 def _fitting_marks(column: Sequence[str]) -> list[str]:
     """The decimal marks with which all of a column is numbers, if it has a point or a comma."""
-    if not any("," in text or "." in text for text in column):
+    if not re.search("[.,]", "".join(column)):
         return []
     texts = {_undress(text)[0] for text in {text.strip().lower() for text in column} - _BLANKS}
     return [mark for mark in ".," if all(_NUMBER[mark].fullmatch(text) for text in texts)]

@@ -51,7 +51,7 @@ class Values:
         """The keys of all rows, and the offset of each row's."""
         cells, index = self._cells(name)
         if isinstance(cells, Texts):
-            cells = cells.split(index, separator or ",")
+            cells = cells.split(index, separator)
         elif isinstance(cells, Numbers):
             present = np.ones(len(cells), bool) if cells.missing is None else ~cells.missing
             values = cells.values[:, index : index + 1]

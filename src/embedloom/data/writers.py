@@ -26,6 +26,7 @@ _FORMATS = {
 }
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 _GROUP_ROWS = 131_072
+_GROUP_BYTES = 32 << 20
 _FORMULA = r"^(\s*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}]|[\t\r\n])"
 _NUMBER = r"^[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?$"
 
@@ -37,17 +38,19 @@ class Writer:
         self._name, self._sink, self._kind = name, sink, kind
         self._parquet: pq.ParquetWriter | None = None
         self._waiting: list[pa.Table] = []
-        self._rows = 0
+        self._rows = self._bytes = 0
         self._started = False
 
     def write(self, table: pa.Table) -> None:
         self._waiting.append(table)
         self._rows += table.num_rows
-        if self._rows >= _GROUP_ROWS:
+        self._bytes += table.nbytes
+        if self._rows >= _GROUP_ROWS or self._bytes >= _GROUP_BYTES:
             self._flush()
 
     def _flush(self) -> None:
-        tables, self._waiting, self._rows = self._waiting, [], 0
+        tables, self._waiting = self._waiting, []
+        self._rows = self._bytes = 0
         with _blamed(self._name):
             if self._kind == "parquet" and tables:
                 self._write_parquet(tables)

@@ -8,6 +8,7 @@ from numba import types
 from numba.extending import intrinsic
 
 VECTOR_BYTES = 16
+WIDE_BYTES = 64
 
 
 def as_bytes(buffer: Any) -> np.ndarray:
@@ -39,20 +40,27 @@ uint32_at = _loader(32, types.uint64)
 uint64_at = _loader(64, types.uint64)
 
 
-@intrinsic
-def matches_at(typing: Any, data: Any, position: Any, byte: Any) -> Any:
-    """A mask whose bit i says that `data[position + i] == byte`, for 16 bytes at once."""
+def _comparer(lanes: int, relation: str) -> Any:
+    """Makes a function that gives a mask whose bit i compares `data[position + i]` with `byte`."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = ir.VectorType(ir.IntType(8), VECTOR_BYTES)
-        wanted, byte = vector(None), builder.trunc(arguments[2], ir.IntType(8))
-        for lane in range(VECTOR_BYTES):
-            wanted = builder.insert_element(wanted, byte, ir.IntType(32)(lane))
-        found = _load(context, builder, signature, arguments, vector)
-        mask = builder.bitcast(builder.icmp_unsigned("==", found, wanted), ir.IntType(VECTOR_BYTES))
-        return builder.zext(mask, ir.IntType(64))
+    def compare(typing: Any, data: Any, position: Any, byte: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            vector = ir.VectorType(ir.IntType(8), lanes)
+            wanted, byte = vector(None), builder.trunc(arguments[2], ir.IntType(8))
+            for lane in range(lanes):
+                wanted = builder.insert_element(wanted, byte, ir.IntType(32)(lane))
+            found = _load(context, builder, signature, arguments, vector)
+            bits = builder.icmp_unsigned(relation, found, wanted)
+            return builder.zext(builder.bitcast(bits, ir.IntType(lanes)), ir.IntType(64))
 
-    return types.int64(data, types.int64, types.int64), generate
+        return types.int64(data, types.int64, types.int64), generate
+
+    return intrinsic(compare)
+
+
+matches_at = _comparer(VECTOR_BYTES, "==")
+wide_matches_at = _comparer(WIDE_BYTES, "==")
+wide_below_at = _comparer(WIDE_BYTES, "<")
 
 
 @intrinsic

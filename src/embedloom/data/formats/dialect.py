@@ -178,7 +178,7 @@ def _is_criteo(body: list[list[str]], first: int) -> bool:
         counts, ids = cells[first : first + 13], cells[first + 13 :]
         return (
             not any(ids[26:])
-            and all(map(readings, counts))
+            and all(not cell or cell.isdigit() or readings(cell) for cell in counts)
             and (not ids or not ids[0].isdigit() or len(ids[0]) == 8)
             and 2 * sum(bool(_HEX_ID.fullmatch(cell)) for cell in ids) > len(ids)
         )

@@ -12,7 +12,14 @@ import numpy as np
 from numpy import int64, uint64
 
 from embedloom.kernels.cpu.jit import helper, kernel
-from embedloom.keys.loads import byte_at, trailing_zeros, uint32_at, uint64_at
+from embedloom.keys.loads import (
+    WIDE_BYTES,
+    byte_at,
+    trailing_zeros,
+    uint32_at,
+    uint64_at,
+    wide_below_at,
+)
 
 NO_KIND, BYTES, FLOATS, INTEGERS = range(4)
 MALFORMED, WRONG_KIND = 1, 2
@@ -150,22 +157,40 @@ def name_table(names: list[bytes]) -> np.ndarray:
 
 
 @helper
+def _short_varint(word: uint64) -> int:
+    """The varint that begins a word, or its low 56 bits if it goes on."""
+    stops = ~word & _STOP_BITS
+    bits = int64(word & (stops ^ (stops - uint64(1))) & ~_STOP_BITS)
+    bits = (bits & 0x007F007F007F007F) | (bits & 0x7F007F007F007F00) >> 1
+    bits = (bits & 0x00003FFF00003FFF) | (bits & 0x3FFF00003FFF0000) >> 2
+    return int((bits & 0x000000000FFFFFFF) | (bits & 0x0FFFFFFF00000000) >> 4)
+
+
+@helper
 def _packed_integers(data: np.ndarray, at: int, end: int, out: np.ndarray, count: int) -> int:
-    """Append to `out`, and give the new count or -1. Up to 8 bytes take no branch on length."""
-    while at < end:
-        word = uint64_at(data, at) if at + 8 <= end else _STOP_BITS
-        stops = ~word & _STOP_BITS
-        if stops:
-            at += (trailing_zeros(stops) + 1) >> 3
-            bits = int64(word & (stops ^ (stops - uint64(1))) & ~_STOP_BITS)
-            bits = (bits & 0x007F007F007F007F) | (bits & 0x7F007F007F007F00) >> 1
-            bits = (bits & 0x00003FFF00003FFF) | (bits & 0x3FFF00003FFF0000) >> 2
-            out[uint64(count)] = (bits & 0x000000000FFFFFFF) | (bits & 0x0FFFFFFF00000000) >> 4
-        else:
-            value, at = _varint(data, at, end)
-            if at == _BROKEN:
-                return -1
+    """Append to `out`, and give the new count or -1.
+
+    One mask holds the last bytes of the varints in 64 bytes, so none waits for the one before.
+    """
+    while at + WIDE_BYTES + 8 <= end:
+        base, stops = at, wide_below_at(data, at, 0x80)
+        if not stops:
+            return -1
+        while stops:
+            after = base + trailing_zeros(stops) + 1
+            value = _short_varint(uint64_at(data, at))
+            if after - at > 8:
+                if after - at > 10:
+                    return -1
+                top = byte_at(data, at + 9) << 63 if after - at == 10 else 0
+                value |= (byte_at(data, at + 8) & 0x7F) << 56 | top
             out[uint64(count)] = value
+            count, at, stops = count + 1, after, stops & (stops - 1)
+    while at < end:
+        value, at = _varint(data, at, end)
+        if at == _BROKEN:
+            return -1
+        out[uint64(count)] = value
         count += 1
     return count
 

@@ -7,12 +7,20 @@ notes only where each field is, and the next kernel goes from there straight to 
 import numpy as np
 
 from embedloom.kernels.cpu.jit import helper, kernel
-from embedloom.keys.loads import VECTOR_BYTES, byte_at, matches_at, trailing_zeros
+from embedloom.keys.loads import (
+    VECTOR_BYTES,
+    WIDE_BYTES,
+    byte_at,
+    matches_at,
+    trailing_zeros,
+    wide_matches_at,
+)
 
 OPEN_QUOTE = -1
 STRAY_QUOTE = -2
 
 _QUOTE, _SPACE, _NEWLINE, _RETURN = b'" \n\r'
+_LOW_63 = 2**63 - 1
 
 
 @helper
@@ -61,6 +69,40 @@ def _unescape(data: np.ndarray, start: int, end: int) -> int:
     return to
 
 
+@helper
+def _plain_row(
+    data: np.ndarray, at: int, separator: int, newline: int, starts: np.ndarray, ends: np.ndarray
+) -> int:
+    """Split a full row that has no quotes or spaces, and give the position after it, or else -1.
+
+    One mask holds the separators of 64 bytes, so no field waits for the search before it.
+    """
+    row_start = start = at
+    field, last = 0, len(starts) - 1
+    while at + WIDE_BYTES <= len(data):
+        breaks = wide_matches_at(data, at, newline)
+        within = (breaks & -breaks) - 1
+        odd = wide_matches_at(data, at, _QUOTE) | wide_matches_at(data, at, _SPACE)
+        returns = wide_matches_at(data, at, _RETURN) & ~(breaks >> 1 & _LOW_63)
+        if (odd | returns) & within:
+            return -1
+        separators = wide_matches_at(data, at, separator) & within
+        while separators:
+            if field == last:
+                return -1
+            end = at + trailing_zeros(separators)
+            starts[np.uint64(field)], ends[np.uint64(field)] = start, end
+            field, start = field + 1, end + 1
+            separators &= separators - 1
+        if breaks:
+            stop = at + trailing_zeros(breaks)
+            end = stop - (stop > start and byte_at(data, stop - 1) == _RETURN)
+            starts[last], ends[last] = start, end
+            return stop + 1 if field == last and end - row_start > last else -1
+        at += WIDE_BYTES
+    return -1
+
+
 @kernel
 def split_fields(
     data: np.ndarray,
@@ -82,6 +124,11 @@ def split_fields(
     """
     size, width, rows = len(data), starts.shape[1], 0
     while at < size and rows < len(lines):
+        after = _plain_row(data, at, separator, newline, starts[rows], ends[rows])
+        if after >= 0:
+            lines[rows], counts[rows] = line, width
+            rows, at, line = rows + 1, after, line + 1
+            continue
         row_start, breaks, fields, count, filled, fault, escaped = at, 0, 0, 0, 0, 0, False
         while True:
             stop = _find(data, at, separator, newline)
