@@ -32,6 +32,8 @@ app.add_typer(checkpoint.app, name="checkpoint")
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    # Without huge pages, faulting in a large batch's activations slows every step.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     log, handler = logging.getLogger("embedloom"), logging.StreamHandler(_Stderr())
     handler.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     log.setLevel(logging.INFO)

@@ -1,0 +1,172 @@
+"""The config of a tree's run."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from embedloom.data import ColumnConfig, DataConfig
+from embedloom.training import config as base
+from embedloom.training.config import Count, Decay, NonNegative, Positive, RunConfig, Section, Steps
+
+Width = Annotated[int, Field(gt=0, le=65536)]
+Widths = Annotated[list[Width], Field(min_length=1)]
+
+# Window attention costs hundreds of times more per target, so it gets fewer of them.
+_WINDOW_DEFAULTS: dict[str, dict[str, Any]] = {
+    "tables": {"dim": 16},
+    "train": {"batch_size": 128},
+    "loss": {"negatives": [12, 6]},
+}
+_READER_KEYS = {"separator", "decimal", "encoding", "skip_bad_rows", "pad_short_rows"}
+
+
+class LogConfig(Section):
+    """How logs, requests, item attributes and user features are read."""
+
+    layout: Literal["log", "lines", "requests"] | None = None
+    """An event per row, `user item item ...` lines, or a history per row. Unset: told from it."""
+    user: str | None = None
+    """The column of user ids. Unset: the one with a usual name, as for the next four."""
+    item: str | None = None
+    """The column of item ids."""
+    time: str | None = None
+    """The column that orders a user's events, or `none` for the order of the rows."""
+    history: str | None = None
+    """Requests: the column with a list of items."""
+    target: str | None = None
+    """Requests: the column with the item that should be found."""
+    time_format: str | None = None
+    """For times that are neither numbers nor ISO 8601, their format as for strptime."""
+    history_separator: Annotated[str, Field(pattern=r"^[\x01-\x7f]$")] | None = None
+    """The character between the items of a history that is stored as text."""
+    newest_first: bool = False
+    """Whether lists and lines begin with the newest item."""
+    holdout: Annotated[int, Field(ge=0, le=1000)] = 1
+    """Each user's last events to keep from training. The first of them is evaluated on."""
+    items: dict[str, ColumnConfig] = Field(default={})
+    """Settings for the columns of --items, as `data.columns` for click models."""
+    users: dict[str, ColumnConfig] = Field(default={})
+    """The same for --users."""
+    skip_bad_rows: bool = False
+    separator: str | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
+    pad_short_rows: bool | None = None
+
+    def for_readers(self, **others: Any) -> DataConfig:
+        return DataConfig(**self.model_dump(include=_READER_KEYS) | others)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.for_readers()
+        return self
+
+
+class TreeConfig(Section):
+    children: Annotated[int, Field(ge=2, le=4096)] = 2
+    """The most children of a node."""
+    rounds: Annotated[int, Field(gt=0, le=1000)] = 2
+    """Training is cut into this many rounds, and the items are reclustered between them."""
+
+
+class ModelConfig(Section):
+    scorer: Literal["recurrent", "window"] = "recurrent"
+    """recurrent, or TDM's window attention."""
+    feature_dim: Width = 16
+    """The length of a row for an item's category or a user's."""
+    history: Width = 200
+    """recurrent: how many of the latest events count."""
+    layers: Annotated[int, Field(gt=0, le=64)] = 2
+    """recurrent: the number of blocks."""
+    hidden: Width = 128
+    """recurrent: the memories in a block."""
+    dropout: Decay = 0.2
+    """recurrent: on the events and on each block's output."""
+    windows: Widths = Field(default=[1, 1, 1, 2, 2, 2, 5, 6, 10, 20])
+    """window: the events in each window, from the newest on."""
+    attention: Width = 36
+    """window: the hidden units of the attention."""
+    top: Widths = Field(default=[256, 128, 64, 32])
+    """window: the hidden layers before the output."""
+
+
+class LossConfig(Section):
+    kind: Literal["softmax", "binary"] = "softmax"
+    """A sampled softmax on each level, or a binary loss on each node."""
+    negatives: Annotated[list[Count], Field(min_length=1)] = Field(default=[384, 96])
+    """Negatives per level, from the leaves up. The last number holds for all further levels."""
+    level_share: Annotated[float, Field(gt=0, le=1)] = 0.25
+    """The share of the inner levels that a step trains. It always trains the leaves."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_for_all(cls, values: Any) -> Any:
+        if isinstance(values, dict) and isinstance(values.get("negatives"), int):
+            return values | {"negatives": [values["negatives"]]}
+        return values
+
+
+class TablesConfig(base.TablesConfig):
+    dim: Width = 64
+
+    @model_validator(mode="after")
+    def _only_dim(self) -> Self:
+        for name, default in base.TablesConfig():
+            if name != "dim" and getattr(self, name) != default:
+                raise ValueError(f"{name} does not apply to a tree, in which every node has a row")
+        return self
+
+
+class TrainConfig(base.TrainConfig):
+    batch_size: Annotated[int, Field(gt=0, le=2**24)] = 2048
+    log_every: Count = 50
+    keep_best: bool = False
+    """The held-out items are a test set, so they choose nothing."""
+
+
+class EvalConfig(base.EvalConfig):
+    beam: Annotated[int, Field(ge=200, le=2**40)] = 400
+    exclude_seen: Steps = 200
+    """How many of a user's latest items are left out of the ranking."""
+
+    @model_validator(mode="after")
+    def _no_patience(self) -> Self:
+        if self.patience:
+            raise ValueError("patience would let the test items choose when to stop")
+        return self
+
+
+class DenseConfig(base.DenseConfig):
+    optimizer: Literal["sgd", "adagrad", "adam", "adamw"] = "adamw"
+    lr: NonNegative = 0.008
+    decay_power: Positive = 1.0
+
+
+class SparseConfig(base.SparseConfig):
+    optimizer: Literal["sgd", "adagrad", "rowwise_adagrad", "adam", "adamw", "ftrl"] = "adam"
+    lr: NonNegative = 0.008
+    decay_power: Positive = 1.0
+
+
+class RetrievalConfig(RunConfig):
+    tables: TablesConfig = TablesConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    dense: DenseConfig = DenseConfig()
+    sparse: SparseConfig = SparseConfig()
+    data: LogConfig = LogConfig()
+    tree: TreeConfig = TreeConfig()
+    model: ModelConfig = ModelConfig()
+    loss: LossConfig = LossConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_scorer(cls, values: Any) -> Any:
+        model = values.get("model") if isinstance(values, dict) else None
+        if not isinstance(model, dict) or model.get("scorer") != "window":
+            return values
+        return values | {
+            name: defaults | given
+            for name, defaults in _WINDOW_DEFAULTS.items()
+            if isinstance(given := values.get(name, {}), dict)
+        }

@@ -1,0 +1,70 @@
+"""The tree that training starts from."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embedloom.data.files import Paths
+from embedloom.errors import InputError
+from embedloom.retrieval import torcheasyrec
+from embedloom.retrieval.attributes import order_by_category
+from embedloom.retrieval.catalogue import Catalogue, joined_ids
+from embedloom.retrieval.clustering import cluster
+from embedloom.retrieval.config import RetrievalConfig
+from embedloom.retrieval.cooccurrence import cooccurrence_vectors
+from embedloom.retrieval.inputs.described import NO_COLUMNS, Described, read_described
+from embedloom.retrieval.inputs.log import Log
+from embedloom.retrieval.samples import split
+from embedloom.retrieval.tree import Tree
+
+log = logging.getLogger(__name__)
+
+
+def first_tree(
+    config: RetrievalConfig, events: Log | None, items: Paths | None, given: Path | None
+) -> Catalogue:
+    """The given tree; or one from the items that occur together; or else one by category."""
+    if given is not None:
+        tree, keys, ids = torcheasyrec.read_tree(given)
+        if items is None and (given / torcheasyrec.FEATURES).is_dir():
+            items = given / torcheasyrec.FEATURES
+        elif items is None:
+            log.info("Attributes in node_table.txt have no names. To use them, add --items")
+    described = None if items is None else read_described(items, "item", config.data)
+    if given is not None:
+        return _catalogue(tree, keys, ids, described)
+
+    sources = [] if events is None else [(events.item_keys, events.item_ids)]
+    sources += [] if described is None else [(described.keys, described.ids)]
+    if not sources:
+        raise InputError("a tree is made from --data, --items or --tree: give at least one")
+    keys, firsts = np.unique(np.concatenate([keys for keys, _ in sources]), return_index=True)
+    if not len(keys):
+        raise InputError("the log has no items")
+    ids = joined_ids([ids for _, ids in sources]).take(firsts)
+    even = Tree.even(len(keys), config.tree.children)
+    catalogue = _catalogue(even, keys, ids, described)
+    catalogue = catalogue.arranged(even, order_by_category(ids, catalogue.attributes))
+    if events is None:
+        return catalogue
+
+    users = split(catalogue.index.find(events.keys), events.bounds, None, config.data.holdout)[0]
+    vectors = cooccurrence_vectors(users, len(keys), config.tables.dim, config.seed)
+    if catalogue.attributes:
+        # An item without events goes with the one before it, which has its categories if any has.
+        known = vectors.any(axis=1)
+        vectors = vectors[
+            np.maximum.accumulate(np.where(known, np.arange(len(keys)), known.argmax()))
+        ]
+    return catalogue.arranged(*cluster(vectors, config.tree.children, config.seed))
+
+
+def _catalogue(tree: Tree, keys: np.ndarray, ids: pa.Array, items: Described | None) -> Catalogue:
+    if items is None:
+        return Catalogue(tree, keys, ids, NO_COLUMNS, {})
+    if lacking := pc.index_in(keys, pa.array(items.keys)).null_count:
+        log.warning("%s items have no row of attributes, which read as missing", f"{lacking:,}")
+    return Catalogue(tree, keys, ids, items.schema, items.rows_for(keys))

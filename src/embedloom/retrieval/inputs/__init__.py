@@ -1,0 +1,1 @@
+"""Logs, requests, item attributes and user features, through the readers of `embedloom.data`."""

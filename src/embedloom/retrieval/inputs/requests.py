@@ -1,0 +1,134 @@
+"""What `tree retrieve` is asked, batch by batch: from a log, or from ready-made rows."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from embedloom.data import Schema, names
+from embedloom.data.arrow import is_list
+from embedloom.data.guess import guess_separator
+from embedloom.errors import InputError
+from embedloom.retrieval.inputs.described import Described, feature_columns, plain_values
+from embedloom.retrieval.inputs.files import Columns, Files
+from embedloom.retrieval.inputs.log import read_log
+
+log = logging.getLogger(__name__)
+
+
+class Requests(NamedTuple):
+    histories: pa.LargeListArray
+    """Keys, oldest first."""
+    features: dict[str, pa.Array]
+    targets: np.ndarray | None
+    kept: dict[str, pa.Array]
+
+    def cut(self, start: int, stop: int) -> "Requests":
+        rows = slice(start, stop)
+        return Requests(
+            self.histories[rows],
+            {name: column[rows] for name, column in self.features.items()},
+            None if self.targets is None else self.targets[rows],
+            {name: column[rows] for name, column in self.kept.items()},
+        )
+
+
+class RequestReader:
+    """User features come from `users`, or else from the input's own columns."""
+
+    def __init__(
+        self, files: Files, schema: Schema, users: Described | None, keep: Sequence[str]
+    ) -> None:
+        self.files, self._schema, self._users = files, schema, users
+        self._keep = {name: files.column(name) for name in keep}
+        try:
+            self._features = {} if users else feature_columns(files, schema)
+        except InputError as error:
+            raise InputError(f"{error}. The model has user features: add --users") from None
+        self.total: int | None = None
+        """The number of requests, once it is known."""
+
+    def __iter__(self) -> Iterator[Requests]:
+        files = self.files
+        if files.are_lines or files.config.layout == "log":
+            return self._from_log()
+        if files.config.layout or files.config.history or files.find("history"):
+            return self._from_rows(files.require("history"))
+        if files.find("time") or files.config.time or not (lists := self._list_columns()):
+            return self._from_log()
+        return self._from_rows(lists[0] if len(lists) == 1 else files.require("history"))
+
+    def _from_log(self) -> Iterator[Requests]:
+        events = read_log(self.files, [*self._keep.values(), *self._features.values()])
+        columns, user = events.columns, events.columns.column_names[0]
+        self.total = len(columns)
+        first = {} if user in self._keep.values() else {user: user}
+        yield Requests(
+            pa.LargeListArray.from_arrays(events.bounds, events.keys),
+            self._users.rows_for(events.user_keys)
+            if self._users
+            else {name: columns[own].combine_chunks() for name, own in self._features.items()},
+            None,
+            {name: columns[own].combine_chunks() for name, own in (first | self._keep).items()},
+        )
+
+    def _from_rows(self, history: str) -> Iterator[Requests]:
+        files, config = self.files, self.files.config
+        target = files.require("target") if config.target else files.find("target")
+        target = target or files.find("item")
+        user = files.require("user") if self._users else None
+        order = "newest" if config.newest_first else "oldest"
+        log.info("Reading requests: history %r (%s first), target %r", history, order, target)
+        separator = config.history_separator
+
+        def convert(columns: Columns) -> dict[str, Any]:
+            nonlocal separator
+            separator = separator or list_separator(columns.raw(history))
+            found = {"history": columns.list_keys(history, separator)}
+            if target:
+                found["target"] = columns.single_keys(target)
+            if self._users and user:
+                features = self._users.rows_for(columns.single_keys(user))
+            else:
+                features = plain_values(columns, self._schema, self._features)
+            found |= {f"of {name}": values for name, values in features.items()}
+            return found | {f"kept {name}": columns.raw(own) for name, own in self._keep.items()}
+
+        wanted = [history, target, user, *self._features.values(), *self._keep.values()]
+        for table in files.tables(list(filter(None, wanted)), convert):
+            rows = {name: table[name].combine_chunks() for name in table.column_names}
+            yield Requests(
+                _reversed(rows["history"]) if config.newest_first else rows["history"],
+                {column.name: rows[f"of {column.name}"] for column in self._schema.columns},
+                rows["target"].to_numpy() if target else None,
+                {name: rows[f"kept {name}"] for name in self._keep},
+            )
+
+    def _list_columns(self) -> list[str]:
+        """Those whose type or name says so, such as TorchEasyRec's `click_50_seq__item_id`."""
+        found: list[str] = []
+        for decode in self.files.first_reader.decoders():
+            found = [name for name, array in decode().arrays.items() if is_list(array.type)]
+            break
+        found += [name for name in self.files.names if "seq" in names.canonical(name).split("_")]
+        return [name for name in dict.fromkeys(found) if name not in self._features.values()]
+
+
+def list_separator(histories: pa.Array) -> str | None:
+    """None while no history has two items."""
+    if histories.type not in (pa.string(), pa.large_string()):
+        return None
+    texts = [text.strip() for text in histories.drop_null().to_pylist()]
+    if any(text.startswith("[") for text in texts):
+        return guess_separator([text for text in texts if text.startswith("[")])
+    return next((mark for mark in "|;, " if any(mark in text for text in texts)), None)
+
+
+def _reversed(lists: pa.LargeListArray) -> pa.LargeListArray:
+    bounds = lists.offsets.to_numpy() - lists.offsets[0].as_py()
+    mirrors = np.repeat(bounds[:-1] + bounds[1:] - 1, np.diff(bounds))
+    return pa.LargeListArray.from_arrays(
+        bounds, lists.flatten().take(mirrors - np.arange(bounds[-1]))
+    )

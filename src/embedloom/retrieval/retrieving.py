@@ -1,0 +1,167 @@
+"""What `embedloom tree retrieve` does. If there are several ranks, all of them call it."""
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import torch
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from embedloom.data import names, open_writer
+from embedloom.data.files import Paths
+from embedloom.errors import InputError
+from embedloom.retrieval.config import RetrievalConfig
+from embedloom.retrieval.inputs.described import read_described
+from embedloom.retrieval.inputs.files import Files
+from embedloom.retrieval.inputs.requests import RequestReader, Requests
+from embedloom.retrieval.search import Found
+from embedloom.retrieval.searcher import Searcher, checked_beam
+from embedloom.training import ranks
+from embedloom.training.evaluation import next_together
+from embedloom.training.settings import load_config
+from embedloom.training.signals import StopRequest
+
+log = logging.getLogger(__name__)
+
+RESULT_COLUMNS = "recall_ids", "recall_scores"
+_SECONDS_BETWEEN_LINES = 5.0
+_PROFILED_BATCHES = 4
+# How the log of the fit was laid out says nothing about this input, and no row is lost unasked.
+_FRESH_SETTINGS = ("data.layout=", "data.skip_bad_rows=false")
+
+
+def retrieve(
+    run: Path,
+    data: Paths,
+    out: Path,
+    *,
+    users: Paths | None = None,
+    top: int = 200,
+    beam: int | None = None,
+    exclude_seen: bool = False,
+    keep: Sequence[str] = (),
+    batch_size: int = 1024,
+    overrides: Sequence[str] = (),
+    profile: Path | None = None,
+    children: int | None = None,
+    show_inputs: bool = False,
+) -> dict[str, Any]:
+    """`children` is what the caller believes the tree to have."""
+    beam, searcher = checked_beam(top, beam), Searcher(run)
+    if children not in (None, actual := searcher.export.catalogue.tree.children):
+        raise InputError(f"--n_cluster is {children}, but the tree's nodes have {actual} children")
+    reader = _open_input(searcher, data, users, keep, overrides, out)
+    catalogue, rows, hits, events, unknown = searcher.export.catalogue, 0, None, 0, 0
+    with contextlib.ExitStack() as stack:
+        writer = stack.enter_context(open_writer(out)) if ranks.rank() == 0 else None
+        stop = stack.enter_context(StopRequest())
+        advance = stack.enter_context(_progress())
+        end_batch = stack.enter_context(_profiled(profile))
+        batches, started = _batches(reader, batch_size), time.perf_counter()
+        while (batch := next_together(batches, stop)) is not None:
+            if show_inputs:
+                log.info("Parsed, with items as keys: %s", batch)
+            count = len(batch.histories)
+            own = batch.cut(*(count * (ranks.rank() + i) // ranks.count() for i in (0, 1)))
+            found = searcher.search(own.histories, own.features, top, beam, exclude_seen)
+            found = Found.joined(list(ranks.from_each(found)), found.leaves.shape[1])
+            if writer:
+                results = dict(zip(RESULT_COLUMNS, searcher.columns(found), strict=True))
+                writer.write(pa.table(batch.kept | results))
+            if batch.targets is not None:
+                targets = catalogue.index.find(batch.targets)[:, None]
+                hits = (hits or 0) + int(((found.leaves == targets) & (targets >= 0)).sum())
+            keys = batch.histories.flatten().to_numpy()
+            events, unknown = (
+                events + len(keys),
+                unknown + int((searcher.known.find(keys) < 0).sum()),
+            )
+            rows += count
+            advance(rows, reader.total)
+            end_batch()
+        if not rows:
+            raise InputError(f"{reader.files.name}: there are no rows")
+    if unknown:
+        log.warning("%s", f"{unknown:,} of the {events:,} items in histories are not in the tree")
+    return {
+        "rows": rows,
+        "recall": None if hits is None else hits / rows,
+        "unknown_id_share": unknown / max(events, 1),
+        "skipped_rows": reader.files.skipped_rows,
+        "rows_per_second": rows / (time.perf_counter() - started),
+    }
+
+
+def _open_input(
+    searcher: Searcher,
+    data: Paths,
+    users: Paths | None,
+    keep: Sequence[str],
+    overrides: Sequence[str],
+    out: Path,
+) -> RequestReader:
+    if taken := [name for name in keep if names.canonical(name) in RESULT_COLUMNS]:
+        raise InputError(f"a column named {taken[0]} cannot be kept: the result has that name")
+    if others := [text for text in overrides if not text.strip().startswith("data.")]:
+        raise InputError(f"retrieve takes only the keys of [data], not {others[0]}")
+    export = searcher.export
+    saved = export.weights.root / "config.toml"
+    config = load_config(RetrievalConfig, [saved], [*_FRESH_SETTINGS, *overrides]).data
+    files = Files(data, config)
+    if out.exists() and any(Path(file.path).resolve() == out.resolve() for file in files.files):
+        raise InputError(f"{out} is among the input files, and would be replaced")
+    if users is not None and not export.users.columns:
+        log.warning("--users is left out: the model was trained without user features")
+    described = (
+        read_described(users, "user", config, export.users)
+        if users and export.users.columns
+        else None
+    )
+    return RequestReader(files, export.users, described, keep)
+
+
+def _batches(reader: RequestReader, size: int) -> Iterator[Requests]:
+    for part in reader:
+        for start in range(0, len(part.histories), size):
+            yield part.cut(start, start + size)
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[int, int | None], None]]:
+    """A bar on a terminal, and a line now and then anywhere else."""
+    live = sys.stderr.isatty() and ranks.rank() == 0
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+    task, last_line = bar.add_task("users", total=None), time.monotonic()
+
+    def advance(rows: int, total: int | None) -> None:
+        nonlocal last_line
+        bar.update(task, completed=rows, total=total)
+        if not live and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            log.info("%s rows done", f"{rows:,}")
+
+    with bar if live else contextlib.nullcontext():
+        yield advance
+
+
+@contextlib.contextmanager
+def _profiled(path: Path | None) -> Iterator[Callable[[], None]]:
+    """A Chrome trace of rank 0's first batches. The function that it gives ends a batch."""
+    if path is None or ranks.rank():
+        yield lambda: None
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+    left = reversed(range(_PROFILED_BATCHES))
+    with contextlib.ExitStack() as running:
+        running.enter_context(profiler)
+        yield lambda: None if next(left, 0) else running.close()
+    profiler.export_chrome_trace(str(path))
+    log.info("The trace is in %s", path)

@@ -1,0 +1,52 @@
+"""What training and search need from a scorer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from embedloom.retrieval.histories import Histories
+
+ScoreLevel = Callable[[int, Tensor, Tensor], Tensor]
+"""(height, nodes, visited) to scores, each [users, nodes]. Node -1 is padding, with any score."""
+
+
+class Candidates(NamedTuple):
+    """The nodes of one level. A user's columns are their own nodes, then the shared ones."""
+
+    height: int
+    """How far the level is above the leaves."""
+    own: Tensor
+    """[users, nodes, width]."""
+    shared: Tensor
+    """[nodes, width]."""
+    visited: Tensor
+    """[users, columns]: 1 where the user's history has an item under the node, else 0."""
+
+
+class Scorer(nn.Module, ABC):
+    width: int
+    """The length of a node's vector."""
+    history: int
+    """How many of a user's latest events count."""
+    targets_per_history: int
+    """How many consecutive targets it can learn from while it reads a history once."""
+    users_per_search: int
+    """How many users it scores together at its best."""
+
+    @abstractmethod
+    def embed(self, rows: Tensor, attributes: Tensor | None) -> Tensor:
+        """Nodes' vectors, from their own rows and their attributes."""
+
+    @abstractmethod
+    def encode(self, events: Tensor, histories: Histories, features: Tensor | None) -> Tensor:
+        """Each user's part, from the vectors of `histories.leaves` and the user's features."""
+
+    @abstractmethod
+    def forward(self, users: Tensor, levels: Sequence[Candidates]) -> list[Tensor]:
+        """Scores [users, columns] for each level."""
+
+    @abstractmethod
+    def for_search(self, users: Tensor, vectors: Tensor) -> ScoreLevel:
+        """The same scores in eval mode, without gradients, for rows of `vectors`."""

@@ -1,0 +1,86 @@
+"""A gated running average along sequences that are laid end to end."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedloom.kernels.cpu import lanes
+from embedloom.kernels.cpu.pointers import address_of
+from embedloom.kernels.cpu.threads import parallel
+
+
+def scan(gates: Tensor, values: Tensor, bounds: np.ndarray) -> Tensor:
+    """s[t] = (1 - gates[t]) s[t - 1] + gates[t] values[t], from s = 0 at each of the `bounds`."""
+    return _Scan.apply(gates.float().contiguous(), values.float().contiguous(), bounds)
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gates: Tensor, values: Tensor, bounds: np.ndarray) -> Tensor:
+        states = torch.empty_like(values)
+        _forward(len(bounds) - 1, bounds, gates.detach(), values.detach(), states)
+        ctx.bounds = bounds
+        ctx.save_for_backward(gates, values, states)
+        return states
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        saved = [tensor.detach() for tensor in ctx.saved_tensors]
+        results = torch.empty_like(saved[0]), torch.empty_like(saved[1])
+        _backward(len(ctx.bounds) - 1, ctx.bounds, *saved, gradient.contiguous(), *results)
+        return *results, None
+
+
+@parallel(grain=2)
+def _forward(
+    _: int,
+    first: int,
+    last: int,
+    bounds: np.ndarray,
+    gates: np.ndarray,
+    values: np.ndarray,
+    states: np.ndarray,
+) -> None:
+    dim = gates.shape[1]
+    for sequence in range(first, last):
+        for event in range(bounds[sequence], bounds[sequence + 1]):
+            at, known = 4 * dim * event, dim if event > bounds[sequence] else 0
+            for j in range(0, dim, lanes.WIDTH):
+                before = lanes.load(address_of(states) + at - 4 * dim, j, known)
+                change = lanes.load(address_of(values) + at, j, dim) - before
+                state = before + lanes.load(address_of(gates) + at, j, dim) * change
+                lanes.store(address_of(states) + at, j, dim, state)
+
+
+@parallel(grain=2)
+def _backward(
+    _: int,
+    first: int,
+    last: int,
+    bounds: np.ndarray,
+    gates: np.ndarray,
+    values: np.ndarray,
+    states: np.ndarray,
+    to_states: np.ndarray,
+    to_gates: np.ndarray,
+    to_values: np.ndarray,
+) -> None:
+    """Until an event's turn comes, its row of `to_gates` holds what later events pass back."""
+    dim = gates.shape[1]
+    for sequence in range(first, last):
+        start, stop = bounds[sequence], bounds[sequence + 1]
+        for event in range(stop - 1, start - 1, -1):
+            at, previous = 4 * dim * event, 4 * dim * (event - 1)
+            earlier, later = dim if event > start else 0, dim if event < stop - 1 else 0
+            for j in range(0, dim, lanes.WIDTH):
+                total = lanes.load(address_of(to_states) + at, j, dim)
+                total = total + lanes.load(address_of(to_gates) + at, j, later)
+                taken = total * lanes.load(address_of(gates) + at, j, dim)
+                change = lanes.load(address_of(values) + at, j, dim)
+                change = change - lanes.load(address_of(states) + previous, j, earlier)
+                lanes.store(address_of(to_values) + at, j, dim, taken)
+                lanes.store(address_of(to_gates) + at, j, dim, total * change)
+                if earlier:
+                    lanes.store(address_of(to_gates) + previous, j, dim, total - taken)

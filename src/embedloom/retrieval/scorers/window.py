@@ -1,0 +1,114 @@
+"""TDM's window attention, arranged so that no history is repeated for each node.
+
+An event h gets the weight PReLU(Linear(PReLU(Linear([h, h*q, q])))) for node q. The weighted events
+are averaged in windows, and an MLP takes [windows, q, user's features].
+
+For a given user, the attention's first layer is linear in q, and the MLP's first layer is linear in
+the weights and q. So each becomes one matrix per user, and [h, h*q, q] is never formed.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from embedloom.retrieval.config import ModelConfig
+from embedloom.retrieval.histories import Histories
+from embedloom.retrieval.scorers import attention
+from embedloom.retrieval.scorers.base import Candidates, ScoreLevel, Scorer
+
+
+class WindowScorer(Scorer):
+    targets_per_history = 1
+    users_per_search = 8
+
+    def __init__(self, config: ModelConfig, dim: int, attributes: int, features: int) -> None:
+        super().__init__()
+        self.windows, self.history = list(config.windows), sum(config.windows)
+        self.width = width = dim + attributes
+        self._input_sizes = [len(self.windows) * width, width, features]
+        self.hidden, self.hidden_slope = nn.Linear(3 * width, config.attention), nn.PReLU()
+        self.weight, self.weight_slope = nn.Linear(config.attention, 1), nn.PReLU()
+        sizes = [sum(self._input_sizes), *config.top]
+        pairs = itertools.pairwise(sizes)
+        self.layers: Any = nn.ModuleList(nn.Linear(*pair, bias=False) for pair in pairs)
+        self.norms: Any = nn.ModuleList(nn.BatchNorm1d(size) for size in config.top)
+        self.output = nn.Linear(sizes[-1], 1)
+
+    def embed(self, rows: Tensor, attributes: Tensor | None) -> Tensor:
+        return rows if attributes is None else torch.cat([rows, attributes], 1)
+
+    def encode(self, events: Tensor, histories: Histories, features: Tensor | None) -> Tensor:
+        """Side by side: the events, newest first; each one's share of its window; the features."""
+        places = histories.stops[:, None] - np.arange(self.history)
+        present = places > histories.starts[:, None]
+        in_window = np.add.reduceat(present, np.cumsum([0, *self.windows[:-1]]), 1, np.float32)
+        shares = present / np.repeat(in_window.clip(min=1), self.windows, 1)
+        padded = torch.cat([events.new_zeros(1, self.width), events])
+        newest_first = nn.functional.embedding(torch.from_numpy(places * present), padded)
+        parts = [newest_first.flatten(1), torch.from_numpy(shares)]
+        return torch.cat(parts if features is None else [*parts, features], 1)
+
+    def forward(self, users: Tensor, levels: Sequence[Candidates]) -> list[Tensor]:
+        """All levels go through BatchNorm together, so that its statistics suit each of them."""
+        parts = [(level.own, level.shared.expand(len(users), -1, -1)) for level in levels]
+        nodes = torch.cat([part for pair in parts for part in pair], 1)
+        nodes = torch.cat([nodes, nodes.new_ones(*nodes.shape[:2], 1)], 2)
+        to_attention, to_top = self._fold(users)
+        hidden = (nodes @ to_attention.flatten(2)).unflatten(2, to_attention.shape[2:])
+        weights = self.weight_slope(self.weight(self.hidden_slope(hidden)))[..., 0]
+        values = self.norms[0]((torch.cat([nodes, weights], 2) @ to_top).flatten(0, 1)).relu()
+        for layer, norm in zip(self.layers[1:], self.norms[1:], strict=True):
+            values = norm(layer(values)).relu()
+        scores = self.output(values).view(nodes.shape[:2])
+        return list(scores.split([level.visited.shape[1] for level in levels], 1))
+
+    def for_search(self, users: Tensor, vectors: Tensor) -> ScoreLevel:
+        to_attention, to_top = (part.float() for part in self._fold(users.float()))
+        packed = attention.pack(to_attention, self.weight, self.hidden_slope, self.weight_slope)
+        (scale, shift), *later = (_as_affine(norm) for norm in self.norms)
+        to_top *= scale
+        to_top[:, self.width] += shift
+        layers = [
+            (layer.weight.T * scale, shift)
+            for layer, (scale, shift) in zip(self.layers[1:], later, strict=True)
+        ]
+
+        def score(height: int, nodes: Tensor, visited: Tensor) -> Tensor:
+            inputs = attention.attend(packed, vectors, nodes)
+            values = (inputs.mT @ to_top).flatten(0, 1).relu_()
+            for weight, bias in layers:
+                values = torch.addmm(bias, values, weight).relu_()
+            return self.output(values).view(nodes.shape).float()
+
+        return score
+
+    def _fold(self, users: Tensor) -> tuple[Tensor, Tensor]:
+        """Each user's two matrices.
+
+        The first takes [q, 1] to the attention's units: [users, width + 1, history, units].
+        The second takes [q, 1, weights] to the MLP's first layer, before its BatchNorm.
+        """
+        sizes = [self.history * self.width, self.history, self._input_sizes[2]]
+        events, shares, features = users.split(sizes, 1)
+        events = events.unflatten(1, (self.history, self.width))
+        on_event, on_product, on_node = self.hidden.weight.T.chunk(3)
+        slopes = torch.addcmul(on_node[:, None], events.mT[..., None], on_product[:, None])
+        to_attention = torch.cat([slopes, (events @ on_event + self.hidden.bias)[:, None]], 1)
+
+        on_windows, on_node, on_features = self.layers[0].weight.T.split(self._input_sizes)
+        windows = (events * shares[..., None]).split(self.windows, 1)
+        on_weights = map(torch.matmul, windows, on_windows.split(self.width))
+        constant = (features @ on_features)[:, None]
+        return to_attention, torch.cat(
+            [on_node.expand(len(users), -1, -1), constant, *on_weights], 1
+        )
+
+
+def _as_affine(norm: Any) -> tuple[Tensor, Tensor]:
+    """What a BatchNorm multiplies by and then adds, in eval mode."""
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    return scale, norm.bias - norm.running_mean * scale

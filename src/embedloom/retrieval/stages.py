@@ -1,0 +1,242 @@
+"""The commands that make and train a tree. If there are several ranks, all of them call these."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from embedloom import checkpoint
+from embedloom.data import Schema
+from embedloom.data.files import Paths
+from embedloom.errors import InputError
+from embedloom.retrieval import rounds, samples
+from embedloom.retrieval.catalogue import Catalogue
+from embedloom.retrieval.clustering import cluster
+from embedloom.retrieval.config import RetrievalConfig
+from embedloom.retrieval.exports import export_run
+from embedloom.retrieval.first_tree import first_tree
+from embedloom.retrieval.folder import USERS_FILE, open_run, read_users_schema, trained_model
+from embedloom.retrieval.inputs.described import NO_COLUMNS, Described, read_described
+from embedloom.retrieval.inputs.files import Files
+from embedloom.retrieval.inputs.log import Log, read_log
+from embedloom.retrieval.model import encoded
+from embedloom.retrieval.task import CUTOFFS, TreeTask
+from embedloom.training import ranks, run
+from embedloom.training.run_folder import RunFolder
+from embedloom.training.settings import load_config, to_toml
+
+log = logging.getLogger(__name__)
+
+
+def fit(
+    data: Paths,
+    out: str | Path,
+    *,
+    items: Paths | None = None,
+    users: Paths | None = None,
+    tree: Path | None = None,
+    config_file: Path | None = None,
+    overrides: Sequence[str] = (),
+    resume: bool = False,
+) -> dict[str, Any]:
+    """Make a tree, train with reclustering between the rounds, evaluate, and export."""
+    folder = RunFolder(Path(out))
+    step = _step_of(folder) if resume else 0
+    if not step:
+        folder.check_vacant()
+    files = [path for path in (folder.config if step else None, config_file) if path]
+    config = load_config(RetrievalConfig, files, overrides)
+    with _threads_for(config):
+        events = read_log(Files(data, config.data))
+        described = _read_users(folder, users, config)
+        catalogue = Catalogue.load(folder.path) if step else first_tree(config, events, items, tree)
+        training = _Training(folder, config, catalogue, events, described)
+        if not step:
+            _start(folder, config, catalogue)
+        for end in [end for end in training.ends if end > step] or [step]:
+            if step in training.ends and step < end:
+                _recluster(folder, config)
+                training = _Training(folder, config, Catalogue.load(folder.path), events, described)
+            result, step = training.run(end), end
+        _export(folder, config)
+    return result
+
+
+def init(
+    out: Path,
+    *,
+    data: Paths | None = None,
+    items: Paths | None = None,
+    tree: Path | None = None,
+    config_file: Path | None = None,
+    overrides: Sequence[str] = (),
+) -> dict[str, Any]:
+    folder = RunFolder(out)
+    folder.check_vacant()
+    config = load_config(RetrievalConfig, [config_file] if config_file else [], overrides)
+    with _threads_for(config):
+        events = None if data is None else read_log(Files(data, config.data))
+        catalogue = first_tree(config, events, items, tree)
+    _start(folder, config, catalogue)
+    return describe(catalogue)
+
+
+def train(
+    path: Path,
+    data: Paths,
+    *,
+    users: Paths | None = None,
+    overrides: Sequence[str] = (),
+    resume: bool = False,
+) -> dict[str, Any]:
+    """One round on the run's present tree, and an export."""
+    folder, config = open_run(path, overrides)
+    with _threads_for(config):
+        events, catalogue = read_log(Files(data, config.data)), Catalogue.load(folder.path)
+        training = _Training(folder, config, catalogue, events, _read_users(folder, users, config))
+        end = rounds.next_end(training.ends, _step_of(folder), resume=resume)
+        # The loop refuses changes to keys that it does not know. These are in no checkpoint.
+        free = {name: getattr(config, name) for name in ("data", "tree", "loss")}
+        _save_config(folder, open_run(path)[1].model_copy(update=free))
+        result = training.run(end, new_data=True)
+        _export(folder, config)
+    return result
+
+
+def recluster(path: Path, *, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """A new tree from the learned item vectors. The export changes with the next training."""
+    if others := [text for text in overrides if not text.strip().startswith("tree.")]:
+        raise InputError(f"cluster takes only the keys of [tree], not {others[0]}")
+    folder, config = open_run(path, overrides)
+    with _threads_for(config):
+        _recluster(folder, config)
+    _save_config(folder, config)
+    return describe(Catalogue.load(folder.path))
+
+
+def describe(catalogue: Catalogue) -> dict[str, int]:
+    tree = catalogue.tree
+    return {"items": tree.num_leaves, "children": tree.children, "levels": tree.depth + 1}
+
+
+class _Training:
+    """A log on one tree."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: RetrievalConfig,
+        catalogue: Catalogue,
+        events: Log,
+        users: Described | None,
+    ) -> None:
+        self._folder, self._config, self._catalogue = folder, config, catalogue
+        self._schema = users.schema if users else NO_COLUMNS
+        features = encoded(users.rows_for(events.user_keys), self._schema) if users else None
+        leaves = catalogue.index.find(events.keys)
+        if unknown := int((leaves < 0).sum()):
+            log.warning("%s events are left out: their items are not in the tree", f"{unknown:,}")
+        self._events, self._tested, self._targets = samples.split(
+            leaves, events.bounds, features, config.data.holdout
+        )
+        if not len(self._events.leaves):
+            raise InputError(
+                f"no event is left to train on once each user's last {config.data.holdout} is held "
+                "out. To train on everything, add --no-holdout"
+            )
+        self.ends = rounds.round_ends(config, len(self._events.leaves))
+
+    def run(self, end: int, *, new_data: bool = False) -> dict[str, Any]:
+        config, folder = self._config, self._folder
+        task = TreeTask(config, self._catalogue, self._schema, self._events)
+        scorer, identity = (
+            task.model.head.scorer,
+            samples.identity_of(self._catalogue.keys, self._events),
+        )
+        held_out = samples.HeldOutSamples(self._tested, self._targets, identity)
+        summary = run.fit(
+            task,
+            rounds.for_round(config, self.ends, end),
+            samples.TrainingSamples(
+                self._events, identity, scorer.history, scorer.targets_per_history
+            ),
+            held_out if held_out.estimate_rows() else None,
+            folder,
+            files={folder.config.name: to_toml(config), USERS_FILE: self._schema.to_json()},
+            new_data=new_data,
+            prepare=task.prepare,
+        )
+        rates = {str(cutoff): summary.get(f"hit_rate_{cutoff}") for cutoff in CUTOFFS}
+        return {
+            "hit_rate": rates if held_out.estimate_rows() else None,
+            "rows": summary.get("rows", 0),
+            **describe(self._catalogue),
+            **{name: summary[name] for name in ("steps", "rows_per_second")},
+        }
+
+
+def _read_users(folder: RunFolder, path: Paths | None, config: RetrievalConfig) -> Described | None:
+    schema: Schema | None = read_users_schema(folder.path) if _step_of(folder) else None
+    if path is None and schema and schema.columns:
+        raise InputError(f"{folder.path} was trained with user features: add --users")
+    if path is not None and schema and not schema.columns:
+        log.warning("--users is left out: %s was trained without user features", folder.path)
+    return None if path is None else read_described(path, "user", config.data, schema)
+
+
+def _start(folder: RunFolder, config: RetrievalConfig, catalogue: Catalogue) -> None:
+    ranks.barrier()  # Every rank has seen the folder vacant.
+    if ranks.rank() == 0:
+        with folder.claimed():
+            catalogue.save(folder.path)
+            folder.write(folder.config, to_toml(config))
+    ranks.barrier()
+    log.info("A tree of %(items)s items on %(levels)s levels", describe(catalogue))
+
+
+def _save_config(folder: RunFolder, config: RetrievalConfig) -> None:
+    if ranks.rank() == 0:
+        with folder.claimed():
+            folder.write(folder.config, to_toml(config))
+    ranks.barrier()
+
+
+def _recluster(folder: RunFolder, config: RetrievalConfig) -> None:
+    ranks.barrier()
+    if ranks.rank() == 0:
+        with folder.claimed():
+            model = trained_model(folder, config)
+            model.fill_new_items()
+            # In order of key, so that the new tree owes nothing to the old one.
+            by_key = np.argsort(model.catalogue.keys)
+            vectors = model.all_vectors(only_leaves=True).numpy()[by_key]
+            tree, order = cluster(vectors, config.tree.children, config.seed)
+            model.catalogue.arranged(tree, by_key[order]).save(folder.path)
+    ranks.barrier()
+    log.info("Reclustered from the learned item vectors")
+
+
+def _export(folder: RunFolder, config: RetrievalConfig) -> None:
+    if ranks.rank() == 0:
+        with folder.claimed():
+            export_run(folder, config)
+    ranks.barrier()
+
+
+def _step_of(folder: RunFolder) -> int:
+    return max(checkpoint.History(folder.checkpoints).steps(), default=0)
+
+
+@contextlib.contextmanager
+def _threads_for(config: RetrievalConfig) -> Iterator[None]:
+    """The first tree and the first rows, too, must not depend on the threads that a rank has."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1 if config.deterministic else threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

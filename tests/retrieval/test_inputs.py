@@ -1,0 +1,105 @@
+import gzip
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from embedloom.errors import InputError
+from embedloom.retrieval.config import LogConfig
+from embedloom.retrieval.inputs.files import Files
+from embedloom.retrieval.inputs.log import read_log
+
+EXPECTED = {9: [5, 7, 6], 3: [8]}
+ROWS = [(9, 7, 20), (3, 8, 5), (9, 6, 20), (9, 5, 3)]
+
+
+def read(path, **settings):
+    log = read_log(Files(path, LogConfig(**settings)))
+    ids = dict(zip(log.item_keys.tolist(), log.item_ids.to_pylist(), strict=True))
+    spans = zip(log.columns[0].to_pylist(), log.bounds[:-1], log.bounds[1:], strict=True)
+    return {user: [ids[key] for key in log.keys[start:stop]] for user, start, stop in spans}
+
+
+def saved(tmp_path, text):
+    path = tmp_path / "log"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return path
+
+
+def table(header, form):
+    return "\n".join([header, *(form.format(*row) for row in ROWS)]).lstrip()
+
+
+@pytest.mark.parametrize(
+    ("text", "settings"),
+    [
+        (table("user,item,time", "{},{},{}"), {}),
+        (table("Time\tItem ID\tUser ID\trating", "{2}\t{1}\t{0}\t5"), {}),
+        (table("user_id item_id timestamp", "{} {} {}"), {}),
+        (table("", "{}\t{}\t{}"), {}),
+        (table("userId;movieId;timestamp", "{};{};{},5"), {}),
+        (table("user,item,time", "{},{},17000000000000000{:02}"), {}),
+        (table("user,item,time", "{},{},2024-01-01 10:00:00.{:03}"), {}),
+        (table("user,item,time", "{},{},2024-01-{:02}T10:00:00+02:00"), {}),
+        (table("user,item,time", "{},{},{}/1/2024"), {"time_format": "%d/%m/%Y"}),
+        (table("a,b,c", "{},{},{}"), {"user": "a", "item": "b", "time": "c"}),
+        (table("", '{{"user": {}, "item": {}, "time": {}}}'), {}),
+        ("user,item\n9,5\n3,8\n9,7\n9,6\n", {"time": "none"}),
+        ("9 5 7 6\n3 8\n", {}),
+        ("\ufeff9\t5 7\r\n\r\n3\t8 \r\n9\t6", {}),
+        ("9\t5\t7\t6\n3\t8\n", {}),
+        ("9 6 7 5\n3 8\n", {"newest_first": True}),
+        (gzip.compress(b"9 5 7 6\n3 8\n"), {}),
+        ("9 5 7 6\n3 8\n".encode("utf-16"), {}),
+    ],
+)
+def test_users_come_in_order_of_appearance_and_events_in_order_of_time(tmp_path, text, settings):
+    assert list(read(saved(tmp_path, text), **settings).items()) == list(EXPECTED.items())
+
+
+def test_ids_come_back_as_they_were_given(tmp_path):
+    assert read(saved(tmp_path, "ann 007 7 é\nbob\n")) == {"ann": ["007", "7", "é"], "bob": []}
+    extremes = [-(2**63), -1, 0, 2**63 - 1]
+    assert read(saved(tmp_path, " ".join(map(str, [1, *extremes])))) == {1: extremes}
+    for items in ["1", "2"], [2**64 - 1, 0]:
+        column = pa.array(items, pa.uint64() if items[1] == 0 else None)
+        times = pa.array([1, 2], pa.timestamp("ns"))
+        pq.write_table(pa.table({"user": [4, 4], "item": column, "time": times}), tmp_path / "p")
+        assert read(tmp_path / "p") == {4: items}
+
+
+def test_lines_may_span_blocks_and_files(tmp_path):
+    lists = {user: list(range(10**12, 10**12 + 900 + user)) for user in range(200)}
+    lines = [
+        f"{user} {json.dumps(items)[1:-1].replace(',', '')}\n" for user, items in lists.items()
+    ]
+    (tmp_path / "a").write_text("".join(lines[:190]))
+    (tmp_path / "b").write_text("".join(lines[190:]))
+    assert read(tmp_path) == lists
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("user,thing,time\n1,2,3\n", "no item column.*data.item.*'thing'"),
+        ("who,item,time\n1,2,3\n", "no user column"),
+        ("user,item\n1,2\n", "no time column.*none"),
+        ("user,item,time\n", "no rows"),
+        ("user,item,time\n1,2,3\n1,,4\n", "line 3, column 'item': it must be an id"),
+        ("user,item,time\n1,2,3\n1,2,\n", "line 3, column 'time': it must be a time"),
+        ("user,item,time\n1,2,3\n1,2,noon\n", "'noon'.*data.time_format"),
+        ("1\t2\t5\t99\n1\t3\t4\t98\n", "no user column"),
+        ("1 2 NULL 3\n2 4\n", "user '1' has NULL"),
+        (b"1 2 \xff 3\n2 4\n", "not UTF-8"),
+    ],
+)
+def test_bad_logs_are_named(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        read(saved(tmp_path, text))
+
+
+def test_bad_rows_are_skipped_on_request(tmp_path, caplog):
+    path = saved(tmp_path, "user,item,time\n1,2,3\n1,,4\n1,5,6\n")
+    assert read(path, skip_bad_rows=True) == {1: [2, 5]}
+    assert "skipped 1 bad" in caplog.text

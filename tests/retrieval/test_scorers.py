@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from embedloom.retrieval.config import ModelConfig
+from embedloom.retrieval.histories import Histories
+from embedloom.retrieval.scorers import Candidates, build_scorer
+from embedloom.retrieval.scorers.scan import scan
+from tests.retrieval.support import histories_of, window_scores
+
+LISTS = [[3, 1, 4, 1, 5, 9], [], [2], [6, 5, 3]]
+WIDTH, FEATURES = 11, 3
+
+
+@pytest.fixture(params=["recurrent", "window"])
+def scorer(request):
+    return random_scorer(request.param)
+
+
+def random_scorer(kind, attention=7):
+    torch.manual_seed(0)
+    config = ModelConfig(scorer=kind, hidden=13, windows=[1, 2, 3], attention=attention, top=[9, 5])
+    scorer = build_scorer(config, WIDTH, 0, FEATURES)
+    for weight in scorer.parameters():
+        nn.init.normal_(weight, std=0.4)
+    for name, statistic in scorer.named_buffers():
+        if "running" in name:
+            statistic.uniform_(0.5, 1.5)
+    return scorer.eval()
+
+
+def encode(scorer, vectors, histories, features):
+    return scorer.encode(vectors[histories.leaves.copy()], histories, features)
+
+
+def test_scan_and_its_gradients_match_a_loop():
+    gates, values = (torch.rand(9, 11, requires_grad=True) for _ in range(2))
+    bounds, states = np.array([0, 1, 6, 9]), []
+    for event in range(9):
+        before = 0 if event in bounds else states[-1]
+        states.append((1 - gates[event]) * before + gates[event] * values[event])
+    pull = torch.randn(9, 11)
+    results = [
+        (out, *torch.autograd.grad(out, (gates, values), pull))
+        for out in (scan(gates, values, bounds), torch.stack(states))
+    ]
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("attention", [1, 7, 12])
+def test_window_attention_is_the_formula(attention):
+    scorer = random_scorer("window", attention)
+    vectors, features = torch.randn(40, WIDTH), torch.randn(len(LISTS), FEATURES)
+    nodes = torch.randint(40, (len(LISTS), 19))
+    expected = torch.stack(
+        [
+            window_scores(scorer, vectors[history[::-1]], vectors[own], row)
+            for history, own, row in zip(LISTS, nodes, features, strict=True)
+        ]
+    )
+    users = encode(scorer, vectors, histories_of(LISTS), features)
+    visited = torch.zeros(nodes.shape)
+    (trained,) = scorer(users, [Candidates(0, vectors[nodes], vectors[:0], visited)])
+    torch.testing.assert_close(trained, expected, rtol=1e-4, atol=1e-4)
+    weights = list(scorer.parameters())
+    gradients = (torch.autograd.grad(scores.sum(), weights) for scores in (trained, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+    with torch.no_grad():
+        searched = scorer.for_search(users, vectors)(0, nodes, visited)
+    torch.testing.assert_close(searched, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("height", [0, 3, 30])
+@torch.no_grad()
+def test_search_gives_the_scores_of_training(scorer, height):
+    vectors, features = torch.randn(40, WIDTH), torch.randn(len(LISTS), FEATURES)
+    own, shared = torch.randint(40, (len(LISTS), 2)), torch.randint(40, (33,))
+    visited = (torch.rand(len(LISTS), 35) < 0.3).float()
+    users = encode(scorer, vectors, histories_of(LISTS), features)
+    (expected,) = scorer(users, [Candidates(height, vectors[own], vectors[shared], visited)])
+    nodes = torch.cat([own, shared.expand(len(LISTS), -1)], 1)
+    found = scorer.for_search(users, vectors)(height, nodes, visited)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_a_row_sees_neither_later_events_nor_other_users(scorer):
+    vectors, features = torch.randn(10, WIDTH), torch.randn(6, FEATURES)
+    leaves, starts, stops = np.array([3, 1, 4, 2, 6]), [0, 0, 0, 3, 3, 3], [0, 1, 3, 3, 4, 5]
+    together = encode(
+        scorer, vectors, Histories(leaves, np.array(starts), np.array(stops)), features
+    )
+    for row, (start, stop) in enumerate(zip(starts, stops, strict=True)):
+        alone = encode(scorer, vectors, histories_of([leaves[start:stop]]), features[row : row + 1])
+        torch.testing.assert_close(together[row], alone[0], rtol=1e-4, atol=1e-5)
