@@ -40,9 +40,7 @@ def main() -> None:
     before = resident_bytes()
     seconds = grow(num_keys, scatter)
     beyond = (resident_bytes("VmHWM") - before) / num_keys - 4 * (DIM + 1)
-    print(
-        f"{num_keys:,} keys in {seconds:.1f} s, peak {beyond:.1f} bytes per key beyond rows and slots"
-    )
+    print(f"{num_keys:,} keys in {seconds:.1f} s, peak {beyond:.1f} bytes per key beyond the rows")
 
     rounds = [{name: grow(num_keys // 5, p) for name, p in PATTERNS.items()} for _ in range(3)]
     for name in PATTERNS:

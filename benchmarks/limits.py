@@ -80,8 +80,8 @@ def cost() -> None:
         evicted = sum(table.stats.evicted for table in modules["limited"].tables.values())
         print(
             f"dim {dim:3}: no limit {spread(times['free'])} ms, admission and eviction "
-            f"{spread(times['limited'])} ms, ratio {spread(ratios(times['limited'], times['free']))}, "
-            f"{evicted:,} keys evicted"
+            f"{spread(times['limited'])} ms, {evicted:,} keys evicted, "
+            f"ratio {spread(ratios(times['limited'], times['free']))}"
         )
 
 
@@ -109,9 +109,11 @@ def disk() -> None:
             step(ids)
         return table, lambda number: step(batches[warm_up + number])
 
-    trainer(el.Embedding(dim, name="a step's own buffers"), gradient)(batches[0])
+    # Compiled kernels and a step's own buffers are not the table's memory.
+    place = {"disk_folder": tempfile.gettempdir(), "memory_budget": budget}
+    trainer(el.Embedding(dim, name="t", **place), gradient)(torch.arange(IDS_PER_STEP))
     before = resident_bytes()
-    table, on_disk = filled(disk_folder=tempfile.gettempdir(), memory_budget=budget)
+    table, on_disk = filled(**place)
     index = table.table.store.index_bytes
     print(
         f"disk: {(resident_bytes('VmHWM') - before) / MB:.0f} MB at the peak, for a budget of "

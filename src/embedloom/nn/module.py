@@ -89,7 +89,11 @@ class TableModule(torch.nn.Module):
             rows = self._recent.recall(request) if repeated else None
             if rows is None:
                 counting = training and not repeated and not tables[0].ranks.replaying
-                rows = self._fetch(request, plan, counting, clicks)
+                if counting:
+                    self._recent.preserve(_fetch)
+                rows = _fetch(request, plan, counting, clicks)
+                if counting or not self.training:
+                    _tally(tables, plan, rows, counting)
             lookup = Lookup(request, plan, rows, learning)
             if training and not repeated:
                 self._recent.remember(lookup)
@@ -98,21 +102,6 @@ class TableModule(torch.nn.Module):
             outputs = lookup.run()
         dtype = tables[0].anchor.dtype
         return outputs if dtype == torch.float32 else [output.to(dtype) for output in outputs]
-
-    def _fetch(self, request: Request, plan: Plan, counting: bool, clicks: Tensor | None) -> Rows:
-        tables, distinct = request.layout.tables, plan.distinct
-        padding = padding_places(request, distinct)
-        counts = _counts(request, plan, clicks, padding) if counting else NO_COUNTS
-        wanted = KeySet(distinct.keys, counts, distinct.bounds)
-        if request.layout.has_fallback:
-            rows = fetch_with_fallbacks(tables, wanted, plan.id_bounds, padding)
-        else:
-            rows = tables[0].ranks.fetch(tables, wanted)
-        if padding:
-            rows.numbers[padding], rows.known[padding] = NO_ROW, True
-        if counting or not self.training:
-            _tally(tables, plan, rows, counting)
-        return rows
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for table in self.tables.values():
@@ -160,6 +149,22 @@ class TableModule(torch.nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         passing = {"_recent": RecentLookups(), "_prepared": {}, "observers": []}
         return super().__getstate__() | passing
+
+
+def _fetch(
+    request: Request, plan: Plan, counting: bool = False, clicks: Tensor | None = None
+) -> Rows:
+    tables, distinct = request.layout.tables, plan.distinct
+    padding = padding_places(request, distinct)
+    counts = _counts(request, plan, clicks, padding) if counting else NO_COUNTS
+    wanted = KeySet(distinct.keys, counts, distinct.bounds)
+    if request.layout.has_fallback:
+        rows = fetch_with_fallbacks(tables, wanted, plan.id_bounds, padding)
+    else:
+        rows = tables[0].ranks.fetch(tables, wanted)
+    if padding:
+        rows.numbers[padding], rows.known[padding] = NO_ROW, True
+    return rows
 
 
 def _counts(request: Request, plan: Plan, clicks: Tensor | None, padding: list[int]) -> Tensor:

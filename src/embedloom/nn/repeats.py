@@ -1,11 +1,13 @@
 """Activation checkpointing repeats a forward pass, which must read the rows that the first did."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from embedloom.nn.lookup import Lookup
 from embedloom.nn.requests import Request
+from embedloom.tables.keyset import Plan
 from embedloom.tables.lookup import Rows, copy_rows
 
 _MOST_REMEMBERED = 64
@@ -32,16 +34,20 @@ class RecentLookups:
         self._entries: list[_Entry] = []
 
     def remember(self, lookup: Lookup) -> None:
-        """Keep the rows, where reading them again could give others or block."""
-        tables, bounds = lookup.tables, lookup.plan.distinct.bounds
-        if tables[0].is_local and all(table.waiting is None for table in tables):
-            return
-        lookup.rows = copy_rows(lookup.rows, bounds, lookup.request.layout.dims)
-        current = [entry for entry in self._entries if entry.is_current][1 - _MOST_REMEMBERED :]
-        self._entries = [
-            *current,
-            _Entry(lookup, tables[0].clock, torch.autograd._get_sequence_nr()),
-        ]
+        """Note a lookup whose rows, if read again, could be others or could block."""
+        tables = lookup.tables
+        if not tables[0].is_local or any(table.waiting is not None for table in tables):
+            current = [entry for entry in self._entries if entry.is_current]
+            entry = _Entry(lookup, tables[0].clock, torch.autograd._get_sequence_nr())
+            self._entries = [*current[1 - _MOST_REMEMBERED :], entry]
+
+    def preserve(self, read: Callable[[Request, Plan], Rows]) -> None:
+        """Copy the last lookup's rows, before another admits keys that were waiting in it."""
+        if self._entries and self._entries[-1].is_current:
+            lookup = self._entries[-1].lookup
+            if lookup.rows.copy is None:
+                rows, dims = read(lookup.request, lookup.plan), lookup.request.layout.dims
+                lookup.rows = copy_rows(rows, lookup.plan.distinct.bounds, dims)
 
     def recall(self, request: Request) -> Rows | None:
         matches = [
@@ -58,4 +64,5 @@ class RecentLookups:
             earlier = matches[: len(matches) - len(later)]
             is_reentrant = "CheckpointFunction" in node.name()
             matches = later[:1] if later and (is_reentrant or not earlier) else earlier
-        return matches[-1].lookup.rows if matches else None
+        rows = matches[-1].lookup.rows if matches else None
+        return rows if rows is not None and rows.copy is not None else None

@@ -91,7 +91,7 @@ class Store:
         remove([self], [rows.numpy()])
 
     def resident(self, rows: Tensor) -> Tensor:
-        """Where distinct rows, or -1, are in the pages of weights and slots, until the next call."""
+        """Where distinct rows (or -1) are among the weights and slots, until the next call."""
         return rows
 
     def let_go(self, rows: np.ndarray) -> None:
