@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
@@ -35,9 +35,17 @@ def is_export(path: PathLike) -> bool:
 
 
 def write_export(
-    out: PathLike, weights: Weights, *, kind: str, dtype: RowType, texts: Mapping[str, str]
+    out: PathLike,
+    weights: Weights,
+    *,
+    kind: str,
+    dtype: RowType,
+    texts: Mapping[str, str | Iterable[Any]],
 ) -> None:
-    """`kind` says what sort of model it is, and `texts` are the files that describe it, by name."""
+    """`kind` says what sort of model it is, and `texts` are the files that describe it, by name.
+
+    A binary file is given as its buffers. Each of these files is read in full on opening.
+    """
     if "://" in str(out):
         raise InputError("an export is written to a local folder, not to a URL")
     if dtype not in get_args(RowType):
@@ -45,7 +53,10 @@ def write_export(
     shapes = {n: Shape.fitting(s.num_keys, s.dim, dtype) for n, s in weights.sources.items()}
     layout = Layout(weights.id, dtype, shapes)
     with explained(f"export to {out}"), staged_folder(Path(out)) as draft:
-        files = [write_file(draft, name, [text.encode()]) for name, text in texts.items()]
+        files = [
+            write_file(draft, name, [text.encode()] if isinstance(text, str) else text)
+            for name, text in texts.items()
+        ]
         dense = write_bundle(draft, _DENSE, weights.dense())
         write_tables(draft / _TABLES, layout, weights.sources)
         fields = {

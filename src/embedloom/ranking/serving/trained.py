@@ -44,7 +44,7 @@ class Trained:
 
     def texts(self) -> dict[str, str]:
         """The files by which an export stands in for its run."""
-        settings = self.config.model_dump(
+        settings = _without_disk_tier(self.config).model_dump(
             mode="json", include=_SETTINGS_FOR_SERVING, exclude_none=True
         )
         config_file = RunFolder(self.weights.root).config
@@ -54,6 +54,10 @@ class Trained:
 def open_trained(path: Path, overrides: Sequence[str] = (), *, best: bool = False) -> Trained:
     """Reads no rows, and imports no class."""
     weights: Weights
+    if (path / "tree.parquet").exists():
+        raise InputError(
+            f"{path} holds a tree model, not a click model: use embedloom tree retrieve"
+        )
     if is_export(path):
         if best:
             raise InputError(f"{path} is an export, which has one set of weights: drop --best")
@@ -64,6 +68,8 @@ def open_trained(path: Path, overrides: Sequence[str] = (), *, best: bool = Fals
         folder = RunFolder.containing(path)
         weights = Checkpoint(best_checkpoint(folder) if best else checkpoint.resolve(path))
     config = load_config(RankingConfig, [folder.config], overrides)
+    if isinstance(weights, Export):
+        config = _without_disk_tier(config)
     return Trained(config, read_schema(folder), weights)
 
 
@@ -72,3 +78,11 @@ def unnamed_class(path: Path, name: str, remedy: str) -> InputError:
         f"{path} needs the class {name}, and importing that runs its code. "
         f"If you trust it, name it yourself: {remedy}"
     )
+
+
+def _without_disk_tier(config: RankingConfig) -> RankingConfig:
+    """An export's rows stay in its own file, and opening it writes nowhere."""
+    unset = {"disk_folder": None, "memory_budget": None}
+    by_name = {name: own.model_copy(update=unset) for name, own in config.tables.by_name.items()}
+    tables = config.tables.model_copy(update=unset | {"by_name": by_name})
+    return config.model_copy(update={"tables": tables})
