@@ -22,11 +22,11 @@ ROWS = 301
 SMALL = ["tables.dim=5", "model.bottom=[7]", "model.top=[19]", "train.batch_size=60"]
 
 
-def write_log(path, rows=ROWS, seed=0):
+def write_log(path, rows=ROWS, seed=0, users=30):
     random = np.random.default_rng(seed)
     lines = ["label,user_id,item_id,price,tags"]
     for _ in range(rows):
-        user, item = random.integers(30), random.integers(12)
+        user, item = random.integers(users), random.integers(12)
         label = int(random.random() < (0.8 if item % 3 == 0 else 0.15))
         tags = "|".join(random.choice(list("abcdef"), random.integers(4), replace=False))
         lines.append(f"{label},u{user},i{item},{random.lognormal():.3f},{tags}")

@@ -6,7 +6,7 @@ import torch
 
 import embedloom as el
 from embedloom import checkpoint
-from tests.cli.runs import ROWS, assert_same_bits, records, saved_steps, table_figures
+from tests.cli.runs import ROWS, assert_same_bits, records, saved_steps, table_figures, write_log
 
 IN_ORDER = "data.shuffle=false"
 
@@ -53,6 +53,34 @@ def test_statistics_follow_the_data_and_survive_a_resume(train, rows, tmp_path):
     )
     assert table_figures(tmp_path, "hit_rate")["user_id"] == pytest.approx(hits / ROWS)
     assert users_with_rows(tmp_path) == keys_of(pd.concat(batches[-2:]))
+
+
+def test_keys_expire_by_the_datas_own_clock(command, rows, tmp_path):
+    timed = tmp_path / "timed.csv"
+    rows.assign(at=pd.date_range("2024-03-01", periods=ROWS, freq="min")).to_csv(timed, index=False)
+    settings = ["data.time=at", "tables.ttl_seconds=1800", "train.batch_size=7", IN_ORDER]
+    sets = [f"--set={setting}" for setting in settings]
+    command("train", "--train", timed, "--eval", timed, "--out", tmp_path / "run", *sets)
+    # A batch bears the time of its last row, so half an hour reaches back over five batches.
+    assert users_with_rows(tmp_path / "run") == keys_of(rows.user_id[-35:])
+
+
+def test_a_fallback_row_is_trained_and_is_no_key(train, tmp_path):
+    result = train(tmp_path, "tables.admit_after=12", "tables.by_name.user_id.fallback=true")
+    keys = table_figures(tmp_path, "keys")
+    assert list(keys) == ["item_id", "user_id", "price", "tags"]
+    assert result["keys"] == sum(keys.values())
+    assert el.read_table(tmp_path, "user_id.fallback")[1].abs().min() > 0
+
+
+def test_rows_on_disk_give_the_same_bits(train, tmp_path):
+    data = write_log(tmp_path / "many.csv", rows=3000, users=2000)
+    settings = ["tables.dim=64", "data.columns.user_id.kind=id"]
+    train(tmp_path / "memory", *settings, data=data)
+    settings += [f"tables.disk_folder={tmp_path / 'spill'}", "tables.memory_budget=200000"]
+    train(tmp_path / "disk", *settings, data=data)
+    assert table_figures(tmp_path / "disk", "disk_bytes")["user_id"] > 0
+    assert_same_bits(tmp_path / "disk", tmp_path / "memory")
 
 
 def test_limits_may_change_on_resume(train, tmp_path):

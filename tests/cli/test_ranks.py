@@ -40,6 +40,7 @@ LIMITS = [
     "tables.admit_after=4",
     "tables.click_weight=1",
     "tables.dtype=bf16",
+    "tables.fallback=true",
     "tables.by_name.user_id.max_keys=20",
     "tables.by_name.price.ttl_steps=1",
     "train.checkpoint_deltas=1",

@@ -161,6 +161,17 @@ def test_a_folder_with_a_run_stays_untouched(train, tmp_path):
     assert contents() == before
 
 
+def test_resume_overwrites_neither_an_export_nor_someones_config(train, command, tmp_path):
+    run, export, other = (tmp_path / name for name in ("run", "export", "other"))
+    train(run)
+    command("export", run, "--out", export)
+    other.mkdir()
+    (other / "config.toml").write_text("seed = 3")
+    assert "is an export" in train(export, flags=["--resume"], status=2)
+    assert "is an export" in train(tmp_path / "new", f"train.warm_start={export}", status=2)
+    assert "no checkpoint to go on from" in train(other, flags=["--resume"], status=2)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -170,6 +181,8 @@ def test_a_folder_with_a_run_stays_untouched(train, tmp_path):
         ([OWN_MODEL, "model.options.depth=2"], "depth"),
         ([OWN_MODEL, "model.options.batch_norm=true", "deterministic=true"], "BatchNorm1d"),
         (["train.warm_start=nowhere"], "nowhere"),
+        (["tables.ttl_seconds=60"], "data.time"),
+        (["tables.memory_budget=9999"], "disk_folder"),
         (["tables.by_name.user.max_keys=5"], "'user' is none of item_id, user_id"),
     ],
 )

@@ -25,7 +25,7 @@ class Features(nn.Module):
         self.tables = EmbeddingCollection(
             self.names, config.dim, tables=dict(features), mode="mean", table_options=options
         )
-        self._counts_clicks = any(own.get("click_weight") for own in options.values())
+        self._counts_clicks = any(own["click_weight"] for own in options.values())
 
     def forward(self, batch: Batch) -> Tensor:
         clicks = batch.labels if self._counts_clicks and self.training else None

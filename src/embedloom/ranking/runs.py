@@ -35,11 +35,9 @@ def train(
 ) -> dict[str, Any]:
     """What `embedloom train` does. If there are several ranks, all of them call it."""
     folder = RunFolder(out)
-    resuming = resume and folder.newest_checkpoint() is not None
     if not resume:
         folder.check_vacant()
-    elif not resuming:
-        log.warning("%s has no checkpoint, so the run starts from the beginning", out)
+    resuming = resume and folder.can_resume()
     files = [folder.config] if resuming else []
     config = load_config(RankingConfig, [*files, config_file] if config_file else files, overrides)
 

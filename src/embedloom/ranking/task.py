@@ -8,6 +8,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from embedloom.data import Batch, Schema
 from embedloom.errors import InputError
+from embedloom.nn import tables_of
+from embedloom.nn.clock import set_time
 from embedloom.ranking.config import RankingConfig
 from embedloom.ranking.models import build_model
 from embedloom.training.metrics import BinaryMetrics
@@ -18,13 +20,18 @@ class ClickTask:
 
     def __init__(self, schema: Schema, config: RankingConfig) -> None:
         self.model = build_model(schema, config)
+        self._timed = any(table.limits.ttl_seconds for table in tables_of(self.model).values())
+        if self._timed and schema.time is None:
+            raise InputError("ttl_seconds needs the data's clock: name its column in data.time")
         self._grouped = schema.group is not None
         # Dropping negatives raises the odds of a click by a known factor. Adding it in the loss
         # leaves the model to learn the true odds, so its scores need no correction afterwards.
         self._sampling_shift = -math.log(config.data.keep_negatives)
 
     def begin_step(self, batch: Batch) -> None:
-        pass
+        if self._timed:
+            assert batch.times is not None
+            set_time(self.model, batch.times)
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         assert batch.labels is not None

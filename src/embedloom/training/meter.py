@@ -32,7 +32,7 @@ class Throughput:
 
 def keyed_tables(model: nn.Module) -> list[Table]:
     """The tables that hold the data's ids, and not those that hold a fallback row."""
-    return [table for table in tables_of(model).values() if not getattr(table, "is_fallback", 0)]
+    return [table for table in tables_of(model).values() if not table.is_fallback]
 
 
 def sizes(model: nn.Module) -> dict[str, int]:
@@ -54,6 +54,7 @@ def table_statistics(model: nn.Module) -> dict[str, dict[str, float]]:
             "keys": table.num_keys,
             "waiting": len(table.waiting or ()),
             "bytes": table.nbytes,
+            "disk_bytes": table.disk_bytes,
             "admitted": table.stats.admitted,
             "evicted": table.stats.evicted,
             "ids": table.stats.train_ids,

@@ -3,12 +3,21 @@
 import contextlib
 import fcntl
 import json
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from embedloom.checkpoint import History
+from embedloom.checkpoint.frozen import is_export
 from embedloom.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def refuse_export(path: Path) -> None:
+    if is_export(path):
+        raise InputError(f"{path} is an export, which is for inference only. Training needs a run")
 
 
 class RunFolder:
@@ -35,13 +44,26 @@ class RunFolder:
     def newest_checkpoint(self) -> Path | None:
         return History(self.checkpoints).newest()
 
+    def can_resume(self) -> bool:
+        """For `--resume`. False if the run has yet to start, and may do so here."""
+        if self.newest_checkpoint():
+            return True
+        if self._holds_results():
+            raise InputError(f"{self.path} holds a run's files but no checkpoint to go on from")
+        log.warning("%s has no checkpoint, so the run starts from the beginning", self.path)
+        return False
+
     def check_vacant(self) -> None:
-        in_use = any(path.exists() for path in (self.config, self.metrics, self.checkpoints))
-        if self.newest_checkpoint() or (in_use and not self._unsaved.exists()):
+        if self.newest_checkpoint() or self._holds_results():
             raise InputError(
                 f"{self.path} already holds a run. Go on with it by adding --resume, "
                 "or choose another --out"
             )
+
+    def _holds_results(self) -> bool:
+        refuse_export(self.path)
+        in_use = any(path.exists() for path in (self.config, self.metrics, self.checkpoints))
+        return in_use and not self._unsaved.exists()
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:

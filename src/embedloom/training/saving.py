@@ -1,6 +1,7 @@
 """A run's checkpoints: where it starts from, and what it keeps."""
 
 import logging
+from pathlib import Path
 
 from torch import nn
 
@@ -8,7 +9,7 @@ from embedloom import checkpoint
 from embedloom.training import ranks
 from embedloom.training.config import TrainConfig
 from embedloom.training.optimizers import Optimizers
-from embedloom.training.run_folder import RunFolder
+from embedloom.training.run_folder import RunFolder, refuse_export
 from embedloom.training.state import RunState
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ class Saver:
             self._saved = checkpoint.load(path, self._model, self._optimizers, rng=False)
             log.info("Resuming from %s", path)
         elif source := self._config.warm_start:
+            refuse_export(Path(source))
             pairs = [entry.partition("=") for entry in self._config.warm_tables or ()]
             tables = {ours: theirs or ours for ours, _, theirs in pairs} or None
             taken = checkpoint.warm_start(source, self._model, self._optimizers, tables=tables)
