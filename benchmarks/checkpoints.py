@@ -1,16 +1,19 @@
 """Saving and loading a table, against plainly writing and reading as many bytes.
 
-    python -m benchmarks.checkpoints [--gigabytes 2] [--dim 64] [--repeats 3] [--folder DIR]
+    python -m benchmarks.checkpoints [--gigabytes 2] [--dim 64] [--repeats 5] [--folder DIR]
+                                     [--budget-megabytes N]
 
 The plain write and read go through one reused buffer, at the better of two sizes, so they touch no
 new memory. A load verifies every file and fills a table that starts empty. Reads are timed with
-the files dropped from the page cache (cold), and again with them in it (warm). Linux only.
+the files dropped from the page cache (cold), and again with them in it (warm). Then come two
+deltas of 1% of the rows each, with a warm cache. With a budget, the table keeps the rest of its
+rows on disk, and the page cache is free to hold them. Linux only.
 """
 
 import argparse
+import contextlib
 import gc
 import os
-import re
 import shutil
 import statistics
 import tempfile
@@ -22,12 +25,14 @@ import numpy as np
 import torch
 
 import embedloom as el
+from benchmarks.workload import ratios, resident_bytes, spread
+from embedloom.checkpoint import merge
 
 BUFFER_SIZES = 1 << 19, 8 << 20
 
 
-def filled_table(num_keys: int, dim: int) -> el.Embedding:
-    table = el.Embedding(dim=dim, name="item")
+def filled_table(num_keys: int, dim: int, tier: dict) -> el.Embedding:
+    table = el.Embedding(dim=dim, name="item", **tier)
     random = np.random.default_rng(0)
     rows = torch.randn(1 << 16, dim)
     for start in range(0, num_keys, len(rows)):
@@ -59,10 +64,6 @@ def drop_from_cache(paths: list[Path]) -> None:
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def memory(field: str) -> int:
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def seconds(function, *args) -> float:
     start = time.perf_counter()
     function(*args)
@@ -70,83 +71,107 @@ def seconds(function, *args) -> float:
 
 
 class Trial:
-    def __init__(self, table: el.Embedding, dim: int, folder: Path) -> None:
-        self.table, self.dim = table, dim
-        self.checkpoint, self.plain = folder / "checkpoint", folder / "plain"
+    def __init__(self, num_keys: int, dim: int, folder: Path, budget: int) -> None:
+        self.tier = {"disk_folder": folder, "memory_budget": budget} if budget else {}
+        self.table, self.dim = filled_table(num_keys, dim, self.tier), dim
+        self.folder = folder / "saves"
+        self.checkpoint, self.plain = self.folder / "full", self.folder / "plain"
         self.buffers = [memoryview(bytearray(os.urandom(size))) for size in BUFFER_SIZES]
-        self.times = defaultdict(list)  # (ours, plain) for each repeat
-        self.extra_memory = defaultdict(list)
+        self.times, self.plain_times, self.peaks = (defaultdict(list) for _ in range(3))
 
     def save(self) -> None:
         self.remove_files()
-        ours = self.watched("save", el.save, self.table, memory("VmRSS"))
+        with self.measured("save"):
+            el.save(self.checkpoint, self.table)
         self.size = sum(path.stat().st_size for path in files_in(self.checkpoint))
         plain = []
         for buffer in self.buffers:
             self.plain.unlink(missing_ok=True)
             os.sync()
             plain.append(seconds(plain_write, self.plain, self.size, buffer))
-        self.times["save"].append((ours, min(plain)))
+        self.plain_times["save"].append(min(plain))
 
-    def load(self, cold: bool, table_bytes: int) -> None:
-        plain = []
+    def load(self, cold: bool) -> None:
+        name, plain = "load, cold" if cold else "load, warm", []
         for buffer in self.buffers:
             drop_from_cache([self.plain] if cold else [])
             plain.append(seconds(plain_read, self.plain, buffer))
-        num_keys, self.table = self.table.num_keys, el.Embedding(dim=self.dim, name="item")
-        gc.collect()
+        self.plain_times[name].append(min(plain))
         drop_from_cache(files_in(self.checkpoint) if cold else [])
-        ours = self.watched("load", el.load, self.table, memory("VmRSS") + table_bytes)
-        assert self.table.num_keys == num_keys
-        self.times["load, cold" if cold else "load, warm"].append((ours, min(plain)))
+        self.load_afresh(name, self.checkpoint)
 
-    def watched(self, name: str, function, table: el.Embedding, allowed: int) -> float:
+    def deltas(self) -> None:
+        last = self.checkpoint
+        for number, name in enumerate(["delta, compared", "delta, tracked"]):
+            keys = self.table.keys()[number::100].clone()
+            self.table.assign(keys, torch.randn(len(keys), self.dim))
+            with self.measured(name):
+                el.save(self.folder / str(number), self.table, since=last)
+            last = self.folder / str(number)
+        self.load_afresh("load of the chain", last)
+        with self.measured("merge"):
+            merge(last, self.folder / "merged")
+
+    def load_afresh(self, name: str, path: Path) -> None:
+        num_keys = self.table.num_keys
+        self.table = el.Embedding(dim=self.dim, name="item", **self.tier)
+        gc.collect()
+        with self.measured(name):
+            el.load(path, self.table)
+        assert self.table.num_keys == num_keys
+
+    @contextlib.contextmanager
+    def measured(self, name: str):
+        """The time, and the peak of memory beyond what was in use and what the table gained."""
+        table = self.table.tables["item"]
+        others = resident_bytes() - table.nbytes
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        took = seconds(function, self.checkpoint, table)
-        self.extra_memory[name].append(memory("VmHWM") - allowed)
-        return took
+        start = time.perf_counter()
+        yield
+        self.times[name].append(time.perf_counter() - start)
+        self.peaks[name].append(resident_bytes("VmHWM") - others - table.nbytes)
 
     def remove_files(self) -> None:
-        shutil.rmtree(self.checkpoint, ignore_errors=True)
-        self.plain.unlink(missing_ok=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir()
         os.sync()
+
+    def run(self, repeats: int) -> None:
+        for _ in range(repeats):
+            self.save()
+            self.load(cold=True)
+            self.load(cold=False)
+        self.deltas()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gigabytes", type=float, default=2, help="of weights")
     parser.add_argument("--dim", type=int, default=64)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--folder", help="on the disk to be measured")
+    parser.add_argument("--budget-megabytes", type=int, default=0, help="for a table on disk")
     args = parser.parse_args()
 
+    num_keys, budget = int(args.gigabytes * 1e9 / (4 * args.dim)), args.budget_megabytes * 10**6
     with tempfile.TemporaryDirectory(dir=args.folder) as name:
-        folder = Path(name)
-        small = filled_table(100_000, args.dim)  # Compiles the kernels.
-        el.save(folder / "checkpoint", small)
-        el.load(folder / "checkpoint", small)
-        before = memory("VmRSS")
-        num_keys = int(args.gigabytes * 1e9 / (4 * args.dim))
-        trial = Trial(filled_table(num_keys, args.dim), args.dim, folder)
-        table_bytes = memory("VmRSS") - before
-        for _ in range(args.repeats):
-            trial.save()
-            trial.load(True, table_bytes)
-            trial.load(False, table_bytes)
+        Trial(10_000, args.dim, Path(name), budget and 10**6).run(1)  # Compiles the kernels.
+        trial = Trial(num_keys, args.dim, Path(name), budget)
+        trial.run(args.repeats)
 
     print(
-        f"{num_keys:,} keys of dim {args.dim}: {table_bytes / 1e9:.2f} GB in memory, "
-        f"{trial.size / 1e9:.2f} GB on disk, {torch.get_num_threads()} threads"
+        f"{num_keys:,} keys of dim {args.dim}: {trial.size / 1e9:.2f} GB on disk, "
+        f"{torch.get_num_threads()} threads"
     )
-    for name, pairs in trial.times.items():
-        ours, plain = (statistics.median(side) for side in zip(*pairs, strict=True))
-        ratios = [a / b for a, b in pairs]
-        print(
-            f"{name:<11} {ours:6.2f} s, plain {plain:6.2f} s: {statistics.median(ratios):.2f}x "
-            f"({min(ratios):.2f} to {max(ratios):.2f})"
+    for name, times in trial.times.items():
+        line = (
+            f"{name:<17} {statistics.median(times):5.2f} s {max(trial.peaks[name]) / 1e6:4.0f} MB"
         )
-    for name, peaks in trial.extra_memory.items():
-        print(f"{name} peaks at {max(peaks) / 1e6:.0f} MB beyond the table")
+        if plain := trial.plain_times.get(name):
+            line += (
+                f", plain {statistics.median(plain):.2f} s, ratio {spread(ratios(times, plain))}"
+            )
+        print(line)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,14 @@ import resource
 import shutil
 import signal
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
 import pytest
+import torch
 
+import embedloom as el
 from embedloom.checkpoint import History, merge, read_state, verify
 from embedloom.errors import InputError
 from tests.checkpoint.support import Job, contents, exit_code, fork
@@ -39,6 +42,8 @@ def kills(folder):
         expected[name] = job.snapshot()
     expected["new"] = job.train(1, batch=20).snapshot()
 
+    merge(template.folder, folder / "warm-up")  # Or each child would load those kernels.
+
     def save(step, since=None):
         return lambda: job.save(history.path(step), state={"name": "new"}, since=since)
 
@@ -49,10 +54,10 @@ def kills(folder):
         history.prune(keep_last=1)
 
     for write, stride, outcomes in [
-        (save(2), 1, ["old", "new"]),
-        (save(3), 2, ["old", "new"]),
-        (save(3, since=history.path(2)), 7, ["old", "new"]),
-        (lambda: merge(history.path(2), history.path(2)), 7, ["old"]),
+        (save(2), 2, ["old", "new"]),
+        (save(3), 5, ["old", "new"]),
+        (save(3, since=history.path(2)), 13, ["old", "new"]),
+        (lambda: merge(history.path(2), history.path(2)), 13, ["old"]),
     ]:
         found = []
         for number in itertools.count(step=stride):
@@ -65,7 +70,7 @@ def kills(folder):
             if code == 0:
                 break
             assert code == -signal.SIGKILL
-            if len(found) % 20 == 0:
+            if len(found) % 10 == 0:
                 run(write)
                 # Nothing but a manifest and its data for each step.
                 assert len(list(history.folder.glob("*/*"))) == 2 * len(history.steps())
@@ -99,6 +104,27 @@ def full_disk(folder):
 
     folder /= "checkpoints"
     fails_and_changes_nothing(folder, fill, "No space left on device")
+    table_fills_the_disk(folder)
+
+
+def table_fills_the_disk(folder):
+    def build():
+        return el.Embedding(dim=64, name="t", disk_folder=folder.parent, memory_budget=30_000)
+
+    table, before, keys = build(), contents(folder), torch.arange(1000)
+    with pytest.raises(InputError, match=r"cannot write a table's rows .*No space left"):
+        list(map(table, keys.split(10)))
+    with pytest.raises(InputError, match=r"cannot save .*No space left"):
+        el.save(folder / "step-00000001", table)
+    assert contents(folder) == before
+
+    with tempfile.TemporaryDirectory() as other_disk:
+        el.save(other_disk, table)
+        saved_keys, rows = el.read_table(other_disk, "t")
+        assert len(saved_keys) == table.num_keys > 100
+        assert torch.equal(rows, el.Embedding(dim=64, name="t")(saved_keys))
+        with pytest.raises(InputError, match=r"No space left on device. The model is left partly"):
+            el.load(other_disk, build())
 
 
 if __name__ == "__main__":

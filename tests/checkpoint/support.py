@@ -21,7 +21,7 @@ EXTREME_KEYS = [0, -1, 2**63 - 1, -(2**63)]
 # A few steps of a job with these evict, expire and forget keys, and bring some back.
 LIMITED = {
     "item": {"max_keys": 150, "when_full": "lfu", "dtype": torch.bfloat16},
-    "user": {"ttl_steps": 3, "max_waiting": 120},
+    "user": {"ttl_steps": 3, "max_waiting": 120, "fallback": True},
 }
 
 

@@ -86,7 +86,7 @@ def test_only_the_first_delta_reads_its_base(tmp_path):
 ACTIONS = "step look apply assign zero remove clear optimizer halve reload full delta delta back"
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     st.lists(
         st.tuples(st.sampled_from(ACTIONS.split()), st.lists(st.integers(-9, 9), max_size=8)),

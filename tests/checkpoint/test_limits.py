@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import embedloom as el
-from embedloom.checkpoint import shrinking
-from tests.checkpoint.support import LIMITED, Job, assert_refused, best_keys
+from embedloom.checkpoint import History, shrinking
+from tests.checkpoint.support import LIMITED, Job, assert_refused, best_keys, plain
 
 
 def test_a_job_with_limits_resumes_with_its_statistics(tmp_path, small_pieces, command):
@@ -55,7 +55,7 @@ def test_a_table_that_raises_when_full_refuses_too_many_keys(tmp_path):
 
 def test_limits_can_be_lifted(tmp_path, caplog):
     stores = Job(**LIMITED).train(4).save(tmp_path).snapshot()["stores"]
-    job = Job(item={"dtype": torch.bfloat16}, user={"admit_after": 1})
+    job = Job(item={"dtype": torch.bfloat16}, user={"admit_after": 1, "fallback": True})
     job.load(tmp_path)
     assert "no waiting key is loaded" in caplog.text
     del stores["user/id waiting"]
@@ -88,3 +88,70 @@ def test_rows_take_the_tables_dtype(tmp_path, small_pieces, caplog, saved, own):
     job.load(tmp_path)
     assert torch.equal(job.model.item.eval()(keys).float(), rows.to(own).float())
     assert ("rounded" in caplog.text) == (own != torch.float32)
+
+
+WITH_FALLBACK = {"user": {"fallback": True}}
+
+
+def unknown_reads(module):
+    return module(torch.tensor([12345]), read_only=True)
+
+
+def test_a_fallback_row_survives_a_chain(tmp_path):
+    unbroken = Job(**WITH_FALLBACK).train(2).save(tmp_path / "0")
+    for number in 1, 2:
+        unbroken.train(1).save(tmp_path / str(number), since=tmp_path / str(number - 1))
+    row = unknown_reads(unbroken.model.user)
+    assert row.all()
+    unbroken.train(2)
+    resumed = Job(seed=1, **WITH_FALLBACK)
+    resumed.load(tmp_path / "2")
+    assert resumed.train(2).snapshot() == unbroken.snapshot()
+
+    table = el.Embedding(dim=2, name="person", fallback=True)
+    assert el.warm_start(tmp_path / "2", table, tables={"person": "user/id"}) == ["person"]
+    assert torch.equal(unknown_reads(table), row)
+
+
+def test_a_fallback_row_can_be_added_and_dropped(tmp_path, caplog):
+    def moments(job):
+        return plain([job.dense.state[parameter] for parameter in job.model.top.parameters()])
+
+    source, job = Job().train(2).save(tmp_path), Job(**WITH_FALLBACK).train(3)
+    job.load(tmp_path)
+    assert job.snapshot()["stores"] == source.snapshot()["stores"] | {"user/id.fallback": {}}
+    assert moments(job) == moments(source)
+    assert unknown_reads(job.train(1).model.user).all()
+
+    source, job = job.save(tmp_path), Job()
+    job.load(tmp_path)
+    assert "'user/id.fallback' is not loaded" in caplog.text
+    stores = source.snapshot()["stores"]
+    del stores["user/id.fallback"]
+    assert job.snapshot()["stores"] == stores
+    assert moments(job) == moments(source)
+
+
+@pytest.mark.parametrize("max_keys", [None, 400])
+def test_a_checkpoint_moves_between_disk_and_memory(tmp_path, small_pieces, max_keys):
+    def build(on_disk):
+        tier = {"disk_folder": tmp_path / "rows", "memory_budget": 12_000} if on_disk else {}
+        return Job(item={"max_keys": max_keys, **tier})
+
+    expected = build(on_disk=False).train(24, batch=60).snapshot()
+    history, job = History(tmp_path), build(on_disk=True)
+    for step, on_disk in enumerate([True, False, True, True]):
+        for half in 2 * step, 2 * step + 1:  # A delta that is compared, and one that is tracked.
+            job.train(3, batch=60).save(history.path(half), since=history.newest())
+        job = build(on_disk)
+        job.load(tmp_path)
+    assert job.snapshot() == expected
+    table = job.model.item.tables["item"]
+    assert table.nbytes - table.store.index_bytes <= 12_000 < table.disk_bytes
+
+
+def test_a_table_on_disk_takes_a_lower_limit(tmp_path, small_pieces):
+    rows = Job().train(4).save(tmp_path).snapshot()["stores"]["item"]
+    job = Job(item={"max_keys": 300, "disk_folder": tmp_path, "memory_budget": 8000})
+    job.load(tmp_path)
+    assert job.snapshot()["stores"]["item"] == {k: rows[k] for k in best_keys(rows, "lru", 300)}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.checkpoint.files import require_whole
+from embedloom.checkpoint.files import CHUNK_BYTES, require_whole
 from embedloom.checkpoint.parts import TableReader
 from embedloom.kernels.layout import NO_ROW
 from embedloom.tables import Column, Store, Table
@@ -36,26 +36,26 @@ def difference(
     """The store knows it if it has been tracking since that save. Otherwise the base is read."""
     if store.changes is None or store.changes.label != _label(save_id, base.buckets):
         return _compare(store, columns, base)
-    changed = np.zeros(len(store), bool)
-    changed[store.changes.rows(len(store)).numpy()] = True
+    changed = store.changes.mask(len(store))
     left = store.changes.left()
     return Difference(changed, left[store.find(left) == NO_ROW])
 
 
 def _compare(store: Store, columns: Mapping[str, Column], base: TableReader) -> Difference:
     require_whole(base.root, base.files())
-    changed, removed = np.ones(len(store), bool), [torch.empty(0, dtype=torch.int64)]
-    for batch in base.batches():
+    changed = np.ones(len(store), bool)
+    removed = bytearray()  # A small tensor for each batch would pin the memory freed around it.
+    for batch in base.batches(CHUNK_BYTES if store.on_disk else None):
         keys = batch.pop("key")
         rows = store.find(keys)
         stays = rows != NO_ROW
-        removed.append(keys[~stays])
+        removed += keys[~stays].numpy().tobytes()
         same = stays.nonzero()[:, 0]
         for name, values in batch.items():  # The counters come first, and settle most changes.
             now, before = columns[name].gather(rows[same]), values.index_select(0, same)
             same = same[torch.from_numpy(_same_bits(now, before))]
         changed[rows[same].numpy()] = False
-    return Difference(changed, torch.cat(removed))
+    return Difference(changed, torch.from_numpy(np.frombuffer(removed, np.int64)))
 
 
 def _same_bits(first: Tensor, second: Tensor) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from embedloom.checkpoint.fallbacks import Fallbacks, fallback_of
 from embedloom.checkpoint.files import PathLike
 from embedloom.checkpoint.manifest import Manifest
 from embedloom.checkpoint.plan import Plan, require_same
@@ -35,14 +36,17 @@ def load(
     """
     ranks = Ranks(model, f"load {path}")
     root, manifest = _open_together(path, ranks)
-    tables = tables_of(model)
+    own = tables_of(model)
+    fallbacks = Fallbacks(own, manifest.tables)
+    tables = {name: table for name, table in own.items() if table not in fallbacks.gained.values()}
     random = manifest.random[ranks.rank : ranks.rank + 1]
     plan = Plan(root, model)
 
     def prepare() -> list[Any]:
-        require_same("tables", manifest.tables, tables, root)
-        for name, slots in slot_columns(tables, optimizers).items():
-            plan.add_whole(tables[name], manifest.tables[name], slots)
+        require_same("tables", manifest.tables.keys() - fallbacks.lost, tables, root)
+        slots = slot_columns(own, optimizers)
+        for name, table in tables.items():
+            plan.add_whole(table, manifest.tables[name], slots[name])
         # An import has slots, but no settings to go with them.
         owners = [
             optimizer
@@ -53,6 +57,9 @@ def load(
         for kind, given in ("optimizers", owners), ("schedulers", schedulers):
             if given:
                 plan.pairs += pair_up(given, plan.read(getattr(manifest, kind)), kind, root)
+        for owner, saved in plan.pairs:
+            if isinstance(owner, SparseOptimizer):
+                fallbacks.adapt(saved)
         plan.verify()
         wanted = bool(optimizers) if rng is None else rng
         return [plan.read(bundle) for bundle in (manifest.state, *(random if wanted else ()))]
@@ -64,6 +71,7 @@ def load(
         table.restore_clocks(stored.clock, stored.now)
         if "last_seen" not in stored.columns:
             table.mark_all_seen()
+    fallbacks.reset(own)
     for random_state in random_states:
         restore_random_state(random_state)
     return state
@@ -80,14 +88,14 @@ def warm_start(
     """Replace the rows of some tables with another run's, and return the names of those tables.
 
     `tables` lists names, or maps the model's names to the checkpoint's; by default, all that both
-    have. Counts come along, and so do the slots that `optimizers` and the checkpoint have in
-    common. Steps, clocks and rates do not. Collective for a parallelized model.
+    have. Counts and a fallback row come along, and so do the slots that `optimizers` and the
+    checkpoint have in common. Steps, clocks and rates do not. Collective for a parallelized model.
     """
     ranks = Ranks(model, f"load {path}")
     root, manifest = _open_together(path, ranks)
     own = tables_of(model)
     if tables is None:
-        tables = [name for name in own if name in manifest.tables]
+        tables = [name for name in own if name in manifest.tables and not own[name].is_fallback]
     if isinstance(tables, str):
         tables = [tables]
     sources = tables if isinstance(tables, Mapping) else {name: name for name in tables}
@@ -103,14 +111,16 @@ def warm_start(
         for name, source in sources.items():
             table = table_named(name, own, "the model")
             plan.add_rows(table, table_named(source, manifest.tables, root), slots[name])
+            if (row := table.fallback) and (stored := manifest.tables.get(fallback_of(source))):
+                plan.add_rows(row, stored, slots[row.name])
         if dense:
             plan.add_dense(manifest.dense)
         plan.verify()
 
     ranks.each(prepare)
     plan.apply(ranks)
-    for name in sources:
-        own[name].mark_all_seen()  # The times that were loaded are on the other run's clock.
+    for table in plan.fills:
+        table.mark_all_seen()  # The times that were loaded are on the other run's clock.
     return list(sources)
 
 

@@ -76,9 +76,10 @@ class TableReader:
         readers = [reader for layer in self.layers() for reader in layer]
         return [file for r in readers for part in r._parts() for file in r._files_of(part)]
 
-    def batches(self) -> Iterator[Batch]:
-        """All the rows, a few megabytes at a time, in order of bucket."""
-        return self._merged_batches() if self.table.delta else self._own_batches()
+    def batches(self, nbytes: int | None = None) -> Iterator[Batch]:
+        """All the rows in order of bucket, `nbytes` or else a few megabytes at a time."""
+        read = self._merged_batches if self.table.delta else self._own_batches
+        return read(nbytes or _BATCH_BYTES)
 
     def layers(self) -> list["Layer"]:
         """The full save, and then each delta."""
@@ -113,8 +114,8 @@ class TableReader:
             files = [stack.enter_context(TensorFile(path)) for path in paths]
             yield {name: files[name.startswith(SLOT)] for name in self.columns}
 
-    def _own_batches(self) -> Iterator[Batch]:
-        step = max(1, _BATCH_BYTES // self.row_bytes)
+    def _own_batches(self, nbytes: int) -> Iterator[Batch]:
+        step = max(1, nbytes // self.row_bytes)
         for span in self.spans():
             with self.open(span.part) as files:
                 for start in span.rows[::step]:
@@ -124,10 +125,10 @@ class TableReader:
                         files[name].read_into(name, start, values)
                     yield batch
 
-    def _merged_batches(self) -> Iterator[Batch]:
+    def _merged_batches(self, nbytes: int) -> Iterator[Batch]:
         """A batch holds whole buckets, since a key's later versions are in the same one."""
         keyed = replace(self, columns=dict.fromkeys(["key", *self.columns]))
-        for run in keyed.runs(_BATCH_BYTES):
+        for run in keyed.runs(nbytes):
             if batch := _newest_rows(replace(keyed, buckets=run).layers(), self.columns):
                 yield batch
 

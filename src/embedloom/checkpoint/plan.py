@@ -103,11 +103,13 @@ class Plan:
         with contextlib.ExitStack() as undo:
             ranks.each(lambda: restore(self.pairs, undo, self.root))
             undo.pop_all()
-        ranks.each(lambda: self._replace(ranks.rank))
+        try:
+            ranks.each(lambda: self._replace(ranks.rank))
+        except InputError as error:  # Such as a table on disk that ran out of room.
+            raise InputError(f"{error}. The model is left partly loaded") from error
         for table in self.crowded:
             with table.lock:
-                eviction._trim([table], [eviction._demand(table, None)], table.ranks)
-                table.store.queues.clear()
+                eviction.trim([table])
 
     def _replace(self, rank: int) -> None:
         if self.dense is not None:

@@ -72,14 +72,20 @@ def _gather(column: Column, rows: np.ndarray) -> Iterator[Tensor]:
 
 def fill_store(store: Store, columns: Mapping[str, Column], reader: TableReader) -> None:
     """Fill an empty store from verified files. Columns that `reader` lacks stay as for new keys."""
-    full, *deltas = reader.layers()
-    _fill_in_place(store, columns, full.written)
-    for delta in deltas:
-        for batch in delta.removed.batches():
+    layers = reader.layers()
+    if not store.on_disk:
+        _fill_in_place(store, columns, layers.pop(0).written)
+    for layer in layers:
+        for batch in layer.removed.batches(batch_bytes(store)):
             rows = store.find(batch["key"])
             store.remove(rows[rows != NO_ROW])
-        for batch in delta.written.batches():
+        for batch in layer.written.batches(batch_bytes(store)):
             put(store, columns, batch)
+
+
+def batch_bytes(store: Store) -> int | None:
+    """A store on disk takes all of a batch's columns while the rows are still in its memory."""
+    return CHUNK_BYTES if store.on_disk else None
 
 
 def put(store: Store, columns: Mapping[str, Column], batch: Batch) -> None:

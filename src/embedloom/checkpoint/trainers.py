@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from embedloom.checkpoint.manifest import SLOT
 from embedloom.checkpoint.reading import listed
 from embedloom.errors import InputError
+from embedloom.nn.anchors import table_behind
 from embedloom.optim import SparseOptimizer
 from embedloom.tables import Column, Table
 
@@ -40,7 +42,12 @@ def slot_columns(
 
 def capture(owners: Iterable[Stateful]) -> list[dict[str, Any]]:
     return [
-        {"class": type(owner).__name__, "sparse": _is_sparse(owner), "state": _state_of(owner)}
+        {
+            "class": type(owner).__name__,
+            "sparse": _is_sparse(owner),
+            "state": _state_of(owner),
+            "anchors": _anchors(owner),
+        }
         for owner in owners
     ]
 
@@ -60,8 +67,34 @@ def pair_up(
                 f"the {'sparse ' * sparse}{kind} in {source} are {listed(stored_names)}, not "
                 f"{listed(given_names)}: leave them out to start them afresh"
             )
-        pairs += [(owner, item["state"]) for owner, item in zip(given, stored, strict=False)]
+        pairs += [
+            (owner, _state_for(owner, item)) for owner, item in zip(given, stored, strict=False)
+        ]
     return pairs
+
+
+def _anchors(owner: Stateful) -> list[list[int]]:
+    """For each group of a dense optimizer, the places of the parameters that stand for tables."""
+    if not isinstance(owner, Optimizer) or _is_sparse(owner):
+        return []
+    groups = (enumerate(group["params"]) for group in owner.param_groups)
+    return [[place for place, parameter in group if table_behind(parameter)] for group in groups]
+
+
+def _state_for(owner: Stateful, item: dict[str, Any]) -> Any:
+    """torch matches parameters by place, and a fallback row that comes or goes shifts them."""
+    state, own = item["state"], _anchors(owner)
+    saved = item.get("anchors", own)
+    if saved == own or len(saved) != len(own):
+        return state
+    stateless = itertools.count(-1, -1)
+    for group, old, new in zip(state["param_groups"], saved, own, strict=True):
+        for place in reversed(old):
+            state["state"].pop(group["params"].pop(place), None)
+        for place in new:
+            group["params"].insert(place, next(stateless))
+        group.pop("param_names", None)
+    return state
 
 
 def restore(pairs: list[tuple[Stateful, Any]], undo: contextlib.ExitStack, source: object) -> None:

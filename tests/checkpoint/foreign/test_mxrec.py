@@ -143,7 +143,7 @@ def test_a_missing_rank_is_refused(folder, run_import):
     assert "rank1 is missing" in run_import(status=2)
 
 
-@pytest.mark.parametrize("place", ["", "sparse-my-model-8", "sparse-my-model-8/item"])
+@pytest.mark.parametrize("place", ["", "sparse-my-model-8", "delta-sparse-my-model-9/item"])
 def test_rows_on_ssd_are_never_left_out_in_silence(folder, out, run_import, states, place):
     (folder / place / "ssd_sparse_model_rank_1").mkdir()
     assert "ssd_sparse_model_rank_1 holds rows" in run_import(status=2)

@@ -1,5 +1,6 @@
 """Reads the tables of mxRec (RecSDK), as its TensorFlow side and its PyTorch side lay them out."""
 
+import itertools
 import math
 import re
 import struct
@@ -40,7 +41,7 @@ def read_mxrec(
     for save in saves:
         for folder in table_folders(save):
             folders[folder.name].append(folder)
-    _check_ssd([saves[0].parent, *saves, *table_folders(saves[0])], without_ssd, notes)
+    _check_ssd([saves[0].parent, *saves, *itertools.chain(*folders.values())], without_ssd, notes)
     found = {
         name: ForeignTable(_agreeing([_source(folder, notes) for folder in versions]))
         for name, versions in chosen(folders, tables, path).items()
