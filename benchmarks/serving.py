@@ -31,7 +31,7 @@ BATCH, ROUNDS, PER_ROUND = 100_000, 7, 5
 def tables(folder: Path, scratch: Path, num_keys: int, dim: int) -> None:
     checkpoint = folder / f"checkpoint-{num_keys}-{dim}"
     if not checkpoint.exists():
-        el.save(checkpoint, filled_table(num_keys, dim))
+        el.save(checkpoint, filled_table(num_keys, dim, tier={}))
     print(f"{num_keys:,} keys of dim {dim}")
     exports = {dtype: write_and_open(checkpoint, scratch, dtype) for dtype in DTYPES}
 
