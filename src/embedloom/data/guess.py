@@ -96,7 +96,7 @@ def guess_separator(texts: list[str]) -> str | None:
         coded = all(" " not in item and any(map(str.isdigit, item)) for item in items)
         worded = separator != " " and varies and sum(" " in i for i in items) < len(items) / 4
         # "Washington, DC" is one id: the items of real lists come in several combinations.
-        distinct = [item.strip() for text in set(texts) for item in text.split(separator)]
+        distinct = [i.strip() for text in set(map(str.strip, texts)) for i in text.split(separator)]
         if separator == "|" or coded or (worded and len(set(distinct)) < len(distinct)):
             return separator
     return None

@@ -9,16 +9,13 @@ name or two kinds in one feature the last counts. No read goes beyond the enclos
 """
 
 import numpy as np
-from numpy import int64, uint64
+from numpy import uint64
 
+from embedloom.data.formats.varints import BROKEN, packed_integers, varint
 from embedloom.kernels.cpu.jit import helper, kernel
 from embedloom.keys.loads import (
-    WIDE_BYTES,
     byte_at,
-    trailing_zeros,
     uint32_at,
-    uint64_at,
-    wide_below_at,
 )
 
 NO_KIND, BYTES, FLOATS, INTEGERS = range(4)
@@ -26,40 +23,23 @@ MALFORMED, WRONG_KIND = 1, 2
 
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
 _FIRST, _SECOND = 1 << 3 | _SIZED, 2 << 3 | _SIZED
-_BROKEN = 1 << 62
-"""A position beyond every message, which ends each enclosing loop."""
-
-_STOP_BITS = uint64(0x8080808080808080)
-
-
-@helper
-def _varint(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
-    value = shift = 0
-    while at < end and shift < 70:
-        byte = byte_at(data, at)
-        value |= (byte & 0x7F) << shift
-        at += 1
-        if byte < 0x80:
-            return value, at
-        shift += 7
-    return 0, _BROKEN
 
 
 @helper
 def _field(data: np.ndarray, at: int, end: int) -> tuple[int, int, int]:
     """The tag of the field at `at`, and the start and end of its payload. Tag 0 if broken."""
-    tag, start = _varint(data, at, end)
-    wire, stop = tag & 7, _BROKEN
+    tag, start = varint(data, at, end)
+    wire, stop = tag & 7, BROKEN
     if wire == _FIXED32:
         stop = start + 4
     elif wire == _FIXED64:
         stop = start + 8
     elif (wire == _VARINT) | (wire == _SIZED):
-        size, stop = _varint(data, start, end)
+        size, stop = varint(data, start, end)
         if wire == _SIZED:
-            start, stop = stop, stop + size if 0 <= size <= end - stop else _BROKEN
+            start, stop = stop, stop + size if 0 <= size <= end - stop else BROKEN
     if stop > end or not 8 <= tag < 1 << 32:
-        return 0, _BROKEN, _BROKEN
+        return 0, BROKEN, BROKEN
     return tag, start, stop
 
 
@@ -81,16 +61,16 @@ def find_entries(
                 entry_tag, entry_start, entry_at = _field(data, entry_at, at)
                 if entry_tag == _FIRST:
                     name_start, name_end, kind, since = _entry(data, entry_start, entry_at)
-                    if since == _BROKEN:
-                        entry_at = _BROKEN
+                    if since == BROKEN:
+                        entry_at = BROKEN
                     elif count < len(entries):
                         entry = entries[count]
                         entry[0], entry[1], entry[2] = record, name_start, name_end
                         entry[3], entry[4], entry[5], entry[6] = entry_start, entry_at, kind, since
                     count += 1
-            if entry_at == _BROKEN:
-                at = _BROKEN
-        if at == _BROKEN:
+            if entry_at == BROKEN:
+                at = BROKEN
+        if at == BROKEN:
             faults[record], count = MALFORMED, before
     return count
 
@@ -107,8 +87,8 @@ def _entry(data: np.ndarray, at: int, end: int) -> tuple[int, int, int, int]:
             list_tag, list_start, start = _field(data, start, at)
             if list_tag & 7 == _SIZED and kind != list_tag >> 3 <= INTEGERS:
                 kind, since = list_tag >> 3, list_start
-        if start == _BROKEN:
-            return 0, 0, 0, _BROKEN
+        if start == BROKEN:
+            return 0, 0, 0, BROKEN
     return name_start, name_end, kind, since
 
 
@@ -157,45 +137,6 @@ def name_table(names: list[bytes]) -> np.ndarray:
 
 
 @helper
-def _short_varint(word: uint64) -> int:
-    """The varint that begins a word, or its low 56 bits if it goes on."""
-    stops = ~word & _STOP_BITS
-    bits = int64(word & (stops ^ (stops - uint64(1))) & ~_STOP_BITS)
-    bits = (bits & 0x007F007F007F007F) | (bits & 0x7F007F007F007F00) >> 1
-    bits = (bits & 0x00003FFF00003FFF) | (bits & 0x3FFF00003FFF0000) >> 2
-    return int((bits & 0x000000000FFFFFFF) | (bits & 0x0FFFFFFF00000000) >> 4)
-
-
-@helper
-def _packed_integers(data: np.ndarray, at: int, end: int, out: np.ndarray, count: int) -> int:
-    """Append to `out`, and give the new count or -1.
-
-    One mask holds the last bytes of the varints in 64 bytes, so none waits for the one before.
-    """
-    while at + WIDE_BYTES + 8 <= end:
-        base, stops = at, wide_below_at(data, at, 0x80)
-        if not stops:
-            return -1
-        while stops:
-            after = base + trailing_zeros(stops) + 1
-            value = _short_varint(uint64_at(data, at))
-            if after - at > 8:
-                if after - at > 10:
-                    return -1
-                top = byte_at(data, at + 9) << 63 if after - at == 10 else 0
-                value |= (byte_at(data, at + 8) & 0x7F) << 56 | top
-            out[uint64(count)] = value
-            count, at, stops = count + 1, after, stops & (stops - 1)
-    while at < end:
-        value, at = _varint(data, at, end)
-        if at == _BROKEN:
-            return -1
-        out[uint64(count)] = value
-        count += 1
-    return count
-
-
-@helper
 def _values(
     data: np.ndarray, at: int, end: int, kind: int, wide: np.ndarray, narrow: np.ndarray, count: int
 ) -> int:
@@ -208,7 +149,7 @@ def _values(
             wide[count], wide[len(wide) // 2 + count] = start, at
             count += 1
         elif kind == INTEGERS and (tag == _FIRST) | (tag == 1 << 3 | _VARINT):
-            count = _packed_integers(data, start, at, wide, count)
+            count = packed_integers(data, start, at, wide, count)
         elif kind == FLOATS and (tag == _FIRST) | (tag == 1 << 3 | _FIXED32):
             if (at - start) & 3:
                 return -1

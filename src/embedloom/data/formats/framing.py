@@ -36,7 +36,7 @@ def _crc_tables() -> np.ndarray:
 _TABLES = _crc_tables()
 
 
-def _masked(data: bytes) -> int:
+def _masked(data: bytes | np.ndarray) -> int:
     crc = google_crc32c.value(data)
     return int((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
@@ -50,7 +50,7 @@ def damaged_records(data: np.ndarray, bounds: np.ndarray, intact: np.ndarray) ->
     return [
         int(index)
         for index, (start, end) in zip(np.flatnonzero(~intact), bounds[~intact], strict=True)
-        if _masked(data[start:end].tobytes()) != int.from_bytes(data[end : end + 4], "little")
+        if _masked(data[start:end]) != int.from_bytes(data[end : end + 4], "little")
     ]
 
 

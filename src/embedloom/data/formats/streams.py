@@ -59,11 +59,15 @@ class StreamReader(Reader):
         """`rest` with up to `size` further bytes, and whether the stream has ended."""
         block = bytearray(len(rest) + size)
         block[: len(rest)] = rest
-        filled = len(rest)
+        filled = self._fill(stream, block, len(rest))
+        return (block, False) if filled == len(block) else (block[:filled], True)
+
+    def _fill(self, stream: Any, block: Any, filled: int) -> int:
+        """Read into a block that holds `filled` bytes, and give how many it holds then."""
         while filled < len(block) and (count := stream.readinto(memoryview(block)[filled:])):
             filled += count
         self.bytes_read = self._source.tell()
-        return (block, False) if filled == len(block) else (block[:filled], True)
+        return filled
 
 
 class TextReader(StreamReader):

@@ -85,28 +85,31 @@ class TFRecordReader(StreamReader):
         return int(np.gcd.reduce(shares)) or 1
 
     def _decoders(self, wanted: Collection[str] | None) -> Iterator[Decode]:
-        for records in self._records(BLOCK_BYTES, chunk_rows(2 * len(self._kinds))):
+        for records in self._records(2 * BLOCK_BYTES, chunk_rows(2 * len(self._kinds))):
             yield functools.partial(self._decode, records)
 
     def _records(self, size: int, most: int) -> Generator[_Records, None, None]:
-        rest, first, ended, needed = bytearray(), 1, False, 0
+        rest, first, ended, needed = np.empty(0, np.uint8), 1, False, 0
         with self._open() as stream:
             while not ended:
+                block = np.empty(max(len(rest) + size, needed), np.uint8)
+                block[: len(rest)] = rest
                 with self.file.blamed(f"record {first} or later"):
-                    block, ended = self._extend(stream, rest, max(size, needed - len(rest)))
-                data, at, count = as_bytes(block), 0, most
+                    filled = self._fill(stream, block, len(rest))
+                data, ended = as_bytes(block[:filled]), filled < len(block)
+                at, count = 0, most
                 while count == most:
                     bounds, intact = np.empty((most, 2), np.int64), np.empty(most, bool)
                     count, at, needed = framing.find_records(data, at, bounds, intact)
                     if count:
                         yield _Records(data, bounds[:count], intact[:count], first)
                     first += count
-                rest = block[at:]
+                rest = data[at:]
                 if needed == framing.BAD_HEADER:
                     raise self._broken(first, "damaged: the checksum of its length is wrong")
                 if needed == framing.TOO_LONG:
                     raise self._broken(first, f"over the limit of {MAX_RECORD_BYTES >> 20} MiB")
-        if rest:
+        if len(rest):
             raise self._broken(first, "the file is cut off")
 
     def _broken(self, record: int, cause: str) -> InputError:
