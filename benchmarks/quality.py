@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 DATA_SETS = {
@@ -24,10 +25,13 @@ DATA_SETS = {
 
 
 def data_folder() -> Path:
-    return Path(os.environ.get("EMBEDLOOM_TEST_DATA") or sys.exit("Set EMBEDLOOM_TEST_DATA"))
+    folder = os.environ.get("EMBEDLOOM_TEST_DATA") or sys.exit("Set EMBEDLOOM_TEST_DATA")
+    return Path(folder).resolve()
 
 
-def train(arguments: list[str], settings: list[str], **environment: str) -> tuple[dict, list[dict]]:
+def train(
+    arguments: list[str], settings: Sequence[str], **environment: str
+) -> tuple[dict, list[dict]]:
     """Run the command in the data's folder. Gives its result and the lines of its metrics.jsonl."""
     with tempfile.TemporaryDirectory() as run:
         command = [sys.executable, "-m", "embedloom", "train", "--json", "--out", run, *arguments]
