@@ -2,7 +2,7 @@
 
 For a long run, which also checks the kernels' writes:
 
-    NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(mktemp -d) python -m tests.data.fuzz 1000000
+    NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(mktemp -d) python -m tests.data.fuzz 40000
 """
 
 import collections

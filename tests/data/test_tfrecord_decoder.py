@@ -26,5 +26,4 @@ def test_varints_of_every_length_at_every_alignment():
 def test_odd_and_damaged_records():
     outcomes = fuzz.run(seed=0, count=1500)
     assert min(outcomes["same"], outcomes["refused by both"]) > 200
-    # Protobuf also checks the values that later ones replace, and skips groups, which we refuse.
-    assert outcomes["refused by us"] + outcomes["refused by protobuf"] <= 3
+    assert outcomes.keys() == {"same", "refused by both"}
