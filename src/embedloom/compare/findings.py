@@ -135,7 +135,7 @@ def compare_by_key(
     test, golden = ({n: c for n, c in side.items() if n != KEY} for side in (test, golden))
     if not np.array_equal(test_keys, keys):
         rows = np.empty(len(keys), np.int64)
-        slots = np.full(2 << len(test_keys).bit_length(), -1, np.int32)
+        slots = np.full(4 << len(test_keys).bit_length(), -1, np.int32)
         kernels.find_places(test_keys, keys, slots, rows)
         if not (shared := rows >= 0).all():
             key_sets.only_golden = Strays.of(keys[~shared])

@@ -4,12 +4,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import types
 from numba.extending import intrinsic
 
 from embedloom.kernels.cpu.hashing import mix64
 from embedloom.kernels.cpu.jit import kernel
-from embedloom.kernels.cpu.pointers import instruction
 
 TILE = 2048
 """Values that are summed up together. Only the worst tiles are looked at again."""
@@ -45,9 +43,12 @@ def find_places(keys: np.ndarray, wanted: np.ndarray, slots: np.ndarray, out: np
         out[number] = slots[slot]
 
 
-@instruction(types.float64(types.float64, types.float64))
-def _add_in_any_order(builder: Any, total: Any, term: Any) -> Any:
-    return builder.fadd(total, term, flags=("reassoc",))
+@intrinsic
+def _add_in_any_order(typing_context: Any, total: Any, term: Any) -> Any:
+    def generate(context: Any, builder: Any, call: Any, values: Any) -> Any:
+        return builder.fadd(*values, flags=("reassoc",))
+
+    return total(total, total), generate
 
 
 @intrinsic
@@ -81,19 +82,20 @@ def measure_tiles(
     magnitude: Any,
     rtol: Any,
     atol: Any,
+    per_unit: Any,
     tiles: np.ndarray,
 ) -> None:
     """Pairs whose difference is not finite are only counted.
 
     ULPs are counted between the bits, which may be those of a narrower type. `magnitude` masks
-    their sign.
+    their sign. Values are multiplied by `per_unit` before they are squared, to stay in range.
     """
     real, whole, count = test.dtype.type, test_bits.dtype.type, np.int32
     zero, lowest = real(0), whole(np.iinfo(whole).min)
     for tile in range(len(tiles)):
         unequal = beyond = not_finite = count(0)
         absolute = absolute_beyond = relative = zero
-        error_squares = golden_squares = 0.0
+        error_squares = golden_squares = zero
         ulp = lowest
         for i in range(np.uint64(tile * TILE), np.uint64(min((tile + 1) * TILE, len(test)))):
             error = abs(test[i] - golden[i])
@@ -112,9 +114,14 @@ def measure_tiles(
             a = whole(-(a & magnitude)) if a < 0 else a
             b = whole(-(b & magnitude)) if b < 0 else b
             # The distance may need the sign bit, so it is kept offset by the lowest integer.
-            ulp = max(ulp, whole(whole(max(a, b) - min(a, b)) ^ lowest) if finite else lowest)
-            error_squares = _add_in_any_order(error_squares, np.float64(error) * np.float64(error))
-            golden_squares = _add_in_any_order(golden_squares, np.float64(size) * np.float64(size))
+            distance = whole(np.uint64(max(a, b)) - np.uint64(min(a, b)))
+            ulp = max(ulp, whole(distance ^ lowest) if finite else lowest)
+            error_squares = _add_in_any_order(
+                error_squares, (error * per_unit) * (error * per_unit)
+            )
+            golden_squares = _add_in_any_order(
+                golden_squares, (size * per_unit) * (size * per_unit)
+            )
         out = tiles[tile]
         out["unequal"], out["beyond"], out["not_finite"] = unequal, beyond, not_finite
         out["ulp"] = np.uint64(ulp) - np.uint64(lowest)

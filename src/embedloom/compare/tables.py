@@ -1,26 +1,25 @@
 """Compares stored tables by key, a few buckets at a time."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from embedloom.checkpoint.files import explained, require_whole
+from embedloom.checkpoint.files import explained, in_threads, require_whole
 from embedloom.checkpoint.manifest import StoredColumns, StoredTable
 from embedloom.checkpoint.parts import TableReader
 from embedloom.compare.findings import Finding, Place, compare_by_key, one_sided
+from embedloom.compare.mapped import Cursor
 from embedloom.compare.options import Options
-from embedloom.kernels.cpu.threads import work_alone
-from embedloom.tables import NUM_BUCKETS, owned_buckets
+from embedloom.tables import NUM_BUCKETS
 
-PIECE_BYTES = 4 << 20
-"""Of each side at a time, where buckets are small enough. It should stay in the cache."""
-_MOST_BYTES = 64 << 20
-"""Of each side, over all threads."""
+PIECE_BYTES = 16 << 20
+"""Of each side at a time, where buckets are small enough."""
+_MOST_THREADS = 4
+"""Each maps a file of both sides, so this bounds the memory."""
 
 _BOOKKEEPING = {"count", "last_seen"}
 """Columns that a table from another system lacks."""
@@ -60,7 +59,7 @@ def compare_tables(
 def _reader(root: Path, table: StoredColumns, left_out: set[str]) -> TableReader:
     names = [name for name in table.columns if name not in left_out]
     reader = TableReader(root, table, sorted(names, key=_BOOKKEEPING.__contains__))
-    require_whole(root, reader.files())
+    require_whole(root, reader.files(), contents=table.delta is not None)
     return reader
 
 
@@ -69,29 +68,25 @@ def _compare(
 ) -> list[Finding]:
     """A key is in the same bucket in any checkpoint, however many ranks wrote it."""
     nbytes = max(1, *(reader.table.num_keys * reader.row_bytes for reader in (test, golden)))
-    pieces = min(NUM_BUCKETS, math.ceil(nbytes / PIECE_BYTES))
-    threads = max(1, min(torch.get_num_threads(), _MOST_BYTES * pieces // nbytes))
+    pieces = _pieces([test.table, golden.table], max(1, PIECE_BYTES * NUM_BUCKETS // nbytes))
+    threads = min(torch.get_num_threads(), _MOST_THREADS, math.ceil(nbytes / PIECE_BYTES))
 
-    def compare_piece(number: int) -> list[Finding]:
-        buckets = owned_buckets(number, pieces)
-        return compare_by_key(place, _read(test, buckets), _read(golden, buckets), options, {})
+    def compare_share(number: int) -> list[list[Finding]]:
+        ours, theirs = Cursor(test), Cursor(golden)
+        share = pieces[len(pieces) * number // threads : len(pieces) * (number + 1) // threads]
+        return [compare_by_key(place, ours.read(b), theirs.read(b), options, {}) for b in share]
 
-    pool = ThreadPoolExecutor(threads, initializer=work_alone)
-    try:
-        with explained("read the checkpoint"):
-            outcomes = pool.map(compare_piece, range(pieces))
-            totals = next(outcomes)
-            for findings in outcomes:
-                for total, finding in zip(totals, findings, strict=True):
-                    total.absorb(finding)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with explained("read the checkpoint"):
+        totals, *others = itertools.chain(*in_threads(compare_share, range(threads)))
+    for findings in others:
+        for total, finding in zip(totals, findings, strict=True):
+            total.absorb(finding)
     return totals
 
 
-def _read(reader: TableReader, buckets: range) -> dict[str, Tensor]:
-    batches = list(dataclasses.replace(reader, buckets=buckets).batches())
-    if len(batches) == 1:
-        return batches[0]
-    empty = {name: reader.table.columns[name].empty(0) for name in reader.columns}
-    return {name: torch.cat([batch[name] for batch in (empty, *batches)]) for name in empty}
+def _pieces(tables: list[StoredColumns], most_buckets: int) -> list[range]:
+    """Ranges of buckets. None crosses from one file to the next, unless the tables are small."""
+    cuts = {*range(0, NUM_BUCKETS, most_buckets), NUM_BUCKETS}
+    if most_buckets < NUM_BUCKETS:
+        cuts |= {part.buckets.start for table in tables for part in table.parts}
+    return [range(start, stop) for start, stop in itertools.pairwise(sorted(cuts))]

@@ -160,6 +160,7 @@ class _Floats:
         ]
         if scale is None:
             scale = kernels.largest_finite(self.golden)
+        self._unit = min(max(scale, 1e-30), 1e30) if scale else 1.0
         tolerance = np.minimum(options.tolerance(precision, scale), torch.finfo(wide).max)
         self._rtol, self._atol = tolerance.astype(self.golden.dtype)
 
@@ -168,9 +169,8 @@ class _Floats:
         tiles = np.empty(-(-len(self.golden) // kernels.TILE), kernels.TILE_ERRORS)
         test_bits, golden_bits = self._bits
         magnitude = test_bits.dtype.type(2 ** (8 * self._precision.itemsize - 1) - 1)
-        kernels.measure_tiles(
-            self.test, self.golden, test_bits, golden_bits, magnitude, self._rtol, self._atol, tiles
-        )
+        settings = magnitude, self._rtol, self._atol, self.golden.dtype.type(1 / self._unit)
+        kernels.measure_tiles(self.test, self.golden, test_bits, golden_bits, *settings, tiles)
         errors = Errors(
             values=len(self.golden),
             unequal=int(tiles["unequal"].sum()),
@@ -178,8 +178,8 @@ class _Floats:
             absolute=float(tiles["absolute"].max()),
             relative=min(float(tiles["relative"].max()), float(np.finfo(self.golden.dtype).max)),
             ulp=int(tiles["ulp"].max()),
-            error_squares=float(tiles["error_squares"].sum()),
-            golden_squares=float(tiles["golden_squares"].sum()),
+            error_squares=float(tiles["error_squares"].sum()) * self._unit**2,
+            golden_squares=float(tiles["golden_squares"].sum()) * self._unit**2,
             epsilon=torch.finfo(self._precision).eps,
         )
         places = self._in_worst_tiles(tiles, errors.beyond > 0)

@@ -101,7 +101,9 @@ class _Recorder:
         self._stepped: set[Optimizer] = set()
         self._for_step, self._hooks = contextlib.ExitStack(), contextlib.ExitStack()
         self._hooks.callback(writer.close)
+        self._hooks.callback(self._for_step.close)
         self._watch_model()
+        self._listen_for_loss()
         # An optimizer is walking its hooks when the last step ends, so these stay until `close`.
         self._handles = [
             handle
@@ -148,9 +150,17 @@ class _Recorder:
         if self._capture is None and self.step in self._chosen:
             with_start = self.step - 1 not in self.written
             self._capture = Capture(self._subject, self._config, with_start=with_start)
-            losses = backward.listening(self._subject.parameters, self._capture.add_loss)
-            self._for_step.enter_context(losses)
         return self._capture
+
+    def _listen_for_loss(self) -> None:
+        """Ahead of the forward, since `scaler.scale(model(...))` looks its method up first."""
+
+        def on_loss(loss: torch.Tensor) -> None:
+            if capture := self._current():
+                capture.add_loss(loss)
+
+        if self.step in self._chosen:
+            self._for_step.enter_context(backward.listening(self._subject.parameters, on_loss))
 
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Call | None:
         if optimizer in self._stepped:
@@ -188,3 +198,4 @@ class _Recorder:
             self.written.add(step)
         if step == self._chosen.last:
             self._hooks.close()
+        self._listen_for_loss()

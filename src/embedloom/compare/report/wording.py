@@ -26,21 +26,24 @@ def explanation(result: Comparison) -> list[str]:
         return [f"Compared {counted(values, 'value')}.{size}"]
 
     finding, *others = first.differences
-    lines = [_sentence(f"{finding.place.part}: " * bool(finding.place.part) + problem(finding))]
+    part, trouble = finding.place.part, problem(finding)
+    plain = part in (None, "weight", "key")
+    lines = [f"{trouble[0].upper()}{trouble[1:]}." if plain else f"In {part}: {trouble}."]
     if keys := (result.first_difference or {})["keys"]:
         lines.append(f"Keys: {', '.join(map(str, keys))}.")
     if others:
         lines.append(f"Also different there: {_some(what(other.place) for other in others)}.")
     if first is jump:
-        return [*lines, f"This is a jump: {_why_a_jump(first)}.", *_kink(first)]
-    lines.append(f"This is rounding drift: {_why_drift(first)}.")
-    if jump:
-        place = where(jump.differences[0].place)
-        lines += [f"A jump follows at {place}: {_why_a_jump(jump)}.", *_kink(jump)]
-    elif len(result.cells) > 1:
-        largest = max(cell.norm for cell in result.cells)
-        lines.append(f"No jump follows. The relative error reaches {largest:.1e}.")
-    return lines
+        lines.append(f"This is a jump: {_why_a_jump(first)}.")
+    else:
+        lines.append(f"This is rounding drift: {_why_drift(first)}.")
+        if jump:
+            place = where(jump.differences[0].place)
+            lines.append(f"A jump follows at {place}: {_why_a_jump(jump)}.")
+        elif len(result.cells) > 1:
+            largest = max(cell.norm for cell in result.cells)
+            lines.append(f"No jump follows. The relative error reaches {largest:.1e}.")
+    return lines + _kink(result)
 
 
 def _why_a_jump(cell: Cell) -> str:
@@ -53,21 +56,23 @@ def _why_a_jump(cell: Cell) -> str:
     return f"the relative error is {cell.norm:.1e}, after {before} before"
 
 
-def _kink(jump: Cell) -> list[str]:
-    unlike_rounding = any(finding.is_unlike_rounding for finding in jump.differences)
-    if unlike_rounding or jump.stage != "gradient" or not jump.earlier_norm or jump.norm > _KINK:
-        return []
-    return [
-        "So small a jump in a gradient can come from earlier rounding, which may put the input of "
-        "a ReLU on the other side of zero. Deterministic runs rule that out."
-    ]
+def _kink(result: Comparison) -> list[str]:
+    """The first leap of the error, if that is small, in a gradient, and follows rounding."""
+    for cell in result.cells:
+        if any(finding.is_unlike_rounding for finding in cell.differences):
+            break
+        if cell.norm > JUMP * max(cell.earlier_norm, cell.errors.epsilon, result.epsilon):
+            if cell.stage != "gradient" or not cell.earlier_norm or cell.norm > _KINK:
+                break
+            return [
+                f"The gradient's error leaps to {cell.norm:.1e} in step {cell.step}. Earlier "
+                "rounding can do that, by putting the input of a ReLU on the other side of zero."
+            ]
+    return []
 
 
 def _why_drift(cell: Cell) -> str:
-    return (
-        f"the relative error of {cell.norm:.1e} is within {JUMP} times "
-        "that of the coarsest precision or of an earlier stage"
-    )
+    return f"the precision, or earlier errors, can explain a relative error of {cell.norm:.1e}"
 
 
 def when(step: int | None, stage: str) -> str:
@@ -109,7 +114,3 @@ def printable(text: str) -> str:
 def _some(names: Iterable[str], most: int = 4) -> str:
     listed = list(names)
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" * (len(listed) > most))
-
-
-def _sentence(text: str) -> str:
-    return f"{text}." if text.partition(" ")[0].endswith(":") else f"{text[0].upper()}{text[1:]}."
