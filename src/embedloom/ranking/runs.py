@@ -66,12 +66,20 @@ def evaluate(
 
         return evaluate_export(run, data_path, overrides=overrides, best=best)
     folder = RunFolder.containing(run)
+    refuse_tree(folder.path)
     # A limit that kept evaluations short during training is not meant for other data.
     config = load_config(RankingConfig, [folder.config], ["eval.batches=", *overrides])
     schema = read_schema(folder)
     path = best_checkpoint(folder) if best else checkpoint.resolve(run)
     data = Dataset(data_path, schema, config.data)
     return evaluate_checkpoint(ClickTask(schema, config), config, data, path)
+
+
+def refuse_tree(path: Path) -> None:
+    if (path / "tree.parquet").exists():
+        raise InputError(
+            f"{path} holds a tree model, not a click model: use embedloom tree retrieve"
+        )
 
 
 def read_schema(folder: RunFolder) -> Schema:

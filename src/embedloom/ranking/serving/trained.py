@@ -13,7 +13,7 @@ from embedloom.checkpoint.frozen import Checkpoint, Export, Weights, is_export
 from embedloom.data import Schema
 from embedloom.errors import InputError
 from embedloom.ranking.config import RankingConfig
-from embedloom.ranking.runs import SCHEMA_FILE, best_checkpoint, read_schema
+from embedloom.ranking.runs import SCHEMA_FILE, best_checkpoint, read_schema, refuse_tree
 from embedloom.ranking.task import ClickTask
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config
@@ -54,10 +54,7 @@ class Trained:
 def open_trained(path: Path, overrides: Sequence[str] = (), *, best: bool = False) -> Trained:
     """Reads no rows, and imports no class."""
     weights: Weights
-    if (path / "tree.parquet").exists():
-        raise InputError(
-            f"{path} holds a tree model, not a click model: use embedloom tree retrieve"
-        )
+    refuse_tree(path)
     if is_export(path):
         if best:
             raise InputError(f"{path} is an export, which has one set of weights: drop --best")
