@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import gc
 import itertools
 import mmap
 import os
@@ -111,7 +112,9 @@ def disk() -> None:
 
     # Compiled kernels and a step's own buffers are not the table's memory.
     place = {"disk_folder": tempfile.gettempdir(), "memory_budget": budget}
-    trainer(el.Embedding(dim, name="t", **place), gradient)(torch.arange(IDS_PER_STEP))
+    for ids in torch.arange(IDS_PER_STEP), batches[0]:
+        trainer(el.Embedding(dim, name="t", **place), gradient)(ids)
+    gc.collect()
     before = resident_bytes()
     table, on_disk = filled(**place)
     index = table.table.store.index_bytes

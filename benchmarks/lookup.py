@@ -1,7 +1,7 @@
 """Forward, backward and a row-wise Adagrad step, against fixed-size tables.
 
-Embedloom gets raw ids and starts empty, so it finds, inserts and grows while it is timed. The peers
-get row numbers in the layout that they want, with bounds checks off.
+Embedloom gets raw ids, and is timed twice: growing from empty, and holding every key already, as
+the peers do. They get row numbers in the layout that they want, with bounds checks off.
 """
 
 import argparse
@@ -19,12 +19,17 @@ from benchmarks.workload import COLUMN_SIZES, COLUMNS, ratios, spread
 
 Step = Callable[[int], object]
 ROUNDS, PER_ROUND = 5, 8
+KINDS = "growing", "filled"
 
 
-def embedloom_step(batches: list[torch.Tensor], gradient: torch.Tensor) -> Step:
+def embedloom_step(batches: list[torch.Tensor], gradient: torch.Tensor, filled: bool) -> Step:
     tables = el.EmbeddingCollection(COLUMNS, dim=gradient.shape[-1])
     optimizer = el.optim.RowWiseAdagrad(tables, lr=0.01)
     ids = [workload.scatter(batch) for batch in batches]
+    if filled:
+        for name, size in zip(COLUMNS, COLUMN_SIZES, strict=True):
+            for rows in torch.arange(size).split(1 << 16):
+                tables({name: workload.scatter(rows)})
 
     def step(number: int) -> None:
         tables(ids[number]).backward(gradient)
@@ -80,14 +85,20 @@ def keep_freed_memory() -> None:
     libc.mallopt(mmap_max, 0)
 
 
-def compare(peer: str, variants: dict[str, Step], ours: Step, dim: int) -> None:
-    times = workload.time_in_turns({"ours": ours, **variants}, ROUNDS, PER_ROUND)
+def compare(
+    peer: str, variants: dict[str, Step], batches: list[torch.Tensor], gradient: torch.Tensor
+) -> None:
+    ours = {kind: embedloom_step(batches, gradient, kind == "filled") for kind in KINDS}
+    # Any table must read a gradient and write an output of this size.
+    output = torch.empty_like(gradient)
+    floor: dict[str, Step] = {"copy": lambda _: output.copy_(gradient)}
+    times = workload.time_in_turns(ours | variants | floor, ROUNDS, PER_ROUND)
     best = min(variants, key=lambda name: statistics.median(times[name]))
-    print(
-        f"dim {dim:3}: Embedloom {spread(times['ours'])} ms, {peer} ({best}) "
-        f"{spread(times[best])} ms, ratio {spread(ratios(times[best], times['ours']))}",
-        flush=True,
-    )
+    print(f"dim {gradient.shape[-1]}: {peer} ({best}) {spread(times[best])} ms")
+    for kind in KINDS:
+        ratio = spread(ratios(times[best], times[kind]))
+        print(f"  Embedloom, {kind}: {spread(times[kind])} ms, ratio {ratio}")
+    print(f"  one copy of the output: {spread(times['copy'])} ms", flush=True)
 
 
 def main() -> None:
@@ -112,12 +123,12 @@ def main() -> None:
             variants = {
                 str(t): fbgemm_step(batches, gradient, t) for t in (torch.int32, torch.int64)
             }
-            compare("FBGEMM", variants, embedloom_step(batches, gradient), dim)
+            compare("FBGEMM", variants, batches, gradient)
             variants.clear()
         if "torch" in options.peers:
             layouts = {"one table": True, "a table per column": False}
             variants = {name: torch_step(batches, gradient, one) for name, one in layouts.items()}
-            compare("nn.Embedding", variants, embedloom_step(batches, gradient), dim)
+            compare("nn.Embedding", variants, batches, gradient)
             variants.clear()
 
 

@@ -94,6 +94,16 @@ def test_features_by_name(place):
         assert_holds(tables[oracle.name], oracle)
 
 
+def test_a_table_whose_output_is_unused_takes_no_update(place):
+    tables = el.EmbeddingCollection(["a", "b", "c"], 3, tables={"c": "b"}, **place)
+    optimizer, ids = el.optim.AdamW(tables, lr=0.5, weight_decay=1), torch.tensor([4])
+    tables({"a": ids, "b": ids, "c": ids})["c"].sum().backward()
+    optimizer.step()
+    after = tables({"a": ids, "b": ids})
+    assert torch.equal(after["a"][0], new_row("a", 4, 3))
+    assert_close(after["b"][0], new_row("b", 4, 3) / 2 - 0.5)
+
+
 @pytest.mark.parametrize("read_only", [False, True])
 def test_evaluation_changes_nothing(place, read_only):
     table = el.Embedding(4, name="t", **place)

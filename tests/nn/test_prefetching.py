@@ -71,6 +71,11 @@ def test_a_loaders_error_comes_after_its_batches():
     assert not model.one._prepared
 
 
+def test_it_serves_every_epoch():
+    loader = el.prefetch(some_ids(3, 8, 6), Model(), ids_of)
+    assert len(loader) == len([*loader]) == len([*loader]) == 3
+
+
 def test_an_unknown_name():
     with pytest.raises(el.InputError, match="'itme'"):
-        next(el.prefetch([0], Model(), lambda batch: {"itme": batch}))
+        list(el.prefetch([0], Model(), lambda batch: {"itme": batch}))

@@ -44,6 +44,7 @@ class Lookup:
     def forward(self) -> Sequence[Tensor]:
         request, plan = self.request, self.plan
         outputs = request.new_outputs()
+        self._shapes = [output.shape for output in outputs]
         request.point_at(outputs)
         request.features["encoding"] = np.array(self.rows.encodings)[request.layout.table_numbers]
         pooling.read_bags(
@@ -57,18 +58,27 @@ class Lookup:
         )
         return outputs
 
-    def backward(self, output_gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Any]:
+    def backward(self, given: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Any]:
         """Hand the tables their gradients, and return those of the per-sample weights."""
         request, plan = self.request, self.plan
-        _alive = request.point_at(output_gradients)
+        learning = self.learning
+        if any(gradient is None for gradient in given):
+            # As in torch, a table whose outputs the loss does not use gets no gradient at all.
+            is_used = np.array([gradient is not None for gradient in given])[request.layout.order]
+            used = set(request.layout.table_numbers[is_used].tolist())
+            learning = [learns and number in used for number, learns in enumerate(learning)]
+        pairs = zip(given, self._shapes, strict=True)
+        zero = torch.zeros((), dtype=torch.float32)
+        _alive = request.point_at([zero.expand(shape) if g is None else g for g, shape in pairs])
         if request.needs_positions:
             sources, bounds = memory.empty(len(plan.ids), dtype=torch.int64), request.bag_bounds
             scales = memory.empty(len(plan.ids)) if request.scaled else gradients.NO_SCALES
             pooling.trace_bags(bounds, request.features, bounds, plan.ids, sources, scales)
-            if any(self.learning):
-                self._collect(gradients.sum_by_key(plan, request.layout.dims, sources, scales))
+            if any(learning):
+                sums = gradients.sum_by_key(plan, request.layout.dims, sources, scales)
+                self._collect(sums, learning)
         else:
-            self._collect(gradients.sum_columns(plan, request.features))
+            self._collect(gradients.sum_columns(plan, request.features), learning)
         self.finished = True
         for table in self.tables:
             if table.limits.drops_keys:
@@ -81,13 +91,13 @@ class Lookup:
     def keys_of(self, table: Table) -> Tensor:
         return self.plan.distinct.keys.split(self.plan.distinct.sizes)[self.tables.index(table)]
 
-    def _collect(self, sums: list[Tensor]) -> None:
+    def _collect(self, sums: list[Tensor], learning: list[bool]) -> None:
         sizes = self.plan.distinct.sizes
         keys = self.plan.distinct.keys.split_with_sizes(sizes)
         rows = self.rows.numbers.split_with_sizes(sizes)
         parts = zip(keys, sums, rows, self.rows.versions, strict=True)
         with self.tables[0].lock:
-            for table, learns, part in zip(self.tables, self.learning, parts, strict=True):
+            for table, learns, part in zip(self.tables, learning, parts, strict=True):
                 if not learns:
                     continue
                 if not table.optimizers:
@@ -101,7 +111,7 @@ class Lookup:
                     gradients.merge([table.pending], [table.dim])
             for number, borrowers in self.rows.borrowers.items():
                 fallback = self.tables[number].fallback
-                if fallback is not None and self.learning[number]:
+                if fallback is not None and learning[number]:
                     fallback.pending.append(
                         fallback_gradient(sums[number], fallback.dim, borrowers)
                     )
@@ -119,12 +129,13 @@ class _LookupFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, lookup: Lookup, anchor: Tensor | None, *weights: Tensor) -> Any:
         ctx.lookup = lookup
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*weights)
         return tuple(lookup.forward())
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *output_gradients: Tensor) -> Any:
+    def backward(ctx: Any, *output_gradients: Tensor | None) -> Any:
         _ = ctx.saved_tensors  # Raises if the weights were changed in place.
         return None, None, *ctx.lookup.backward(output_gradients, ctx.needs_input_grad[2:])
 

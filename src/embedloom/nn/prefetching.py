@@ -7,8 +7,8 @@ be stale, whatever happens to the tables or the batch in between.
 import collections
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any, Generic, TypeVar, cast
 
 from torch.nn import Module
 
@@ -29,8 +29,8 @@ def prefetch(
     ids: Callable[[Batch], Mapping[str, Any]],
     *,
     depth: int = 2,
-) -> Iterator[Batch]:
-    """Yield the batches of `loader`, with the lookups of the next `depth` planned ahead.
+) -> "Prefetched[Batch]":
+    """The batches of `loader`, with the lookups of the next `depth` planned ahead.
 
     `ids(batch)` gives the ids that the model will look up, by the name of a table, of a
     collection's feature, or of a module's path. A list stands for several lookups.
@@ -38,7 +38,20 @@ def prefetch(
     if depth < 1:
         raise InputError(f"depth must be at least 1, not {depth}")
     names = _Names(model.module if isinstance(model, Parallel) else model)
-    return _serve(loader, lambda batch: names.resolve(ids(batch)), depth)
+    return Prefetched(loader, lambda batch: names.resolve(ids(batch)), depth)
+
+
+class Prefetched(Generic[Batch]):
+    """It can be iterated as often as its loader can, and has its length."""
+
+    def __init__(self, loader: Iterable[Batch], work: Callable[[Batch], Work], depth: int) -> None:
+        self._loader, self._work, self._depth = loader, work, depth
+
+    def __iter__(self) -> Iterator[Batch]:
+        return _serve(self._loader, self._work, self._depth)
+
+    def __len__(self) -> int:
+        return len(cast(Sized, self._loader))
 
 
 def _serve(loader: Iterable[Batch], work: Callable[[Batch], Work], depth: int) -> Iterator[Batch]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from embedloom.kernels.cpu import memory
 from embedloom.kernels.cpu.frames import FREE, HOTTEST, PINNED, choose_frames
 
 BYTES_PER_FRAME = 9
@@ -26,8 +27,8 @@ class Frames:
         """Pin `count` frames. Returns them, and those of them that still hold a row."""
         fresh = min(count, self.limit - self.count)
         if self.count + fresh > len(self.keys):
-            size = min(2 * (self.count + fresh), self.limit)
-            self.keys, self._heat = np.resize(self.keys, size), np.resize(self._heat, size)
+            size = min(16 * (self.count + fresh), self.limit)  # It takes memory only as it fills.
+            self.keys, self._heat = _grown(self.keys, size), _grown(self._heat, size)
         self._heat[self.count : self.count + fresh] = FREE | PINNED
         taken = np.arange(self.count, self.count + count)
         self.count += fresh
@@ -39,3 +40,9 @@ class Frames:
 
     def give(self, frames: np.ndarray, keys: np.ndarray) -> None:
         self.keys[frames], self._heat[frames] = keys, PINNED
+
+
+def _grown(values: np.ndarray, size: int) -> np.ndarray:
+    grown = memory.zeroed(size * values.itemsize).numpy().view(values.dtype)
+    grown[: len(values)] = values
+    return grown
