@@ -152,7 +152,9 @@ def memory(text: bytes, records: bytes, folder: Path) -> None:
 
     names = ["label", *(f"I{i + 1}" for i in range(13)), *(f"C{i + 1}" for i in range(26))]
     table = pa.csv.read_csv(
-        pa.BufferReader(text), pa.csv.ReadOptions(column_names=names), pa.csv.ParseOptions("\t")
+        pa.BufferReader(text),
+        pa.csv.ReadOptions(column_names=names),
+        pa.csv.ParseOptions(delimiter="\t"),
     )
 
     def parquet(times: int, path: Path) -> None:
