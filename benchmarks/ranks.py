@@ -10,6 +10,7 @@ command. `traffic` reads the loopback interface's counters, so nothing else shou
 import argparse
 import itertools
 import statistics
+import sys
 from pathlib import Path
 
 import torch
@@ -40,7 +41,6 @@ def speed(rounds: int, steps: int, recipe: bool) -> None:
     setups = {
         "1 rank": (1, False),
         "2 ranks": (2, False),
-        "1 rank, deterministic": (1, True),
         "2 ranks, deterministic": (2, True),
     }
     rates: dict[str, list[float]] = {name: [] for name in setups}
@@ -48,6 +48,7 @@ def speed(rounds: int, steps: int, recipe: bool) -> None:
         lines = run(ranks, WARM_UP_STEPS + steps, f"deterministic={exact}", recipe=recipe)
         timed = [line["rows_per_second"] for line in lines[WARM_UP_STEPS:]]
         rates[name].append(statistics.harmonic_mean(timed))
+        print(f"{name}: {rates[name][-1]:,.0f}", file=sys.stderr)
     print(f"Rows per second, and over one rank's in the same round: median (range) of {rounds}")
     for name, values in rates.items():
         gains = ratios(values, rates["1 rank"])
