@@ -121,6 +121,8 @@ def test_a_packed_record_names_the_row(save):
     path = save(tfrecords([pack, pack | {"uid": [1, 2]}, pack]))
     assert "record 2, row 1: the feature 'uid' has 2 values, not 3" in refusal(path)
     assert read(path, skip_bad_rows=True).ids[:, 0].tolist() == [1, 2, 3] * 2
+    path = save(tfrecords([pack | {"ad": []}, pack | {"ad": [7, 8, 9]}]))
+    assert "record 2, row 1: the feature 'ad' has values, but none in record 1" in refusal(path)
 
 
 @pytest.mark.parametrize("name", ["csv gzip", "csv zstd", "parquet", "orc", "tfrecord zlib"])

@@ -148,8 +148,12 @@ class TFRecordReader(StreamReader):
                     faults.setdefault(i, f"the feature {names.quoted(_text(name))} has {fault}")
                 grid = _as_grid(feature, rows, len(columns), misfits)
                 chunk.grids |= {column: (grid, i) for i, column in enumerate(columns)}
+            elif self._packed:
+                fault = f"the feature {names.quoted(_text(name))} has values, but none in record 1"
+                faults = dict.fromkeys(np.flatnonzero(feature.lengths).tolist(), fault) | faults
+                chunk.grids[_text(name)] = all_missing(chunk.rows), 0
             else:
-                chunk.grids[_text(name)] = all_missing(chunk.rows) if self._packed else feature, 0
+                chunk.grids[_text(name)] = feature, 0
         for index, fault in faults.items():
             chunk.faults |= dict.fromkeys(range(ends[index] - rows[index], ends[index]), fault)
         return chunk
