@@ -95,22 +95,26 @@ class BeamNegatives(TreeTask):
         return super().loss(model, batch) + sum(extra)
 
 
+VARIANTS = {
+    "plain": (TreeTask, []),
+    "ancestors": (Ancestors, []),
+    "beam-negatives": (BeamNegatives, []),
+    "more-negatives": (TreeTask, ["loss.negatives=[2048,96]"]),
+}
+
+
 def main():
-    variants = {"plain": TreeTask, "ancestors": Ancestors, "beam-negatives": BeamNegatives}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data", nargs="?", choices=DATA_SETS, default="beauty")
-    parser.add_argument("--only", choices=variants)
+    parser.add_argument("--only", choices=VARIANTS)
     options = parser.parse_args()
+    path = data_folder() / DATA_SETS[options.data]
     print(f"{options.data}: hit rate at {CUTOFFS} on the second-last item")
-    for name in [options.only] if options.only else variants:
-        with (
-            tempfile.TemporaryDirectory() as run,
-            mock.patch.object(stages, "TreeTask", variants[name]),
-        ):
+    for name in [options.only] if options.only else VARIANTS:
+        task, settings = VARIANTS[name]
+        with tempfile.TemporaryDirectory() as run, mock.patch.object(stages, "TreeTask", task):
             started = time.process_time()
-            result = stages.fit(
-                data_folder() / DATA_SETS[options.data], run, overrides=["data.holdout=2"]
-            )
+            result = stages.fit(path, run, overrides=["data.holdout=2", *settings])
             show(name, result["hit_rate"].values(), f"{time.process_time() - started:.0f} CPU-s")
 
 

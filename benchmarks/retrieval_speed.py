@@ -47,6 +47,9 @@ def export(folder, config, tree, order, vectors):
     nodes = tree.sums(vectors[order, : config.tables.dim])
     nodes /= (tree.leaf_stops - tree.leaf_starts)[:, None]
     head = Head(config, NO_COLUMNS, NO_COLUMNS).eval()
+    for name, statistic in head.named_buffers():
+        if name.endswith("running_var"):
+            statistic.fill_(0.1)  # or each layer shrinks the scores, until any two look equal
     weights = SimpleNamespace(id="0" * 16, sources={}, dense=head.state_dict)
     catalogue = Catalogue(tree, order, pa.array(order), NO_COLUMNS, {})
     TreeExport(config, catalogue, NO_COLUMNS, nodes, order[:0], weights).write(folder)
@@ -108,13 +111,16 @@ def window(folder):
     gap = (scores - torch.tensor([row.scores for row in ours])).abs().max()
     print(f"the same items: {sum(shared)} of {8 * TOP}; scores differ by at most {gap:.1e}")
 
-    sizes = {"a user's level": 1024, **{f"{size} pairs": size for size in (32, 64, 128, 256, 512)}}
-    sizes["4 users' level"] = 4096
+    # TorchEasyRec scores a whole batch of users at once. Smaller pieces stay in the cache.
+    sizes = {"4 users": 4096, "2 users": 2048, "1 user": 1024}
+    sizes |= {f"{size} nodes": size for size in (256, 128, 64)}
     rates = {name: [] for name in ["Embedloom", *sizes]}
     for _ in range(REPEATS):
         rates["Embedloom"].append(len(histories) / seconds(retriever.retrieve_batch, histories))
         for name, size in sizes.items():
-            rates[name].append(len(few) / seconds(their_search, scorer, tree, vectors, few, size))
+            batches = few.split(max(1, size // 1024))
+            took = sum(seconds(their_search, scorer, tree, vectors, part, size) for part in batches)
+            rates[name].append(len(few) / took)
     own = statistics.median(rates.pop("Embedloom"))
     print(f"users/s, median of {REPEATS}\n  Embedloom{own:37.1f}")
     for name, rate in zip(rates, map(statistics.median, rates.values()), strict=True):

@@ -119,6 +119,17 @@ def test_requests_report_recall_over_all_rows(retrieve, retriever, requests, tmp
         assert (found["recall_ids"], result["recall"]) == (expected, 0.5)
 
 
+def test_a_log_is_told_from_requests(retrieve, retriever, tmp_path):
+    expected = [retriever.retrieve(HISTORIES[3], top=3).ids]
+    for text in [
+        "user,item,time,seq\n1,g2-7,5,1\n1,g2-8,6,2\n1,g2-9,7,3\n",
+        "user,item,time,seq\n1,g2-0,5,g2-7|g2-8|g2-9\n",
+        "history\ng2-7;g2-8;g2-9\n",
+    ]:
+        (tmp_path / "in.csv").write_text(text)
+        assert retrieve(tmp_path / "in.csv", "--top", 3)[1]["recall_ids"] == expected
+
+
 def test_lines_may_have_no_items(retrieve, retriever, tmp_path):
     (tmp_path / "lines").write_text(
         "".join(f"{n} {' '.join(h)}\n" for n, h in enumerate(HISTORIES))

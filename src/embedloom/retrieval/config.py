@@ -111,7 +111,7 @@ class TablesConfig(base.TablesConfig):
 
     @model_validator(mode="after")
     def _only_dim(self) -> Self:
-        for name, default in base.TablesConfig():
+        for name, default in base.TablesConfig(by_name={}):
             if name != "dim" and getattr(self, name) != default:
                 raise ValueError(f"{name} does not apply to a tree, in which every node has a row")
         return self
@@ -149,7 +149,7 @@ class SparseConfig(base.SparseConfig):
 
 
 class RetrievalConfig(RunConfig):
-    tables: TablesConfig = TablesConfig()
+    tables: TablesConfig = TablesConfig(by_name={})
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     dense: DenseConfig = DenseConfig()
@@ -158,6 +158,12 @@ class RetrievalConfig(RunConfig):
     tree: TreeConfig = TreeConfig()
     model: ModelConfig = ModelConfig()
     loss: LossConfig = LossConfig()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.deterministic and self.model.scorer == "window":
+            raise ValueError("the window scorer has BatchNorm, which cannot be deterministic")
+        return self
 
     @model_validator(mode="before")
     @classmethod

@@ -1,5 +1,6 @@
 """Each user's top items, from Python."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -25,6 +26,7 @@ class Retriever:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._searcher = Searcher(Path(path))
+        self._ids = self._searcher.export.catalogue.ids.to_numpy(zero_copy_only=False)
 
     def retrieve(
         self,
@@ -55,16 +57,19 @@ class Retriever:
         bounds = np.cumsum([0, *map(len, keys)])
         lists = pa.LargeListArray.from_arrays(bounds, np.concatenate([bounds[:0], *keys]))
         found = self._searcher.search(lists, features, top, checked_beam(top, beam), exclude_seen)
-        ids, scores = (column.to_pylist() for column in self._searcher.columns(found))
-        return list(map(Result, ids, scores))
+        rows = zip(self._ids[found.leaves], found.scores, (found.leaves >= 0).sum(1), strict=True)
+        return [
+            Result(ids[:count].tolist(), scores[:count].tolist()) for ids, scores, count in rows
+        ]
 
 
 def _history_keys(history: Any) -> np.ndarray:
     if isinstance(history, str | bytes) or not isinstance(history, Iterable):
         raise InputError(f"a history is a list of item ids, not {history!r}")
     sized = history if hasattr(history, "__getitem__") else list(history)
-    if isinstance(sized, list) and all(type(item) is int and abs(item) < 2**63 for item in sized):
-        return np.array(sized, np.int64)
+    if isinstance(sized, list) and set(map(type, sized)) <= {int}:
+        with contextlib.suppress(OverflowError):
+            return np.array(sized, np.int64)
     keys = to_keys(sized).numpy()
     if keys.ndim != 1:
         raise InputError("a history is a flat list of item ids. For several, use retrieve_batch")

@@ -78,10 +78,8 @@ def retrieve(
                 targets = catalogue.index.find(batch.targets)[:, None]
                 hits = (hits or 0) + int(((found.leaves == targets) & (targets >= 0)).sum())
             keys = batch.histories.flatten().to_numpy()
-            events, unknown = (
-                events + len(keys),
-                unknown + int((searcher.known.find(keys) < 0).sum()),
-            )
+            events += len(keys)
+            unknown += int((searcher.known.find(keys) < 0).sum())
             rows += count
             advance(rows, reader.total)
             end_batch()
@@ -118,11 +116,8 @@ def _open_input(
         raise InputError(f"{out} is among the input files, and would be replaced")
     if users is not None and not export.users.columns:
         log.warning("--users is left out: the model was trained without user features")
-    described = (
-        read_described(users, "user", config, export.users)
-        if users and export.users.columns
-        else None
-    )
+        users = None
+    described = None if users is None else read_described(users, "user", config, export.users)
     return RequestReader(files, export.users, described, keep)
 
 

@@ -160,11 +160,14 @@ def _keep_from(
             ties -= scores[user, i] > threshold
         for i in range(nodes.shape[1]):
             score = scores[user, i]
-            tied = score == threshold and ties > 0 and score > -np.inf
-            if tied or score > threshold:
+            if count < kept_nodes.shape[1]:
+                # Always written, since a branch on the score would be a coin toss.
                 kept_nodes[user, count], kept_scores[user, count] = nodes[user, i], score
-                count += 1
+                tied = (score == threshold) & (ties > 0) & (score > -np.inf)
+                count += tied | (score > threshold)
                 ties -= tied
+        if count < kept_nodes.shape[1]:
+            kept_nodes[user, count], kept_scores[user, count] = -1, -np.inf
 
 
 @kernel

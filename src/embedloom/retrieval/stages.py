@@ -45,9 +45,9 @@ def fit(
 ) -> dict[str, Any]:
     """Make a tree, train with reclustering between the rounds, evaluate, and export."""
     folder = RunFolder(Path(out))
-    step = _step_of(folder) if resume else 0
-    if not step:
+    if not resume:
         folder.check_vacant()
+    step = _step_of(folder) if resume and folder.can_resume() else 0
     files = [path for path in (folder.config if step else None, config_file) if path]
     config = load_config(RetrievalConfig, files, overrides)
     with _threads_for(config):

@@ -32,6 +32,8 @@ _USUAL_NAMES: dict[Role, str] = {
     "target": "target target_item target_id next_item",
 }
 _BY_POSITION: dict[Role, int] = {"user": 0, "item": 1, "time": 2}
+_NO_SEPARATOR = "\x1f"
+"""One that no text has, so that each line is one field."""
 
 
 class Columns(Values):
@@ -145,8 +147,7 @@ class Files:
         return reader
 
     def _as_lines(self, file: File) -> LinesReader | None:
-        # With a separator that no text has, only the kind of file and its compression are found.
-        hints = Hints(self.config.for_readers(separator="\x1f"))
+        hints = Hints(self.config.for_readers(separator=_NO_SEPARATOR))
         reader = open_reader(file, hints)
         if not isinstance(reader, DelimitedReader):
             return None
@@ -162,6 +163,9 @@ class Files:
         known = " ".join(_USUAL_NAMES.values()).split()
         known += filter(None, [self.config.user, self.config.item, self.config.history])
         header = [word.strip('"') for word in lines[0].split()] if lines else []
+        if len(header) == 1 and names.match(known, header):
+            # The only column may hold lists, whose separator is not the file's.
+            self.config = self.config.model_copy(update={"separator": _NO_SEPARATOR})
         return look_like_sequences(lines) and not names.match(known, header)
 
 

@@ -51,14 +51,8 @@ class RequestReader:
         """The number of requests, once it is known."""
 
     def __iter__(self) -> Iterator[Requests]:
-        files = self.files
-        if files.are_lines or files.config.layout == "log":
-            return self._from_log()
-        if files.config.layout or files.config.history or files.find("history"):
-            return self._from_rows(files.require("history"))
-        if files.find("time") or files.config.time or not (lists := self._list_columns()):
-            return self._from_log()
-        return self._from_rows(lists[0] if len(lists) == 1 else files.require("history"))
+        history = self._history_column()
+        return self._from_log() if history is None else self._from_rows(history)
 
     def _from_log(self) -> Iterator[Requests]:
         events = read_log(self.files, [*self._keep.values(), *self._features.values()])
@@ -106,14 +100,27 @@ class RequestReader:
                 {name: rows[f"kept {name}"] for name in self._keep},
             )
 
-    def _list_columns(self) -> list[str]:
-        """Those whose type or name says so, such as TorchEasyRec's `click_50_seq__item_id`."""
-        found: list[str] = []
-        for decode in self.files.first_reader.decoders():
-            found = [name for name, array in decode().arrays.items() if is_list(array.type)]
-            break
-        found += [name for name in self.files.names if "seq" in names.canonical(name).split("_")]
-        return [name for name in dict.fromkeys(found) if name not in self._features.values()]
+    def _history_column(self) -> str | None:
+        """None for a log, which may well have a list of tags, or a number called `seq`."""
+        files, config = self.files, self.files.config
+        if files.are_lines or config.layout == "log":
+            return None
+        if config.history:
+            return files.require("history")
+        # TorchEasyRec names them like `click_50_seq__item_id`.
+        named = [name for name in files.names if "seq" in names.canonical(name).split("_")]
+        named = [usual] if (usual := files.find("history")) else named
+        first = next((decode() for decode in files.first_reader.decoders()), None)
+        columns = {} if first is None else {name: first.arrow(name) for name in first.names}
+        lists = [name for name, column in columns.items() if is_list(column.type)]
+        has_time = config.time == "none" or files.find("time")
+        if has_time and files.find("user") and files.find("item") and not config.layout:
+            found = [n for n in named if n in lists or list_separator(columns.get(n, pa.nulls(0)))]
+        else:
+            found = named or [name for name in lists if name not in self._features.values()]
+        if len(found) > 1 or (config.layout and not found):
+            return files.require("history")
+        return found[0] if found else None
 
 
 def list_separator(histories: pa.Array) -> str | None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from embedloom.retrieval.config import ModelConfig
 from embedloom.retrieval.histories import Histories
-from embedloom.retrieval.scorers import attention
+from embedloom.retrieval.scorers import window_kernel
 from embedloom.retrieval.scorers.base import Candidates, ScoreLevel, Scorer
 
 
@@ -67,24 +67,26 @@ class WindowScorer(Scorer):
         return list(scores.split([level.visited.shape[1] for level in levels], 1))
 
     def for_search(self, users: Tensor, vectors: Tensor) -> ScoreLevel:
-        to_attention, to_top = (part.float() for part in self._fold(users.float()))
-        packed = attention.pack(to_attention, self.weight, self.hidden_slope, self.weight_slope)
-        (scale, shift), *later = (_as_affine(norm) for norm in self.norms)
+        with torch.autocast("cpu", enabled=False):
+            to_attention, to_top = self._fold(users.float())
+        (scale, shift), *affines = map(_as_affine, self.norms)
         to_top *= scale
         to_top[:, self.width] += shift
-        layers = [
-            (layer.weight.T * scale, shift)
-            for layer, (scale, shift) in zip(self.layers[1:], later, strict=True)
+        later = [
+            torch.vstack([layer.weight.T * scale, shift])
+            for layer, (scale, shift) in zip(self.layers[1:], affines, strict=True)
         ]
+        network = window_kernel.pack(
+            self._split(users)[1].count_nonzero(1),
+            to_attention,
+            (self.hidden_slope, self.weight, self.weight_slope),
+            to_top,
+            [*later, torch.vstack([self.output.weight.T, self.output.bias])],
+        )
+        return lambda height, nodes, visited: window_kernel.score(network, vectors, nodes)
 
-        def score(height: int, nodes: Tensor, visited: Tensor) -> Tensor:
-            inputs = attention.attend(packed, vectors, nodes)
-            values = (inputs.mT @ to_top).flatten(0, 1).relu_()
-            for weight, bias in layers:
-                values = torch.addmm(bias, values, weight).relu_()
-            return self.output(values).view(nodes.shape).float()
-
-        return score
+    def _split(self, users: Tensor) -> Sequence[Tensor]:
+        return users.split([self.history * self.width, self.history, self._input_sizes[2]], 1)
 
     def _fold(self, users: Tensor) -> tuple[Tensor, Tensor]:
         """Each user's two matrices.
@@ -92,8 +94,7 @@ class WindowScorer(Scorer):
         The first takes [q, 1] to the attention's units: [users, width + 1, history, units].
         The second takes [q, 1, weights] to the MLP's first layer, before its BatchNorm.
         """
-        sizes = [self.history * self.width, self.history, self._input_sizes[2]]
-        events, shares, features = users.split(sizes, 1)
+        events, shares, features = self._split(users)
         events = events.unflatten(1, (self.history, self.width))
         on_event, on_product, on_node = self.hidden.weight.T.chunk(3)
         slopes = torch.addcmul(on_node[:, None], events.mT[..., None], on_product[:, None])
