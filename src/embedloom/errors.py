@@ -6,3 +6,8 @@ class InputError(ValueError):
 
     The command prints it without a traceback and exits with status 2.
     """
+
+
+def printable(text: str) -> str:
+    """Names come from files, and must not reach a terminal as control codes."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -50,8 +50,13 @@ def test_ttl_on_the_datas_clock():
 
 def test_ttl_seconds_without_a_time_speaks_up():
     table = el.Embedding(2, name="t", ttl_seconds=60)
+    optimizer = el.optim.SGD(table)
     with pytest.warns(UserWarning, match="set_time"):
-        learn(table, el.optim.SGD(table), 1)
+        learn(table, optimizer, 1)
+    table.load_state_dict(table.state_dict())
+    el.set_time(table, 1_700_000_000)
+    learn(table, optimizer, 2)
+    assert held(table) == [1, 2]
 
 
 def test_a_full_table_can_raise():

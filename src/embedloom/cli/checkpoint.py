@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from embedloom.cli.shared import AsJson
-from embedloom.errors import InputError
+from embedloom.errors import InputError, printable
 
 app = typer.Typer(
     help="Inspect, verify, merge, import and export checkpoints.", no_args_is_help=True
@@ -55,7 +55,7 @@ def verify(path: Checkpoint, as_json: AsJson = False) -> None:
         typer.echo(json.dumps({"path": str(root), "ok": not problems, "problems": problems}))
     else:
         for line in problems or [f"{root} is whole"]:
-            typer.echo(_printable(line))
+            typer.echo(printable(line))
     if problems:
         raise typer.Exit(1)
 
@@ -152,7 +152,7 @@ def export(
         notes = foreign.export_mxrec(path, out, tables=tables or ())
     _tell(notes)
     result = {"path": str(out), "notes": notes}
-    typer.echo(json.dumps(result) if as_json else _printable(f"wrote {out}"))
+    typer.echo(json.dumps(result) if as_json else printable(f"wrote {out}"))
 
 
 def _refuse(system: System, **options: object) -> None:
@@ -163,7 +163,7 @@ def _refuse(system: System, **options: object) -> None:
 
 def _tell(notes: list[str]) -> None:
     for note in notes:
-        typer.echo(_printable(f"note: {note}"), err=True)
+        typer.echo(printable(f"note: {note}"), err=True)
 
 
 def _show(summary: dict[str, Any]) -> None:
@@ -213,7 +213,7 @@ def _table_line(name: str, table: dict[str, Any]) -> dict[str, str]:
 
 def _columns(lines: list[list[Any]]) -> None:
     """Aligned but never wrapped or cut, since names are copied from here into other commands."""
-    cells = [[_printable(str(cell)) for cell in line] for line in lines]
+    cells = [[printable(str(cell)) for cell in line] for line in lines]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for line in cells:
         typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())
@@ -221,8 +221,3 @@ def _columns(lines: list[list[Any]]) -> None:
 
 def _shortened(text: str) -> str:
     return text if len(text) <= 300 else f"{text[:300]}... (--json shows all)"
-
-
-def _printable(text: str) -> str:
-    """Names come from files, and must not reach a terminal as control codes."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -167,7 +167,7 @@ class Table:
     def restore_clocks(self, clock: int, now: int | None) -> None:
         """Set both clocks after loading rows. `now` is None if their `last_seen` counts steps."""
         self._clock, self._now = clock, now or 0
-        self.is_timed = now is not None and bool(clock or now)
+        self.is_timed = bool(now)
         self._stamp()
         if (now is None) == bool(self.limits.ttl_seconds):  # The other clock's times mean nothing.
             self.mark_all_seen()

@@ -216,8 +216,9 @@ class TieredStore(Store):
         for column in columns:
             offsets[column.pages], size = size, size + column.pages.row_bytes
         chunk_rows = max(min(self._budget // 32, _MOST_CHUNK_BYTES) // size, 16)
-        # Rows on their way in and out count against the budget too.
-        limit = (self._budget - 4 * chunk_rows * size) // (size - _KEY_BYTES + BYTES_PER_FRAME)
+        # Rows on their way in and out count against the budget too, as does a fetch's bookkeeping.
+        for_frames = self._budget * 9 // 10 - 4 * chunk_rows * size
+        limit = for_frames // (size - _KEY_BYTES + BYTES_PER_FRAME)
         log = Log(self._folder, size, chunk_rows)
         return offsets, log, Frames(max(limit, chunk_rows)), chunk_rows
 

@@ -11,6 +11,7 @@ import jinja2
 from embedloom.compare.options import STAGES
 from embedloom.compare.report import charts, wording
 from embedloom.compare.result import CHECKPOINT, Cell, Comparison, problem
+from embedloom.errors import printable
 
 _DECADES = 8
 """The heat map's colours run from a relative error of 1e-8 to one of 1."""
@@ -61,7 +62,7 @@ def _brief(number: float, digits: int = 1) -> str:
 
 def _as_text(value: Any) -> Any:
     """What the template prints. Autoescaping then keeps it from being markup."""
-    return wording.printable(value) if type(value) is str else value
+    return printable(value) if type(value) is str else value
 
 
 @functools.cache

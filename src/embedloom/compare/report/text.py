@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from embedloom.compare.report import wording
 from embedloom.compare.result import CHECKPOINT, Cell, Comparison
+from embedloom.errors import printable
 
 _MOST_SETTINGS = 40
 _HEADER = ["verdict", "values", "unequal", "off", "max abs", "max rel", "max ULP", "worst"]
 
 
 def as_text(result: Comparison) -> str:
-    return "\n".join(wording.printable(line).rstrip() for line in _lines(result))
+    return "\n".join(printable(line).rstrip() for line in _lines(result))
 
 
 def _lines(result: Comparison) -> Iterator[str]:

@@ -106,11 +106,6 @@ def setting_values(setting: Setting) -> list[str]:
     return [v if v == UNSET else json.dumps(v, ensure_ascii=False) for v in values]
 
 
-def printable(text: str) -> str:
-    """Names come from files, and must not act as control codes."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
 def _some(names: Iterable[str], most: int = 4) -> str:
     listed = list(names)
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" * (len(listed) > most))
