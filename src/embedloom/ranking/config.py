@@ -16,15 +16,15 @@ class ModelConfig(Section):
 
     name: str = "dlrm"
     """dlrm, dcn (DCN-v2), or your own class as package.module:Class."""
-    bottom: list[Width] = Field([64])
+    bottom: list[Width] = Field(default=[64])
     """DLRM: the hidden layers that the numbers go through, before a last one of `tables.dim`."""
-    top: list[Width] = Field([256, 128])
+    top: list[Width] = Field(default=[256, 128])
     """The hidden layers before the output."""
     cross_layers: Annotated[int, Field(gt=0, le=64)] = 2
     """DCN-v2: the number of cross layers."""
     cross_rank: Width = 64
     """DCN-v2: the rank of a cross layer's matrix."""
-    options: dict[str, Any] = Field({})
+    options: dict[str, Any] = Field(default={})
     """Keyword arguments for your own class."""
 
     @field_validator("name")

@@ -45,7 +45,7 @@ class _Dots(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         joined, pair_of_cell = ctx.saved_tensors
         rows, size, dim = joined.shape
         cells = gradient[:, dim:].gather(1, pair_of_cell.expand(rows, -1)).view(rows, size, size)

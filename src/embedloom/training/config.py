@@ -136,7 +136,7 @@ class TablesConfig(TableSettings):
     """The length of a row."""
     init: Literal["normal", "variance_scaling"] = "normal"
     """How a new row starts: normal (with a deviation of 0.01) or variance_scaling."""
-    by_name: dict[str, TableSettings] = Field({})
+    by_name: dict[str, TableSettings] = Field(default={})
     """Other values for some tables, as in user_id.max_keys. `*` in a name stands for any text."""
 
     def by_table(self, names: Collection[str]) -> dict[str, dict[str, Any]]:

@@ -65,6 +65,7 @@ def table_statistics(model: nn.Module) -> dict[str, dict[str, float]]:
     totals = iter(ranks.total([count for counts in own.values() for count in counts.values()]))
     statistics: dict[str, dict[str, float]] = {}
     for name, counts in own.items():
-        statistics[name] = figures = {key: int(next(totals)) for key in counts}
-        figures["hit_rate"] = 1 - figures.pop("misses") / max(figures["ids"], 1)
+        figures = {key: int(next(totals)) for key in counts}
+        hit_rate = 1 - figures.pop("misses") / max(figures["ids"], 1)
+        statistics[name] = {**figures, "hit_rate": hit_rate}
     return statistics
