@@ -40,7 +40,7 @@ def convert(
         if path in taken:
             raise InputError(f"cannot convert {path!r}: the model has a table of that name")
 
-    tables: dict[nn.Parameter, Table] = {}
+    tables: dict[torch.Tensor, Table] = {}
     swaps: dict[nn.Module, nn.Module] = {}
     for path, module in chosen.items():
         if module.weight not in tables:

@@ -96,12 +96,12 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         settings: dict[tuple[int, int], tuple[float, ...]] = {}
         gradients = ready_gradients(tables)
         # First, since a full disk must stop the step before it has changed anything.
-        frames = [g and t.store.resident(g.rows) for t, g in zip(tables, gradients, strict=True)]
-        for (group, table), gradient, rows in zip(
-            self._grouped_tables(), gradients, frames, strict=True
-        ):
-            if gradient is None or rows is None:
-                continue
+        work = [
+            (group, table, gradient, table.store.resident(gradient.rows))
+            for (group, table), gradient in zip(self._grouped_tables(), gradients, strict=True)
+            if gradient is not None
+        ]
+        for group, table, gradient, rows in work:
             if loss_scale is not None:
                 gradient.values.mul_(loss_scale.double().reciprocal().float())
             step = self._steps[table.name] = self._steps[table.name] + 1
