@@ -50,7 +50,7 @@ def table(header, form):
         ("\ufeff9\t5 7\r\n\r\n3\t8 \r\n9\t6", {}),
         ("9\t5\t7\t6\n3\t8\n", {}),
         ("9 6 7 5\n3 8\n", {"newest_first": True}),
-        (gzip.compress(b"9 5 7 6\n3 8\n"), {}),
+        (gzip.compress(b"9 5 7 6\n3 8\n", mtime=0), {}),
         ("9 5 7 6\n3 8\n".encode("utf-16"), {}),
     ],
 )
