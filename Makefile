@@ -5,6 +5,9 @@ INSTALLED := .venv/.installed
 PEERS := .venv-peers
 BENCH := PYTHONPATH=$(PEERS) $(BIN)/python -m
 
+# pip compiles nothing ahead, so Python must keep the bytecode of the little that is imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench
 
 demo: $(INSTALLED)
