@@ -37,7 +37,8 @@ class BinaryMetrics:
 
         logits = logits.astype(np.float64)
         softplus = np.logaddexp(0, logits)
-        terms = (1.0, labels, np.exp(logits - softplus), softplus - labels * logits)
+        scores, losses = np.exp(logits - softplus), softplus - labels * logits
+        terms: list[np.ndarray | float] = [1.0, labels, scores, losses]
         for name, term in zip(self._sums, terms, strict=True):
             self._sums[name] += Fraction(float((weights * term).sum()))
 
