@@ -8,13 +8,15 @@ BENCH := PYTHONPATH=$(PEERS) $(BIN)/python -m
 # pip compiles nothing ahead, so Python must keep the bytecode of the little that is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo kernels test lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/embedloom demo
 
-test: $(INSTALLED)
+kernels: $(INSTALLED)
 	$(BIN)/python -m tests.compile_kernels
+
+test: kernels
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 lint: $(INSTALLED)
