@@ -1,6 +1,7 @@
 """Files that carry a size and a checksum, and errors that name them."""
 
 import contextlib
+import fcntl
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -109,3 +110,13 @@ def in_threads(
         return list(pool.map(work, items))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def lock_folder(handle: int, refusal: str) -> None:
+    """Hold an open folder until it is closed, or refuse if another process holds it."""
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InputError(refusal) from None
+    except OSError:
+        pass  # some network file systems cannot lock a folder

@@ -1,20 +1,23 @@
-from pathlib import Path
-from typing import Annotated
-
 import typer
 
-from embedloom.cli.shared import AsJson, Overrides, Ranks, Result, print_result, run_on_ranks
+from embedloom.cli.shared import (
+    AsJson,
+    Best,
+    DataPaths,
+    Overrides,
+    Ranks,
+    Result,
+    TrainedModel,
+    print_result,
+    run_on_ranks,
+)
 
 
 def evaluate(
     context: typer.Context,
-    run: Annotated[Path, typer.Argument(help="A run, one of its checkpoints, or an export.")],
-    data: Annotated[
-        list[str], typer.Option(metavar="PATH", help="A file, folder or glob. May be repeated.")
-    ],
-    best: Annotated[
-        bool, typer.Option("--best", help="Take the best checkpoint, not the newest.")
-    ] = False,
+    run: TrainedModel,
+    data: DataPaths,
+    best: Best = False,
     overrides: Overrides = None,
     ranks: Ranks = None,
     as_json: AsJson = False,

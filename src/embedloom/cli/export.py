@@ -1,12 +1,11 @@
 import enum
 import json
 import signal
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from embedloom.cli.shared import AsJson
+from embedloom.cli.shared import AsJson, Best, TrainedModel
 from embedloom.errors import InputError
 from embedloom.training.signals import Stopped
 
@@ -18,7 +17,7 @@ class RowType(enum.StrEnum):
 
 
 def export(
-    run: Annotated[Path, typer.Argument(help="A run, one of its checkpoints, or an export.")],
+    run: TrainedModel,
     out: Annotated[
         str, typer.Option(metavar="DIR", help="A new folder; with --table, a .parquet file.")
     ],
@@ -26,9 +25,7 @@ def export(
     table: Annotated[
         str | None, typer.Option(metavar="NAME", help="Write only this table, as (key, vector).")
     ] = None,
-    best: Annotated[
-        bool, typer.Option("--best", help="Take the best checkpoint, not the newest.")
-    ] = False,
+    best: Best = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a trained model as a folder for inference."""

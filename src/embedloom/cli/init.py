@@ -3,14 +3,12 @@ from typing import Annotated
 
 import typer
 
-from embedloom.cli.shared import Overrides
+from embedloom.cli.shared import DataPaths, Overrides
 from embedloom.errors import InputError
 
 
 def init(
-    data: Annotated[
-        list[str], typer.Option(metavar="PATH", help="A file, folder or glob. May be repeated.")
-    ],
+    data: DataPaths,
     out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write it.")] = Path(
         "embedloom.toml"
     ),

@@ -1,18 +1,24 @@
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from embedloom.cli.shared import AsJson, Overrides, Ranks, Result, run_on_ranks
+from embedloom.cli.shared import (
+    AsJson,
+    Best,
+    DataPaths,
+    Overrides,
+    Ranks,
+    Result,
+    TrainedModel,
+    run_on_ranks,
+)
 
 
 def predict(
     context: typer.Context,
-    run: Annotated[Path, typer.Argument(help="A run, one of its checkpoints, or an export.")],
-    data: Annotated[
-        list[str], typer.Option(metavar="PATH", help="A file, folder or glob. May be repeated.")
-    ],
+    run: TrainedModel,
+    data: DataPaths,
     out: Annotated[
         str, typer.Option(metavar="FILE", help="Ends in .parquet, .csv, .tsv or .jsonl.")
     ],
@@ -20,9 +26,7 @@ def predict(
         list[str] | None,
         typer.Option(metavar="COLUMNS", help="Input columns to write too, separated by commas."),
     ] = None,
-    best: Annotated[
-        bool, typer.Option("--best", help="Take the best checkpoint, not the newest.")
-    ] = False,
+    best: Best = False,
     overrides: Overrides = None,
     ranks: Ranks = None,
     as_json: AsJson = False,

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +11,13 @@ import typer
 from embedloom.errors import InputError
 from embedloom.training.launch import is_rank, launch
 
+TrainedModel = Annotated[Path, typer.Argument(help="A run, one of its checkpoints, or an export.")]
+DataPaths = Annotated[
+    list[str], typer.Option(metavar="PATH", help="A file, folder or glob. May be repeated.")
+]
+Best = Annotated[bool, typer.Option("--best", help="Take the best checkpoint, not the newest.")]
+NewRun = Annotated[Path, typer.Option(metavar="RUN", help="The folder for the run.")]
+ConfigFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML config.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Set a config key. May be repeated."),

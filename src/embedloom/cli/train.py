@@ -1,9 +1,17 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from embedloom.cli.shared import AsJson, Overrides, Ranks, Result, print_result, run_on_ranks
+from embedloom.cli.shared import (
+    AsJson,
+    ConfigFile,
+    NewRun,
+    Overrides,
+    Ranks,
+    Result,
+    print_result,
+    run_on_ranks,
+)
 from embedloom.errors import InputError
 
 
@@ -13,12 +21,12 @@ def train(
         list[str],
         typer.Option("--train", metavar="PATH", help="A file, folder or glob. May be repeated."),
     ],
-    out: Annotated[Path, typer.Option(metavar="RUN", help="The folder for the run.")],
+    out: NewRun,
     eval_path: Annotated[
         list[str] | None,
         typer.Option("--eval", metavar="PATH", help="Without it, the end of --train is held out."),
     ] = None,
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML config.")] = None,
+    config: ConfigFile = None,
     overrides: Overrides = None,
     ranks: Ranks = None,
     resume: Annotated[

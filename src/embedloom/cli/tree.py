@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from embedloom.cli.shared import AsJson, Overrides, Ranks, Result, run_on_ranks
+from embedloom.cli.shared import AsJson, ConfigFile, NewRun, Overrides, Ranks, Result, run_on_ranks
 from embedloom.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -17,14 +17,12 @@ _WRITERS = {"csvwriter": ".csv", "parquetwriter": ".parquet"}
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A tree's run.")]
 RunOrExport = Annotated[Path, typer.Argument(metavar="RUN", help="A tree's run, or its export.")]
-Out = Annotated[Path, typer.Option(metavar="RUN", help="The folder for the run.")]
 Data = Annotated[list[str], typer.Option(metavar="PATH", help=_DATA_HELP)]
 Items = Annotated[str | None, typer.Option(metavar="PATH", help="Items and their attributes.")]
 Users = Annotated[str | None, typer.Option(metavar="PATH", help="Users and their features.")]
 GivenTree = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Start from TorchEasyRec's tree files.")
 ]
-Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML config.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Finish what was interrupted.")]
 NoHoldout = Annotated[
     bool, typer.Option("--no-holdout", help="Train on every event, and evaluate on none.")
@@ -35,12 +33,12 @@ NoHoldout = Annotated[
 def fit(
     context: typer.Context,
     data: Data,
-    out: Out,
+    out: NewRun,
     items: Items = None,
     users: Users = None,
     tree: GivenTree = None,
     no_holdout: NoHoldout = False,
-    config: Config = None,
+    config: ConfigFile = None,
     overrides: Overrides = None,
     ranks: Ranks = None,
     resume: Resume = False,
@@ -167,12 +165,12 @@ def retrieve(
 
 @app.command()
 def init(
-    out: Out,
+    out: NewRun,
     data: Annotated[list[str] | None, typer.Option(metavar="PATH", help=_DATA_HELP)] = None,
     items: Items = None,
     tree: GivenTree = None,
     no_holdout: NoHoldout = False,
-    config: Config = None,
+    config: ConfigFile = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:

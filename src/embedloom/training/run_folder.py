@@ -1,7 +1,6 @@
 """A run's folder: its config, its metrics and its checkpoints."""
 
 import contextlib
-import fcntl
 import json
 import logging
 import os
@@ -9,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from embedloom.checkpoint import History
+from embedloom.checkpoint.files import lock_folder
 from embedloom.checkpoint.frozen import is_export
 from embedloom.errors import InputError
 
@@ -74,12 +74,7 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"{self.path}: cannot make this folder: {error.strerror}") from None
         try:
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"{self.path} is in use by a run that is still going") from None
-            except OSError:
-                pass  # some network file systems cannot lock a folder
+            lock_folder(handle, f"{self.path} is in use by a run that is still going")
             if not self.newest_checkpoint():
                 self.write(self._unsaved, "")
             yield

@@ -1,13 +1,12 @@
 """A new folder that appears whole or not at all."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from embedloom.checkpoint.files import sync
+from embedloom.checkpoint.files import lock_folder, sync
 from embedloom.errors import InputError
 
 
@@ -23,12 +22,7 @@ def staged_folder(out: Path) -> Iterator[Path]:
     draft.mkdir(parents=True, exist_ok=True)
     lock = os.open(draft, os.O_RDONLY | os.O_NOFOLLOW)
     try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"{out} is being written by another process") from None
-        except OSError:
-            pass  # some network file systems cannot lock a folder
+        lock_folder(lock, f"{out} is being written by another process")
         try:
             for leftover in draft.iterdir():
                 leftover.unlink()

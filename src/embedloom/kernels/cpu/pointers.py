@@ -56,7 +56,6 @@ def _cast_to(target: Any) -> Any:
 int64s = _cast_to(types.CPointer(types.int64))
 uint64s = _cast_to(types.CPointer(types.uint64))
 float32s = _cast_to(types.CPointer(types.float32))
-uint32s = _cast_to(types.CPointer(types.uint32))
 pages_at = _cast_to(numba.from_dtype(layout.PAGES))
 store_at = _cast_to(numba.from_dtype(layout.STORE))
 entry_at = _cast_to(numba.from_dtype(layout.ENTRY))
