@@ -128,4 +128,4 @@ def table_fills_the_disk(folder):
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](Path(sys.argv[2]))
+    full_disk(Path(sys.argv[1]))

@@ -5,7 +5,6 @@ import pickle
 import signal
 import sys
 from datetime import timedelta
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -99,7 +98,7 @@ def launch(task, folder, world):
     return [exit_code(pid) for pid in [fork(run, rank) for rank in range(world)]]
 
 
-def main(folder):
+def launch_all(folder):
     ordering.PART_BYTES = 3000
     Job(**LIMITED).train(2).save(folder / "warm-up").load(folder / "warm-up")
     for task in save, load, extend:
@@ -109,7 +108,3 @@ def main(folder):
     assert launch(damaged, folder, 3) == [0, 0, 0]
     assert launch(unshared, folder, 2) == [0, 0]
     assert launch(killed, folder, 2) == [1, -signal.SIGKILL]
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

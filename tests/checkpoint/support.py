@@ -2,11 +2,8 @@
 
 import json
 import os
-import subprocess
-import sys
 import traceback
 from dataclasses import asdict
-from pathlib import Path
 
 import pytest
 import torch
@@ -157,16 +154,6 @@ def assert_refused(job, path, message):
 
 def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-
-def run_module(module, *args, prefix=()):
-    command = [*prefix, sys.executable, "-m", module, *map(str, args)]
-    env = os.environ | {"OMP_NUM_THREADS": "1"}
-    result = subprocess.run(
-        command, cwd=Path(__file__).parents[2], env=env, capture_output=True, text=True, timeout=200
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 def fork(function, *args):

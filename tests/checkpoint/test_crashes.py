@@ -1,19 +1,22 @@
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from embedloom.checkpoint import ordering, read_state, verify
-from tests.checkpoint.support import Job, run_module
+from tests.checkpoint import crashes
+from tests.checkpoint.support import Job
+from tests.processes import ROOT, alone
 
 
 def test_a_kill_at_any_point_leaves_the_old_checkpoint_or_the_new(tmp_path):
-    run_module("tests.checkpoint.crashes", "kills", tmp_path)
+    alone(crashes.kills, tmp_path)
 
 
 def test_a_write_that_is_refused_changes_nothing(tmp_path):
-    run_module("tests.checkpoint.crashes", "file_size_limit", tmp_path)
+    alone(crashes.file_size_limit, tmp_path)
 
 
 def test_a_full_disk_changes_nothing(tmp_path):
@@ -21,7 +24,8 @@ def test_a_full_disk_changes_nothing(tmp_path):
     private_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
     if not shutil.which("unshare") or subprocess.run([*private_disk, "true"]).returncode:
         pytest.skip("cannot mount a private file system here")
-    run_module("tests.checkpoint.crashes", "full_disk", tmp_path, prefix=private_disk)
+    program = [sys.executable, "-m", "tests.checkpoint.crashes", tmp_path]
+    subprocess.run([*private_disk, *program], cwd=ROOT, check=True, timeout=200)
 
 
 def test_an_interrupt_just_after_the_commit_keeps_the_new_checkpoint(tmp_path, monkeypatch):

@@ -8,14 +8,15 @@ import pytest
 
 from embedloom.checkpoint import describe, merge, read_state, verify
 from embedloom.tables import owned_buckets
-from tests.checkpoint.on_ranks import WORLDS
-from tests.checkpoint.support import LIMITED, Job, best_keys, manifest_of, run_module
+from tests.checkpoint.on_ranks import WORLDS, launch_all
+from tests.checkpoint.support import LIMITED, Job, best_keys, manifest_of
+from tests.processes import alone
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    run_module("tests.checkpoint.on_ranks", folder)
+    alone(launch_all, folder)
     return folder
 
 

@@ -1,13 +1,10 @@
 """Runs of several real processes, held against the same run in one."""
 
 import json
-import multiprocessing
 import os
 import signal
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +12,7 @@ import torch
 
 from embedloom.cli import main
 from embedloom.training import job
-from embedloom.training.launch import _environment
+from tests import processes
 from tests.cli import runs
 from tests.cli.runs import (
     OWN_MODEL,
@@ -47,46 +44,18 @@ LIMITS = [
 ]
 LEAN = [*PLAIN, *LIMITS, "deterministic=true", "train.slices=3", "train.precision=bf16"]
 
-# Ranks are forked from a server that has imported torch, which spares each of them seconds.
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["embedloom.ranking", "torch._dynamo"])
 
-
-def act_as_rank(environment, commands, folder):
-    os.environ.update(environment)
-    torch.set_num_threads(1)
+def with_a_quick_pulse(*commands):
     job._BEAT_SECONDS = 0.25
-    sys.stdin = os.fdopen(os.pipe()[0])
-    for name, stream in [("out", sys.stdout), ("err", sys.stderr)]:
-        os.dup2(os.open(folder / name, os.O_WRONLY | os.O_APPEND | os.O_CREAT), stream.fileno())
-    for number, arguments in enumerate(commands):
-        os.environ["EMBEDLOOM_STORE"] = str(folder / f"store{number}")
-        try:
-            main(arguments)
-        except SystemExit as exit_:
-            if exit_.code:
-                raise
+    processes.commands(*commands)
 
 
 def on_ranks(count, *commands, trip=",,", wait_for=None):
     """The ranks' exit statuses, the JSON results of the commands, and all of stderr."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        environments = [_environment(rank, count, folder) | {"TRIP": trip} for rank in range(count)]
-        ranks = [
-            FORKS.Process(target=act_as_rank, args=(e, commands, folder)) for e in environments
-        ]
-        try:
-            for process in ranks:
-                process.start()
-            for process in ranks[:wait_for]:
-                process.join(120)
-            statuses = [process.exitcode for process in ranks]
-        finally:
-            for process in ranks:
-                process.kill()
-        results = [json.loads(line) for line in (folder / "out").read_text().splitlines()]
-        return statuses, results, (folder / "err").read_text()
+    ended = processes.on_ranks(
+        count, with_a_quick_pulse, *commands, variables={"TRIP": trip}, wait_for=wait_for
+    )
+    return ended.statuses, ended.results(), ended.err
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,5 @@
 """The side of test_ranks.py that runs on each of two ranks."""
 
-import sys
-from pathlib import Path
-
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -35,9 +32,8 @@ def nudge_rank_1(run):
     run.model.module.item.weight.data += dist.get_rank()
 
 
-def main(folder, rank, criteo=None):
-    dist.init_process_group("gloo", f"file://{folder / 'store'}", rank=rank, world_size=2)
-    rows = slice(rank, None, 2)
+def record_all(folder, criteo=None):
+    rows = slice(dist.get_rank(), None, 2)
     for name, faults in {
         "sound": {},
         "dense-summed": {(4, "after"): sum_dense_gradients},
@@ -59,8 +55,3 @@ def main(folder, rank, criteo=None):
         train_on(folder / "log.csv", folder / name, *SMALL, *settings)
     if criteo:
         train_on(criteo, folder / "criteo")
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])

@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,8 +10,9 @@ import torch
 import embedloom as el
 from embedloom.compare import assert_same, compare
 from tests.cli.runs import write_log
-from tests.compare.on_ranks import SMALL, TRAINED, train_on
+from tests.compare.on_ranks import SMALL, TRAINED, record_all, train_on
 from tests.compare.runs import Model, Run, place_of
+from tests.processes import in_a_group, on_ranks
 
 
 @pytest.fixture(scope="module")
@@ -22,19 +21,7 @@ def two(tmp_path_factory):
     write_log(folder / "log.csv")
     data = os.environ.get("EMBEDLOOM_TEST_DATA")
     criteo = [Path(data).resolve() / "criteo/test.tsv.gz"] if data else []
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.compare.on_ranks", folder, str(rank), *criteo],
-            cwd=Path(__file__).parents[2],
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
-        )
-        for rank in range(2)
-    ]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    on_ranks(2, in_a_group, record_all, folder, *criteo).succeeded()
     return folder
 
 

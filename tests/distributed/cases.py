@@ -1,8 +1,7 @@
-"""Run by torchrun. Each case trains on its rank's share, and alone on the whole, and compares."""
+"""Run on each rank. Each case trains on its rank's share, and alone on the whole, and compares."""
 
 import copy
 import json
-import sys
 import tempfile
 import traceback
 from functools import partial
@@ -148,8 +147,9 @@ CASES = {
     "different tables": different_tables_are_refused,
 }
 
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
+
+def run_all(folder):
+    global RANK, WORLD
     RANK, WORLD = dist.get_rank(), dist.get_world_size()
     results = {}
     for name, case in CASES.items():
@@ -160,5 +160,4 @@ if __name__ == "__main__":
             results[name] = traceback.format_exc()
             raise
         finally:
-            Path(sys.argv[1], f"{RANK}.json").write_text(json.dumps(results))
-    dist.destroy_process_group()
+            Path(folder, f"{RANK}.json").write_text(json.dumps(results))

@@ -1,20 +1,17 @@
 """Sharded against unsharded, with real processes over gloo."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
-from tests.distributed.cases import CASES
+from tests.distributed.cases import CASES, run_all
+from tests.processes import in_a_group, on_ranks
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory, pytestconfig):
+def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3"]
-    command = [*torchrun, "--local-addr=127.0.0.1", "-m", "tests.distributed.cases", folder]
-    subprocess.run(command, cwd=pytestconfig.rootpath, timeout=400, check=False)
+    on_ranks(3, in_a_group, run_all, folder)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(3)]
 
 

@@ -1,5 +1,4 @@
 import json
-import subprocess
 import sys
 
 import pyarrow.parquet as pq
@@ -12,6 +11,7 @@ from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.exports import TreeExport
 from embedloom.retrieval.rounds import next_end, round_ends
+from tests import processes
 from tests.retrieval.support import ITEMS, SMALL, SMALL_WINDOW, USERS, sequences, sets, write_log
 
 
@@ -124,11 +124,9 @@ def test_two_ranks_give_the_same_bits_and_the_same_results(command, fit, world, 
         ],
         [*retrieving, "--out", tmp_path / "two.parquet"],
     ]
-    job = [sys.executable, "-m", "tests.retrieval.on_ranks", json.dumps(commands, default=str)]
-    done = subprocess.run(job, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
+    done = processes.on_ranks(2, processes.commands, *commands).succeeded()
 
-    assert json.loads(done.stdout.partition("\n")[0])["hit_rate"] == alone["hit_rate"]
+    assert json.loads(done.out.partition("\n")[0])["hit_rate"] == alone["hit_rate"]
     assert_same_bits(tmp_path / "one", tmp_path / "two")
     plain = (exported(tmp_path / name) for name in ("plain", "plain two"))
     torch.testing.assert_close(*plain, rtol=0, atol=5e-4)

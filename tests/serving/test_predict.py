@@ -1,7 +1,6 @@
 """`embedloom predict`."""
 
 import csv
-import os
 import subprocess
 import sys
 
@@ -11,7 +10,8 @@ import pytest
 
 import embedloom as el
 from embedloom.ranking import serving
-from tests.serving.support import ROOT, train
+from tests import processes
+from tests.serving.support import train
 
 READERS = {
     "parquet": pd.read_parquet,
@@ -95,31 +95,28 @@ def test_usage_errors(command, export, rows, tmp_path, monkeypatch, flags, cause
     assert [len(pd.read_csv(path)) for path in tmp_path.iterdir()] == [9]
 
 
-def python(*arguments):
-    return subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-        timeout=150,
-    )
-
-
 def test_two_ranks_write_what_one_does(command, run, export, train_file, rows, tmp_path):
     exact = tmp_path / "exact"
     serving.export(train(tmp_path / "run", train_file, "deterministic=true"), exact)
     data = tmp_path / "in.csv"
     rows[:4097].to_csv(data, index=False)  # the last batch has fewer rows than there are ranks
-    job = python("-m", "tests.serving.on_ranks", data, tmp_path, run, export, exact)
-    assert job.returncode == 0, job.stderr
+    commands = [
+        [*words, model, "--data", data, "--json"]
+        for model in (run, export, exact)
+        for words in (
+            ["predict", "--out", tmp_path / f"{model.name}.parquet", "--keep", "user_id"],
+            ["eval"],
+        )
+    ]
+    evaluations = processes.on_ranks(2, processes.commands, *commands).succeeded().results()[1::2]
 
-    for model, tolerance in (run, 1e-6), (export, 1e-6), (exact, 0):
+    tolerances = {run: 1e-6, export: 1e-6, exact: 0}
+    for (model, tolerance), measured in zip(tolerances.items(), evaluations, strict=True):
         found = pd.read_parquet(tmp_path / f"{model.name}.parquet")
         serving.predict(model, data, tmp_path / "alone.parquet", keep=["user_id"])
         alone = pd.read_parquet(tmp_path / "alone.parquet")
         assert found.user_id.tolist() == rows.user_id[:4097].tolist()
         np.testing.assert_allclose(found.score, alone.score, rtol=0, atol=tolerance)
-        measured = pd.read_json(tmp_path / f"{model.name}.json", typ="series")
         expected = command("eval", model, "--data", data, "--json")
         for name in "rows", "logloss", "unknown_id_share":
             assert measured[name] == pytest.approx(expected[name])
@@ -129,6 +126,7 @@ def test_ranks_that_meet_a_bad_row_leave_one_message_and_no_file(export, rows, t
     data = tmp_path / "in.csv"
     rows.assign(price=[*rows.price[:-1], "cheap"]).to_csv(data, index=False)
     files = "--data", data, "--out", tmp_path / "out.csv"
-    job = python("-m", "embedloom", "predict", export, *files, "--ranks", 2)
+    program = [sys.executable, "-m", "embedloom", "predict", export, *files, "--ranks", "2"]
+    job = subprocess.run(program, capture_output=True, text=True, timeout=150)
     assert (job.returncode, job.stdout, job.stderr.count("line 5002")) == (2, "", 1)
     assert [*tmp_path.iterdir()] == [data]
