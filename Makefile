@@ -2,13 +2,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+WHEELS := .venv/wheels
 PEERS := .venv-peers
 BENCH := PYTHONPATH=$(PEERS) $(BIN)/python -m
 
-# pip compiles nothing ahead, so Python must keep the bytecode of the little that is imported.
+# Nothing is compiled at install, so Python must keep the bytecode of the little that is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo kernels test lint bench
+.PHONY: demo kernels test lint wheel reference bench
 
 demo: $(INSTALLED)
 	$(BIN)/embedloom demo
@@ -17,7 +18,8 @@ kernels: $(INSTALLED)
 	$(BIN)/python -m tests.compile_kernels
 
 test: kernels
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile \
+		--no-loadscope-reorder --durations=10
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -25,15 +27,28 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+wheel: $(INSTALLED)
+	$(BIN)/uv build --quiet --clear
+	.ci/try-wheel dist/*.whl
+
+reference: $(INSTALLED)
+	$(BIN)/python -m tests.reference
+
 bench: $(INSTALLED) $(PEERS)/.installed
 	$(BENCH) benchmarks.lookup
 	$(BENCH) benchmarks.lookup --tuned-allocator
 	$(BENCH) benchmarks.growth
 	$(BENCH) benchmarks.limits
 
+# uv installs in a fifth of pip's time. pip fetches torch, so that its settings choose the build.
+# A CUDA build of torch pins its own Triton, and a CPU build gets the oldest that we support.
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+	$(BIN)/pip download --quiet --constraint constraints.txt --no-deps --dest $(WHEELS) torch
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt \
+		--find-links $(WHEELS) --editable '.[dev]' \
+		$$(ls $(WHEELS) | grep -q '+cpu.*linux' && echo triton==3.6.0)
 	touch $@
 
 # Apart and without dependencies, since the peers would bring a torch of their own.

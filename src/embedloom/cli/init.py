@@ -3,26 +3,43 @@ from typing import Annotated
 
 import typer
 
-from embedloom.cli.shared import DataPaths, Overrides
+from embedloom.cli.shared import PATH_HELP, Overrides
 from embedloom.errors import InputError
+
+_RECIPES = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("recipes/*.toml"))}
 
 
 def init(
-    data: DataPaths,
+    data: Annotated[list[str] | None, typer.Option(metavar="PATH", help=PATH_HELP)] = None,
+    recipe: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"Start from one of: {', '.join(_RECIPES)}.")
+    ] = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write it.")] = Path(
         "embedloom.toml"
     ),
     overrides: Overrides = None,
 ) -> None:
-    """Write a commented config for your data, to edit and pass to `train --config`."""
+    """Write a config for your data, or a recipe, to edit and pass to `train --config`."""
     if out.exists():
         raise InputError(f"{out} already exists. Choose another --out")
+    if recipe is not None and recipe not in _RECIPES:
+        raise InputError(f"there is no recipe {recipe!r}. There are: {', '.join(_RECIPES)}")
+    recipes = [_RECIPES[recipe]] if recipe else []
+    if data:
+        text = _config_for(data, recipes, overrides or [])
+    elif recipes and not overrides:
+        text = recipes[0].read_text(encoding="utf-8")
+    else:
+        raise InputError("--set goes with --data" if recipes else "init needs --data or --recipe")
+    out.write_text(text, encoding="utf-8")
+    print(f"Wrote {out}")
 
+
+def _config_for(data: list[str], recipes: list[Path], overrides: list[str]) -> str:
     from embedloom.data import infer_schema
     from embedloom.ranking import RankingConfig
     from embedloom.ranking.template import commented_config
     from embedloom.training.settings import load_config
 
-    config = load_config(RankingConfig, [], overrides or ())
-    out.write_text(commented_config(config, infer_schema(data, config.data)), encoding="utf-8")
-    print(f"Wrote {out}")
+    config = load_config(RankingConfig, recipes, overrides)
+    return commented_config(config, infer_schema(data, config.data))

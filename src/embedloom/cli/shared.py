@@ -11,10 +11,10 @@ import typer
 from embedloom.errors import InputError
 from embedloom.training.launch import is_rank, launch
 
+PATH_HELP = "A file, folder or glob. May be repeated."
+
 TrainedModel = Annotated[Path, typer.Argument(help="A run, one of its checkpoints, or an export.")]
-DataPaths = Annotated[
-    list[str], typer.Option(metavar="PATH", help="A file, folder or glob. May be repeated.")
-]
+DataPaths = Annotated[list[str], typer.Option(metavar="PATH", help=PATH_HELP)]
 Best = Annotated[bool, typer.Option("--best", help="Take the best checkpoint, not the newest.")]
 NewRun = Annotated[Path, typer.Option(metavar="RUN", help="The folder for the run.")]
 ConfigFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML config.")]
