@@ -1,0 +1,112 @@
+"""Make Triton's interpreter work in the simulated device's memory, and check every access."""
+
+import functools
+import threading
+import types
+
+import numpy as np
+import torch
+
+from tests.gpu.simulator import memory, streams, traffic
+
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+
+# The interpreter keeps the running program's number in a global.
+_one_at_a_time = threading.RLock()
+
+
+def install():
+    from triton.runtime import interpreter
+
+    _launch_in_place(interpreter.GridExecutor)
+    _check_accesses(interpreter)
+    _patch_language_once(interpreter)
+
+
+def _launch_in_place(executor):
+    run = executor.__call__
+
+    def launch(self, *args, **kwargs):
+        tensors = list(_tensors((*args, *kwargs.values())))
+        if any(t.is_cpu and t.numel() and not memory.is_pinned(t) for t in tensors):
+            raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+        if not callable(self.grid) and any(map(int.__gt__, map(int, self.grid), _GRID_LIMITS)):
+            raise RuntimeError(f"the grid {self.grid} is too large for CUDA")
+        streams.issue(memory.block_of(tensor) for tensor in tensors if not tensor.is_cpu)
+        traffic.count_launch(self.fn.__name__)
+        # A GPU does not complain of overflow, or of what masked lanes hold.
+        with _one_at_a_time, np.errstate(all="ignore"):
+            run(self, *args, **kwargs)
+
+    executor.__call__ = launch
+    executor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
+    executor._restore_args_dev = lambda self, *_: None
+
+
+def _tensors(values):
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _tensors(value)
+        elif isinstance(value, torch.Tensor):
+            yield value
+
+
+def _check_accesses(interpreter):
+    builder = interpreter.InterpreterBuilder
+    load, store = builder.create_masked_load, builder.create_masked_store
+    swap, modify = builder.create_atomic_cas, builder.create_atomic_rmw
+
+    def checked_load(self, pointers, mask, other, *rest, **options):
+        _check("load", pointers, mask)
+        if other is None:  # masked lanes are undefined then, not the interpreter's zeros
+            element = pointers.get_element_ty()
+            filler = np.full(4, memory.POISON, np.uint16).view(interpreter._get_np_dtype(element))
+            other = interpreter.TensorHandle(np.full(pointers.data.shape, filler[0]), element)
+        return load(self, pointers, mask, other, *rest, **options)
+
+    def checked_store(self, pointers, value, mask, *rest, **options):
+        _check("store", pointers, mask)
+        return store(self, pointers, value, mask, *rest, **options)
+
+    def checked_swap(self, pointers, *rest, **options):
+        _check("compare-and-swap", pointers, None)
+        return swap(self, pointers, *rest, **options)
+
+    def checked_modify(self, operation, pointers, value, mask, *rest, **options):
+        _check("atomic", pointers, mask)
+        return modify(self, operation, pointers, value, mask, *rest, **options)
+
+    builder.create_masked_load, builder.create_masked_store = checked_load, checked_store
+    builder.create_atomic_cas, builder.create_atomic_rmw = checked_swap, checked_modify
+
+
+def _check(access, pointers, mask):
+    addresses = pointers.data
+    if mask is not None:
+        addresses = addresses[np.broadcast_to(mask.data, addresses.shape).astype(bool, copy=False)]
+    if not addresses.size:
+        return
+    width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+    if int(np.bitwise_or.reduce(addresses, axis=None)) % width:
+        raise RuntimeError(f"misaligned address in a {access} of {width} bytes")
+    if (stray := memory.heap.first_stray(addresses, width)) is not None:
+        raise RuntimeError(f"illegal memory access: a {access} of {width} bytes at {stray:#x}")
+
+    def touches(pinned):
+        block = memory.block_of(pinned)
+        return ((addresses >= block.start) & (addresses < block.start + block.size)).any()
+
+    streams.finish_copies(touches)
+
+
+def _patch_language_once(interpreter):
+    """The interpreter patches `triton.language` at every call of a function, for milliseconds."""
+    patch = interpreter._patch_lang
+    for_good = types.SimpleNamespace(restore=lambda: None)
+
+    @functools.cache
+    def patch_for(function):
+        patch(function)
+        return for_good
+
+    interpreter._patch_lang = patch_for
