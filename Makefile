@@ -37,6 +37,7 @@ reference: $(INSTALLED)
 bench: $(INSTALLED) $(PEERS)/.installed
 	$(BENCH) benchmarks.lookup
 	$(BENCH) benchmarks.lookup --tuned-allocator
+	$(BENCH) benchmarks.scale
 	$(BENCH) benchmarks.growth
 	$(BENCH) benchmarks.limits
 

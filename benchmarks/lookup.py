@@ -1,135 +1,127 @@
-"""Forward, backward and a row-wise Adagrad step, against fixed-size tables.
+"""Forward, backward and a row-wise Adagrad step through the public API, against fixed tables.
 
 Embedloom gets raw ids, and is timed twice: growing from empty, and holding every key already, as
-the peers do. They get row numbers in the layout that they want, with bounds checks off.
+the peers do.
 """
 
 import argparse
-import ctypes
+import functools
 import itertools
 import logging
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
 import embedloom as el
-from benchmarks import workload
-from benchmarks.workload import COLUMN_SIZES, COLUMNS, ratios, spread
+from benchmarks import results, table_peers, workload
+from benchmarks.workload import COLUMN_SIZES, COLUMNS, Step, ratios, scatter, spread
 
-Step = Callable[[int], object]
-ROUNDS, PER_ROUND = 5, 8
-KINDS = "growing", "filled"
+ROUNDS = 5
 
 
-def embedloom_step(batches: list[torch.Tensor], gradient: torch.Tensor, filled: bool) -> Step:
-    tables = el.EmbeddingCollection(COLUMNS, dim=gradient.shape[-1])
-    optimizer = el.optim.RowWiseAdagrad(tables, lr=0.01)
-    ids = [workload.scatter(batch) for batch in batches]
-    if filled:
-        for name, size in zip(COLUMNS, COLUMN_SIZES, strict=True):
+@dataclass(frozen=True)
+class Case:
+    peer: Callable[[list[Tensor], Tensor], dict[str, Step]]
+    dims: tuple[int, ...] = 16, 64, 128
+    rows: int = 8192
+    ids_per_bag: int = 1
+    steps_per_round: int = 8
+    trains: bool = True
+
+
+CASES = {
+    "fbgemm": Case(table_peers.fbgemm),
+    "small": Case(table_peers.fbgemm, rows=256, steps_per_round=60),
+    "pooled": Case(table_peers.fbgemm, ids_per_bag=20, steps_per_round=1),
+    "torchrec": Case(table_peers.managed_collisions),
+    "read-only": Case(table_peers.functional_embedding, dims=(64,), trains=False),
+    "torch": Case(table_peers.sparse_embedding, dims=(64,)),
+}
+
+
+class Contender:
+    def __init__(self, dim: int, filled: bool) -> None:
+        self.tables = el.EmbeddingCollection(COLUMNS, dim)
+        self.optimizer = el.optim.RowWiseAdagrad(self.tables, lr=0.01)
+        for name, size in zip(COLUMNS, COLUMN_SIZES, strict=True) if filled else ():
             for rows in torch.arange(size).split(1 << 16):
-                tables({name: workload.scatter(rows)})
+                self.tables({name: scatter(rows)})
 
-    def step(number: int) -> None:
-        tables(ids[number]).backward(gradient)
-        optimizer.step()
+    def step(self, case: Case, batches: list[Tensor], gradient: Tensor) -> Step:
+        inputs = [_as_input(scatter(batch)) for batch in batches]
+        if not case.trains:
+            return lambda number: self.tables(inputs[number], read_only=True)
 
-    return step
+        def matrix_step(number: int) -> None:
+            self.tables(inputs[number]).backward(gradient)
+            self.optimizer.step()
 
+        def pooled_step(number: int) -> None:
+            torch.autograd.backward(list(self.tables(inputs[number]).values()), by_column)
+            self.optimizer.step()
 
-def fbgemm_step(batches: list[torch.Tensor], gradient: torch.Tensor, dtype: torch.dtype) -> Step:
-    from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
-
-    place = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
-    tables = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
-        [(size, gradient.shape[-1], *place) for size in COLUMN_SIZES],
-        optimizer=fbgemm.OptimType.EXACT_ROWWISE_ADAGRAD,
-        learning_rate=0.01,
-        bounds_check_mode=fbgemm.BoundsCheckMode.NONE,
-        embedding_table_index_type=dtype,
-        embedding_table_offset_type=dtype,
-    )
-    indices = [batch.t().reshape(-1).to(dtype) for batch in batches]
-    offsets = torch.arange(batches[0].numel() + 1, dtype=dtype)
-    return lambda number: tables(indices[number], offsets).backward(gradient.flatten(1))
+        by_column = gradient.unbind(1)
+        return matrix_step if case.ids_per_bag == 1 else pooled_step
 
 
-def torch_step(batches: list[torch.Tensor], gradient: torch.Tensor, joined: bool) -> Step:
-    """Sparse `nn.Embedding`: one for all columns, or one each with no concatenation after it."""
-    if joined:
-        starts = torch.tensor([0, *itertools.accumulate(COLUMN_SIZES)])
-        sizes, gradients = [int(starts[-1])], [gradient]
-        rows = [[batch + starts[:-1]] for batch in batches]
-    else:
-        sizes, gradients = COLUMN_SIZES, list(gradient.transpose(0, 1).contiguous())
-        rows = [list(batch.t().contiguous()) for batch in batches]
-    weights = [torch.full((size, gradient.shape[-1]), 0.01) for size in sizes]
-    tables = [torch.nn.Embedding.from_pretrained(w, freeze=False, sparse=True) for w in weights]
-    optimizer = torch.optim.Adagrad([table.weight for table in tables], lr=0.01)
-
-    def step(number: int) -> None:
-        optimizer.zero_grad()
-        outputs = [table(part) for table, part in zip(tables, rows[number], strict=True)]
-        torch.autograd.backward(outputs, gradients)
-        optimizer.step()
-
-    return step
+def _as_input(ids: Tensor) -> Any:
+    rows, _, ids_per_bag = ids.shape
+    if ids_per_bag == 1:
+        return ids[..., 0]
+    offsets = torch.arange(rows) * ids_per_bag
+    return {name: (ids[:, place].reshape(-1), offsets) for place, name in enumerate(COLUMNS)}
 
 
-def keep_freed_memory() -> None:
-    """Spare the peers the page faults of a fresh output each step, as a tuned allocator would."""
-    libc = ctypes.CDLL(None)
-    trim_threshold, mmap_max = -1, -4
-    libc.mallopt(trim_threshold, -1)
-    libc.mallopt(mmap_max, 0)
+@functools.cache
+def _batches(rows: int, ids_per_bag: int, count: int) -> list[Tensor]:
+    stream = workload.zipf_rows(COLUMN_SIZES, rows * ids_per_bag)
+    shaped = (batch.view(rows, ids_per_bag, -1).transpose(1, 2) for batch in stream)
+    return list(itertools.islice(shaped, count))
 
 
-def compare(
-    peer: str, variants: dict[str, Step], batches: list[torch.Tensor], gradient: torch.Tensor
-) -> None:
-    ours = {kind: embedloom_step(batches, gradient, kind == "filled") for kind in KINDS}
-    # Any table must read a gradient and write an output of this size.
+def compare(title: str, case: Case, dim: int, filled: Contender) -> dict[str, list[float]]:
+    """Print the times, and return them with the ratios of the peer's to ours."""
+    batches = _batches(case.rows, case.ids_per_bag, (ROUNDS + 1) * case.steps_per_round)
+    gradient = torch.randn(case.rows, len(COLUMNS), dim)
+    ours = {"filled": filled} | ({"growing": Contender(dim, filled=False)} if case.trains else {})
+    steps = {kind: contender.step(case, batches, gradient) for kind, contender in ours.items()}
+    peers = case.peer(batches, gradient)
+    # Any table must write an output of this size, and in training read as large a gradient.
     output = torch.empty_like(gradient)
-    floor: dict[str, Step] = {"copy": lambda _: output.copy_(gradient)}
-    times = workload.time_in_turns(ours | variants | floor, ROUNDS, PER_ROUND)
-    best = min(variants, key=lambda name: statistics.median(times[name]))
-    print(f"dim {gradient.shape[-1]}: {peer} ({best}) {spread(times[best])} ms")
-    for kind in KINDS:
-        ratio = spread(ratios(times[best], times[kind]))
-        print(f"  Embedloom, {kind}: {spread(times[kind])} ms, ratio {ratio}")
-    print(f"  one copy of the output: {spread(times['copy'])} ms", flush=True)
+    steps["copy"] = lambda _: output.copy_(gradient)
+    times = workload.time_in_turns(steps | peers, ROUNDS, case.steps_per_round)
+
+    best = min(peers, key=lambda name: statistics.median(times[name]))
+    figures = {"peer, ms": times[best], "copy, ms": times["copy"]}
+    print(f"{title}: peer ({best}) {spread(times[best])} ms, one copy {spread(times['copy'])} ms")
+    for kind in ours:
+        figures |= {f"{kind}, ms": times[kind], kind: ratios(times[best], times[kind])}
+        print(f"  {kind}: {spread(times[kind])} ms, ratio {spread(figures[kind])}", flush=True)
+    return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dims", type=int, nargs="+", default=[16, 64, 128])
-    parser.add_argument("--rows", type=int, default=8192)
-    parser.add_argument("--peers", nargs="+", default=["fbgemm", "torch"])
-    parser.add_argument(
-        "--tuned-allocator", action="store_true", help="make malloc keep its memory"
-    )
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--dims", type=int, nargs="+", help="in place of each case's own")
+    parser.add_argument("--tuned-allocator", action="store_true", help="spare peers page faults")
+    results.add_option(parser)
     options = parser.parse_args()
+    if options.tuned_allocator:
+        table_peers.tune_allocator()
     logging.disable(logging.WARNING)
     torch.sparse.check_sparse_tensor_invariants.disable()
-    if options.tuned_allocator:
-        keep_freed_memory()
-    stream = workload.zipf_rows(COLUMN_SIZES, options.rows)
-    batches = list(itertools.islice(stream, (ROUNDS + 1) * PER_ROUND))
-    print(f"{options.rows} rows by {len(COLUMNS)} columns, {torch.get_num_threads()} threads")
-    for dim in options.dims:
-        gradient = torch.randn(options.rows, len(COLUMNS), dim)
-        if "fbgemm" in options.peers:
-            variants = {
-                str(t): fbgemm_step(batches, gradient, t) for t in (torch.int32, torch.int64)
-            }
-            compare("FBGEMM", variants, batches, gradient)
-            variants.clear()
-        if "torch" in options.peers:
-            layouts = {"one table": True, "a table per column": False}
-            variants = {name: torch_step(batches, gradient, one) for name, one in layouts.items()}
-            compare("nn.Embedding", variants, batches, gradient)
-            variants.clear()
+    allocator = "tuned" if options.tuned_allocator else "as installed"
+    dims = {name: options.dims or CASES[name].dims for name in options.cases}
+    for dim in sorted(set(itertools.chain(*dims.values()))):
+        filled = Contender(dim, filled=True)
+        for name in (name for name in dims if dim in dims[name]):
+            title = f"{name}, dim {dim}, {allocator}"
+            results.record(options.json, title, compare(title, CASES[name], dim, filled))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,9 @@ _KAGGLE = """1460 583 10131227 2202608 305 24 12517 633 3 93145 5683 8351593 319
 COLUMN_SIZES = [min(int(size), 1_000_000) for size in _KAGGLE.split()]
 COLUMNS = [f"c{number}" for number in range(len(COLUMN_SIZES))]
 
+Step = Callable[[int], object]
+"""Works on the batch with the given number."""
+
 
 def zipf_rows(sizes: list[int], rows: int, seed: int = 0) -> Iterator[torch.Tensor]:
     """Endless `[rows, columns]` batches of row numbers: Zipf 1.05, with the hot rows anywhere."""
@@ -32,9 +35,7 @@ def scatter(rows: torch.Tensor) -> torch.Tensor:
     return (mixed ^ ((mixed >> 32) & 0xFFFFFFFF)) * 0x5851F42D4C957F2D
 
 
-def time_in_turns(
-    steps: dict[str, Callable[[int], object]], rounds: int, per_round: int
-) -> dict[str, list[float]]:
+def time_in_turns(steps: dict[str, Step], rounds: int, per_round: int) -> dict[str, list[float]]:
     """Mean milliseconds per step in each round. Contenders take turns, so drift hits all alike.
 
     Each is called with the batch numbers from 0 up, and its first round is not counted.
