@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from embedloom.data import Batch
 from embedloom.ranking.features import Features
 from embedloom.ranking.layers import Logit, linear, mlp
+from embedloom.ranking.stacks import Stack
 
 
 class DCNv2(nn.Module):
@@ -21,8 +22,7 @@ class DCNv2(nn.Module):
         width = features.num_numbers + len(features.names) * features.dim
         rank = min(cross_rank, width)
         self.crosses = nn.ModuleList(
-            nn.Sequential(linear(width, rank, bias=False), linear(rank, width))
-            for _ in range(cross_layers)
+            Stack(linear(width, rank, bias=False), linear(rank, width)) for _ in range(cross_layers)
         )
         widths = [width, *top]
         self.top = mlp(widths)

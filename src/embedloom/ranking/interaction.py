@@ -5,50 +5,47 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from embedloom.kernels.dense import dots
+from embedloom.kernels.dense.products import converted
+from embedloom.ranking.fusing import fused_dtype, plain_gradients
+
 
 class DotInteraction(nn.Module):
     """[rows, dim] and [rows, n, dim] -> the first, then the dot products among all n + 1."""
 
-    pairs: Tensor
-    pair_of_cell: Tensor
-
     def __init__(self, num_vectors: int) -> None:
         super().__init__()
-        size = num_vectors + 1
-        first, second = torch.tril_indices(size, size, -1)
-        self.num_pairs = len(first)
-        pair_of_cell = torch.zeros(size, size, dtype=torch.int64)
-        pair_of_cell[first, second] = pair_of_cell[second, first] = torch.arange(self.num_pairs)
-        # Not buffers, which would be sent to all ranks before every step.
-        self.pairs, self.pair_of_cell = first * size + second, pair_of_cell.flatten()
+        self.num_pairs = num_vectors * (num_vectors + 1) // 2
 
     def forward(self, dense: Tensor, vectors: Tensor) -> Tensor:
-        pairs, pair_of_cell = self.pairs.to(dense.device), self.pair_of_cell.to(dense.device)
-        return _Dots.apply(dense, vectors, pairs, pair_of_cell)
+        if fused_dtype(dense, vectors) and vectors.ndim == 3 and dense.shape == vectors.shape[::2]:
+            return _FusedDots.apply(dense, vectors)
+        return _dots(dense, vectors)
 
 
-class _Dots(torch.autograd.Function):
-    """The products are symmetric, so backward needs one matrix product where autograd has two."""
+def _dots(dense: Tensor, vectors: Tensor) -> Tensor:
+    joined = torch.cat([dense[:, None], vectors.to(dense.dtype)], dim=1)
+    size = joined.shape[1]
+    first, second = torch.tril_indices(size, size, -1, device=dense.device)
+    pairs = (joined @ joined.mT).flatten(1).index_select(1, first * size + second)
+    return torch.cat([dense, pairs], dim=1)
 
-    @staticmethod
-    def forward(
-        ctx: Any, dense: Tensor, vectors: Tensor, pairs: Tensor, pair_of_cell: Tensor
-    ) -> Tensor:
-        rows, count, dim = vectors.shape
-        joined = dense.new_empty(rows, count + 1, dim)  # under autocast, the copy is also the cast
-        joined[:, 0], joined[:, 1:] = dense, vectors
-        ctx.save_for_backward(joined, pair_of_cell)
-        output = dense.new_empty(rows, dim + len(pairs))
-        output[:, :dim] = dense
-        cells = torch.bmm(joined, joined.mT).flatten(1)
-        torch.gather(cells, 1, pairs.expand(rows, -1), out=output[:, dim:])
-        return output
+
+class _FusedDots(torch.autograd.Function):
+    """It works in float32 under autocast too: casting the vectors would take as long."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        joined, pair_of_cell = ctx.saved_tensors
-        rows, size, dim = joined.shape
-        cells = gradient[:, dim:].gather(1, pair_of_cell.expand(rows, -1)).view(rows, size, size)
-        cells.diagonal(dim1=1, dim2=2).zero_()
-        to_dense = torch.bmm(cells[:, :1], joined).squeeze(1).add_(gradient[:, :dim])
-        return to_dense, torch.bmm(cells[:, 1:], joined), None, None
+    def forward(ctx: Any, dense: Tensor, vectors: Tensor) -> Tensor:
+        ctx.save_for_backward(dense, vectors)
+        return converted(dots.dots(*map(_in_float32, (dense, vectors))), dense.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        inputs = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return tuple(plain_gradients(_dots, inputs, upstream))
+        return dots.gradients(*map(_in_float32, (*inputs, upstream)))
+
+
+def _in_float32(values: Tensor) -> Tensor:
+    return converted(values, torch.float32)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from embedloom.ranking.stacks import Stack
+
 
 def linear(inputs: int, outputs: int, *, bias: bool = True) -> nn.Linear:
     """Starts from variance scaling: normal, over the mean of the fans."""
@@ -17,7 +19,7 @@ def linear(inputs: int, outputs: int, *, bias: bool = True) -> nn.Linear:
 
 
 def mlp(widths: Sequence[int]) -> nn.Sequential:
-    layers = nn.Sequential()
+    layers = Stack()
     for inputs, outputs in itertools.pairwise(widths):
         layers.append(linear(inputs, outputs)).append(nn.ReLU(inplace=True))
     return layers

@@ -1,0 +1,73 @@
+"""A layer's matrix products, each by the means that suits the processor, into recycled memory."""
+
+import torch
+from torch import Tensor
+
+from embedloom.kernels.cpu import memory
+from embedloom.kernels.dense import panels
+from embedloom.kernels.dense.tiles import PROCESSOR
+
+# torch's float32 products come from MKL, which is tuned for Intel's processors and leaves AVX-512
+# unused on AMD's. Only those have SSE4a.
+_OWN_KERNEL = bool(PROCESSOR.get("sse4a") and PROCESSOR.get("avx2"))
+_FEWEST_OWN_TERMS = 1 << 22
+_HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and (
+    torch.ops.mkldnn._is_mkldnn_bf16_supported()
+)
+
+
+def product(
+    left: Tensor,
+    right: Tensor,
+    bias: Tensor | None = None,
+    *,
+    relu: bool = False,
+    gate: Tensor | None = None,
+) -> Tensor:
+    """`left @ right + bias`, with 0 where `gate`, or with `relu` the result, is not positive.
+
+    Each of `left` and `right` is contiguous, or its transpose is. The others are contiguous.
+    """
+    if left.dtype == torch.bfloat16 and not _HAS_BFLOAT16:
+        # The same sums as bfloat16 instructions make. torch's stand-in is 6 to 100 times slower.
+        bias, gate = (tensor if tensor is None else _widened(tensor) for tensor in (bias, gate))
+        exact = product(_widened(left), _widened(right), bias, relu=relu, gate=gate)
+        return converted(exact, torch.bfloat16)
+    out = _empty(len(left), right.shape[1], dtype=left.dtype)
+    terms = left.numel() * right.shape[1]
+    if _OWN_KERNEL and left.dtype == torch.float32 and terms >= _FEWEST_OWN_TERMS:
+        panels.multiply(left, right, out, bias, relu, gate)
+        return out
+    if bias is None:
+        torch.mm(left, right, out=out)
+    else:
+        torch.addmm(bias, left, right, out=out)
+    if gate is not None:
+        gated(out, gate, out)
+    return out.relu_() if relu else out
+
+
+def gated(values: Tensor, gate: Tensor, out: Tensor | None = None) -> Tensor:
+    """With 0 where `gate` is not positive."""
+    out = _empty(*values.shape, dtype=values.dtype) if out is None else out
+    return torch.ops.aten.threshold_backward.grad_input(values, gate, 0, grad_input=out)
+
+
+def converted(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Contiguous, and of that type."""
+    if values.dtype == dtype and values.is_contiguous():
+        return values
+    return _empty(*values.shape, dtype=dtype).copy_(values)
+
+
+def _widened(values: Tensor) -> Tensor:
+    if values.is_contiguous():
+        return converted(values, torch.float32)
+    return converted(values.T, torch.float32).T
+
+
+def _empty(*shape: int, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float32:
+        return memory.empty(*shape)
+    count = torch.Size(shape).numel()
+    return memory.empty((count + 1) // 2).view(dtype)[:count].view(shape).detach()

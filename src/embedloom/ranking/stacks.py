@@ -1,0 +1,107 @@
+"""Linear layers and ReLUs in a row, as one node of autograd."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as hooks
+
+from embedloom.kernels.dense.products import converted, gated, product
+from embedloom.ranking.fusing import fused_dtype, plain_gradients
+
+_FEWEST_ROWS, _FEWEST_TERMS = 64, 1 << 22
+"""Below these, Python costs more than fusing saves."""
+
+Form = Sequence[tuple[bool, bool]]
+"""For each linear layer, whether it has a bias and whether a ReLU follows it."""
+
+
+class Stack(nn.Sequential):
+    """An `nn.Sequential` that is faster on large batches on the CPU.
+
+    Bias, ReLU and ReLU's gradient go with the matrix products, and results take recycled memory.
+    With a hook on a layer, or any layer of another kind, it runs them one by one.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if fused_dtype(input) and input.ndim == 2 and len(input) >= _FEWEST_ROWS:
+            form, weights = self._unpacked(input.shape[1])
+            is_large = len(input) * sum(weight.numel() for weight in weights) >= _FEWEST_TERMS
+            if is_large and (dtype := fused_dtype(input, *weights)):
+                return _FusedStack.apply(form, dtype, input, *weights)
+        return super().forward(input)
+
+    def _unpacked(self, width: int) -> tuple[Form, list[Tensor]]:
+        """Nothing, unless the kernels can do all that calling the layers would."""
+        form, weights = [], []
+        if hooks._has_any_global_hook():
+            return [], []
+        for layer in self:
+            if _has_hooks(layer):
+                return [], []
+            if type(layer) is nn.ReLU and form:
+                form[-1] = form[-1][0], True
+            elif type(layer) is nn.Linear and layer.weight.shape[1] == width:
+                weight, bias = layer.weight, layer.bias
+                width = len(weight)
+                form.append((bias is not None, False))
+                weights += [weight] if bias is None else [weight, bias]
+            else:
+                return [], []
+        return form, weights
+
+
+def _has_hooks(layer: nn.Module) -> bool:
+    return bool(
+        layer._forward_pre_hooks
+        or layer._forward_hooks
+        or layer._backward_pre_hooks
+        or layer._backward_hooks
+    )
+
+
+def _layers(form: Form, weights: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor | None, bool]]:
+    left = iter(weights)
+    return ((next(left), next(left) if has_bias else None, relu) for has_bias, relu in form)
+
+
+def _plain(form: Form, hidden: Tensor, *weights: Tensor) -> Tensor:
+    for weight, bias, relu in _layers(form, weights):
+        hidden = nn.functional.linear(hidden, weight, bias)
+        hidden = hidden.relu() if relu else hidden
+    return hidden
+
+
+class _FusedStack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, form: Form, dtype: torch.dtype, *inputs: Tensor) -> Tensor:
+        hidden, *weights = (converted(tensor, dtype) for tensor in inputs)
+        kept = []
+        for weight, bias, relu in _layers(form, weights):
+            kept += [hidden, weight]
+            hidden = product(hidden, weight.T, bias, relu=relu)
+        ctx.form = form
+        ctx.save_for_backward(*inputs, *kept, hidden if form[-1][1] else None)
+        return hidden
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        form, wanted, saved = ctx.form, list(ctx.needs_input_grad[2:]), ctx.saved_tensors
+        inputs, (*kept, output) = saved[: len(wanted)], saved[len(wanted) :]
+        if torch.is_grad_enabled():
+            return None, None, *plain_gradients(functools.partial(_plain, form), inputs, upstream)
+        gradient = (
+            converted(upstream, upstream.dtype) if output is None else gated(upstream, output)
+        )
+        found: list[Tensor | None] = []
+        for number in reversed(range(len(form))):
+            hidden, weight = kept[2 * number : 2 * number + 2]
+            if form[number][0]:
+                found.append(gradient.sum(0) if wanted.pop() else None)
+            found.append(product(gradient.T, hidden) if wanted.pop() else None)
+            if any(wanted):
+                follows_relu = number > 0 and form[number - 1][1]
+                gradient = product(gradient, weight, gate=hidden if follows_relu else None)
+        return None, None, gradient if wanted.pop() else None, *reversed(found)
