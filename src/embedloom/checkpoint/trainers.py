@@ -81,9 +81,17 @@ def _anchors(owner: Stateful) -> list[list[int]]:
     return [[place for place, parameter in group if table_behind(parameter)] for group in groups]
 
 
+def _on_own_device(owner: Stateful, state: Any) -> Any:
+    """An optimizer keeps the way it computes, since the saved one may not exist on its device."""
+    if isinstance(owner, Optimizer):
+        for saved, own in zip(state["param_groups"], owner.param_groups, strict=False):
+            saved |= {key: own[key] for key in ("fused", "foreach", "capturable") if key in own}
+    return state
+
+
 def _state_for(owner: Stateful, item: dict[str, Any]) -> Any:
     """torch matches parameters by place, and a fallback row that comes or goes shifts them."""
-    state, own = item["state"], _anchors(owner)
+    state, own = _on_own_device(owner, item["state"]), _anchors(owner)
     saved = item.get("anchors", own)
     if saved == own or len(saved) != len(own):
         return state

@@ -58,18 +58,17 @@ class Batch:
         )
 
     def to(self, device: torch.device | str) -> "Batch":
-        return Batch(
-            **self._map(lambda tensor: tensor.to(device)),
-            lists={name: (k.to(device), o.to(device)) for name, (k, o) in self.lists.items()},
-            kept=self.kept,
-            global_rows=self.global_rows,
-        )
+        return self.map(lambda tensor: tensor.to(device))
 
     def clone(self) -> "Batch":
         """A copy whose tensors each start a new allocation, and so are aligned alike."""
+        return self.map(Tensor.clone)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """The same rows, with `change` applied to every tensor."""
         return Batch(
-            **self._map(Tensor.clone),
-            lists={name: (k.clone(), o.clone()) for name, (k, o) in self.lists.items()},
+            **self._map(change),
+            lists={name: (change(k), change(o)) for name, (k, o) in self.lists.items()},
             kept=self.kept,
             global_rows=self.global_rows,
         )

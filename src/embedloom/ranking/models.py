@@ -20,7 +20,7 @@ def build_model(schema: Schema, config: RankingConfig) -> nn.Module:
     """A module from a `Batch` to one logit per row. The seed decides its starting weights."""
     model = config.model
     features = Features(schema, config.tables, config.seed)
-    torch.manual_seed(config.seed)
+    torch.default_generator.manual_seed(config.seed)
     if model.name == "dlrm":
         return DLRM(features, bottom=model.bottom, top=model.top)
     if model.name == "dcn":

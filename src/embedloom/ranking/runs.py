@@ -11,6 +11,7 @@ from embedloom.data import Dataset, Schema, infer_schema
 from embedloom.errors import InputError
 from embedloom.ranking.config import RankingConfig
 from embedloom.ranking.task import ClickTask
+from embedloom.training.devices import ON_THE_CPU, take_device
 from embedloom.training.run import evaluate_checkpoint, fit
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config
@@ -40,6 +41,7 @@ def train(
     resuming = resume and folder.can_resume()
     files = [folder.config] if resuming else []
     config = load_config(RankingConfig, [*files, config_file] if config_file else files, overrides)
+    take_device(config.device)  # before any data is read
 
     if resuming:
         schema = read_schema(folder)
@@ -68,7 +70,7 @@ def evaluate(
     folder = RunFolder.containing(run)
     refuse_tree(folder.path)
     # A limit that kept evaluations short during training is not meant for other data.
-    config = load_config(RankingConfig, [folder.config], ["eval.batches=", *overrides])
+    config = load_config(RankingConfig, [folder.config], [ON_THE_CPU, "eval.batches=", *overrides])
     schema = read_schema(folder)
     path = best_checkpoint(folder) if best else checkpoint.resolve(run)
     data = Dataset(data_path, schema, config.data)

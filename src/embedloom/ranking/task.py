@@ -47,7 +47,7 @@ class ClickTask:
 
     def measure(self, model: nn.Module, batch: Batch, metrics: BinaryMetrics) -> None:
         columns = (_logits(model, batch), batch.labels, batch.weights, batch.groups)
-        arrays: list[Any] = [None if column is None else column.numpy() for column in columns]
+        arrays: list[Any] = [None if column is None else column.cpu().numpy() for column in columns]
         metrics.add(*arrays)
 
 

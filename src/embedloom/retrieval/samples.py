@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
+from torch import Tensor
 
 from embedloom.data import Batch
 from embedloom.data.batch import take
@@ -30,6 +31,9 @@ class Samples:
 
     def clone(self) -> "Samples":
         return self  # Only integers, and features that are copied as they are looked up.
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Samples":
+        return self  # Nodes are drawn on the host, and the model sends what it needs.
 
 
 class _Source:

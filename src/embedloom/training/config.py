@@ -231,6 +231,8 @@ class RunConfig(Section):
 
     seed: Steps = 0
     """Decides the starting weights, new rows and the order of the data."""
+    device: str = "cpu"
+    """Where the model and its tables are: cpu, cuda, or for a single rank also cuda:N."""
     deterministic: bool = False
     """Give the same bits on any number of ranks, at a cost in speed."""
     tables: TablesConfig = TablesConfig()

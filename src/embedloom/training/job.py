@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Iterator
 from typing import NoReturn
 
+import torch
 import torch.distributed as dist
 
 from embedloom.errors import InputError
@@ -37,7 +38,10 @@ def joined_job() -> Iterator[None]:
     )
     # torchrun keeps its store when it restarts the ranks.
     store = dist.PrefixStore(f"embedloom/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=count)
+    # NCCL connects at the first collective of GPU tensors, so a run on the CPU never uses it.
+    has_gpus = dist.is_nccl_available() and torch.cuda.is_available()
+    backend = "cpu:gloo,cuda:nccl" if has_gpus else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=count)
     watch = _Watch(store, rank, count)
     try:
         try:

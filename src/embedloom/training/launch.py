@@ -45,6 +45,7 @@ def _environment(rank: int, count: int, store: Path) -> dict[str, str]:
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     return {
         "OMP_NUM_THREADS": str(max(1, cores // count)),
+        "NCCL_SOCKET_IFNAME": loopback,
         **os.environ,
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),

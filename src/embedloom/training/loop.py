@@ -15,6 +15,7 @@ from typing import Any
 from embedloom.errors import InputError
 from embedloom.training import ranks
 from embedloom.training.config import RunConfig
+from embedloom.training.devices import Sender, Sent
 from embedloom.training.evaluation import UnreadableData, evaluate
 from embedloom.training.meter import Throughput, sizes, table_statistics
 from embedloom.training.optimizers import Optimizers
@@ -23,7 +24,7 @@ from embedloom.training.reports import Report
 from embedloom.training.saving import Saver
 from embedloom.training.signals import Stopped, StopRequest
 from embedloom.training.state import RunState
-from embedloom.training.task import Rows, Source, Task
+from embedloom.training.task import Source, Task
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,9 @@ class Loop:
     state: RunState
     throughput: Throughput = field(default_factory=Throughput)
 
+    def __post_init__(self) -> None:
+        self._send = Sender(self.passes.device)
+
     def run(self) -> dict[str, Any]:
         try:
             if self.state.step:
@@ -63,7 +67,7 @@ class Loop:
             for batch, ends_epoch in batches:
                 signal = self._step(batch)
                 self._advance(ends_epoch)
-                self.throughput.add(batch.global_rows, time.perf_counter() - started)
+                self.throughput.add(batch.on_host.global_rows, time.perf_counter() - started)
                 self._do_what_is_due()
                 if self._finished():
                     return
@@ -71,8 +75,11 @@ class Loop:
                     raise Stopped(signal)
                 started = time.perf_counter()
 
-    def _batches(self) -> Generator[tuple[Rows, bool]]:
-        """The rest of this epoch's batches, each with whether it is the last."""
+    def _batches(self) -> Generator[tuple[Sent, bool]]:
+        """The rest of this epoch's batches, each with whether it is the last.
+
+        The batch after it has been read by then, and is on its way to the device.
+        """
         with self.train_data.batches(
             self.config.train.batch_size,
             epoch=self.state.epoch,
@@ -80,7 +87,8 @@ class Loop:
             start=self.state.batch,
             training=True,
             share=self.passes.share,
-        ) as batches:
+        ) as on_host:
+            batches = map(self._send, on_host)
             batch = next(batches, None)
             if batch is None:
                 raise InputError("the training data has no rows")
@@ -89,11 +97,11 @@ class Loop:
                 batch = following
             yield batch, True
 
-    def _step(self, batch: Rows) -> int:
+    def _step(self, sent: Sent) -> int:
         """Train on the batch. Returns the stop signal that any rank has had, or 0."""
-        state = self.state
+        state, batch = self.state, sent.on_host
         self.task.begin_step(batch)
-        own_loss = self.passes.backward(batch, state.step)
+        own_loss = self.passes.backward(sent.on_device(), state.step)
         losses, signals = ranks.gather([own_loss, self.stop.signal])
         if not math.isfinite(loss := sum(losses)):
             raise InputError(

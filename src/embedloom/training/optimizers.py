@@ -54,8 +54,11 @@ class Optimizers:
     def __init__(self, model: nn.Module, config: RunConfig) -> None:
         dense, sparse = config.dense, config.sparse
         self._model, self._clip_norm = model, config.train.clip_norm
+        weights = list(model.parameters())
+        # Before torch 2.12, Adagrad is fused on the CPU only.
+        fused = dense.optimizer != "adagrad" or weights[0].is_cpu or None
         self._dense = _Scheduled(
-            _DENSE[dense.optimizer](model.parameters(), lr=dense.lr, fused=True, **dense.options()),
+            _DENSE[dense.optimizer](weights, lr=dense.lr, fused=fused, **dense.options()),
             dense,
         )
         self._sparse = _Scheduled(

@@ -10,8 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from embedloom.errors import InputError
+from embedloom.kernels.transfers import request, send
 from embedloom.training import ranks
 from embedloom.training.config import RunConfig
+from embedloom.training.devices import reproducibly, take_device
 from embedloom.training.task import Metrics, Rows, Task
 
 
@@ -25,7 +27,8 @@ class Passes:
     def __init__(self, task: Task, config: RunConfig) -> None:
         self._task, self._config = task, config
         self._rank, self._ranks = ranks.rank(), ranks.count()
-        self.model = self._distribute(task.model)
+        self.device = take_device(config.device)
+        self.model = self._distribute(task.model.to(self.device))
 
     def share(self, global_rows: int) -> tuple[int, int]:
         return _part(global_rows, self._rank, self._ranks)
@@ -34,10 +37,13 @@ class Passes:
         """Leave the gradients of the batch's mean loss, and return this rank's term of it."""
         # Gradients are averaged over ranks, and shares may differ in size.
         loss = self._loss(batch, step, self._rank) * (self._ranks / batch.global_rows)
+        value = request(loss.detach())  # A GPU is still busy with backward when it is read.
         loss.backward()
-        return loss.item() / self._ranks
+        return value().item() / self._ranks
 
     def measure(self, batch: Rows, metrics: Metrics) -> None:
+        """`batch` is on the host."""
+        batch = batch.map(lambda tensor: send(tensor, self.device))
         with torch.no_grad(), self._precision():
             self._task.measure(self.model, batch, metrics)
 
@@ -50,14 +56,17 @@ class Passes:
 
     def _loss(self, piece: Rows, step: int, index: int) -> Tensor:
         # Dropout and the like then depend on nothing that a resumed run could lack.
-        torch.default_generator.manual_seed(hash((self._config.seed, step, index)))
+        seed = hash((self._config.seed, step, index))
+        torch.default_generator.manual_seed(seed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
         with self._precision():
             return self._task.loss(self.model, piece)
 
     def _precision(self) -> AbstractContextManager[object]:
         if self._config.train.precision == "fp32":
             return contextlib.nullcontext()
-        return torch.autocast("cpu", torch.bfloat16)
+        return torch.autocast(self.device.type, torch.bfloat16)
 
 
 class OrderedPasses(Passes):
@@ -130,7 +139,7 @@ class OrderedPasses(Passes):
     def _sum_in_order(self, terms: list[list[Tensor | None]]) -> list[Tensor]:
         """A running total goes from rank to rank, and the last hands it to all."""
         sizes = [1, *(weight.numel() for weight in self._weights)]
-        total = torch.zeros(sum(sizes))
+        total = torch.zeros(sum(sizes), device=self.device)
         shapes = [(), *(weight.shape for weight in self._weights)]
         sums = [part.view(shape) for part, shape in zip(total.split(sizes), shapes, strict=True)]
         last = self._ranks - 1
@@ -152,9 +161,5 @@ def open_passes(task: Task, config: RunConfig) -> Iterator[Passes]:
     if not config.deterministic:
         yield Passes(task, config)
         return
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
+    with reproducibly(take_device(config.device)):
         yield OrderedPasses(task, config)
-    finally:
-        torch.set_num_threads(threads)

@@ -21,6 +21,7 @@ _DATA_ORDER = [
 ]
 # All other keys are built into what the checkpoint holds.
 _FREE = [
+    "device",
     "deterministic",
     "train.*",
     "eval.*",

@@ -16,6 +16,9 @@ class Rows(Protocol):
     def __getitem__(self, rows: slice) -> Self: ...
     def clone(self) -> Self: ...
 
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """With `change` applied to the tensors that belong on the model's device."""
+
 
 class Source(Protocol):
     """Global batches, which do not depend on who shares them. `embedloom.data.Dataset` is one."""
@@ -52,7 +55,7 @@ class Task(Protocol):
     """The metric that picks the best checkpoint. More is better."""
 
     def begin_step(self, batch: Any) -> None:
-        """Called once in each step on every rank, with its whole share, before any `loss`."""
+        """Called once in each step on every rank, with its whole share on the host."""
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         """The sum over the batch's rows, of which there may be none."""

@@ -15,6 +15,7 @@ from embedloom.errors import InputError
 from embedloom.ranking.config import RankingConfig
 from embedloom.ranking.runs import SCHEMA_FILE, best_checkpoint, read_schema, refuse_tree
 from embedloom.ranking.task import ClickTask
+from embedloom.training.devices import ON_THE_CPU
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config
 
@@ -64,7 +65,7 @@ def open_trained(path: Path, overrides: Sequence[str] = (), *, best: bool = Fals
     else:
         folder = RunFolder.containing(path)
         weights = Checkpoint(best_checkpoint(folder) if best else checkpoint.resolve(path))
-    config = load_config(RankingConfig, [folder.config], overrides)
+    config = load_config(RankingConfig, [folder.config], [ON_THE_CPU, *overrides])
     if isinstance(weights, Export):
         config = _without_disk_tier(config)
     return Trained(config, read_schema(folder), weights)

@@ -1,0 +1,30 @@
+"""Copies between the host and a GPU that do not make the host wait."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def send(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
+    """The values on `device`. They go through pinned memory, so the caller may reuse its own."""
+    tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    if device.type == "cpu" or not tensor.is_cpu:
+        return tensor.to(device)
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(tensor).to(device, non_blocking=True)
+
+
+def request(tensor: Tensor) -> Callable[[], Tensor]:
+    """Start a copy to the host. The result waits for it, but not for work that is queued later."""
+    if tensor.is_cpu:
+        return lambda: tensor
+    copy = tensor.to("cpu", non_blocking=True)
+    done = torch.get_device_module(tensor.device).current_stream(tensor.device).record_event()
+
+    def receive() -> Tensor:
+        done.synchronize()
+        return copy
+
+    return receive
