@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from embedloom.checkpoint.files import explained
@@ -55,8 +56,8 @@ class TreeExport:
             raise InputError(f"{root}: the vectors cannot be read ({error})") from None
         return cls(config, catalogue, read_users_schema(root), vectors, removed, weights)
 
-    def head(self) -> Head:
-        head = Head(self.config, self.catalogue.schema, self.users)
+    def head(self, device: torch.device | str = "cpu") -> Head:
+        head = Head(self.config, self.catalogue.schema, self.users).to(device)
         shape = self.catalogue.tree.num_nodes + len(self.removed), head.scorer.width
         if self.vectors.shape != shape or self.vectors.dtype != np.float32:
             raise InputError(f"{self.weights.root / _VECTORS} does not fit the tree")

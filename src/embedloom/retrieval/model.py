@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from embedloom import init
 from embedloom.data import Batch, Schema, to_batch
 from embedloom.data.batch import take
+from embedloom.kernels.transfers import send
 from embedloom.nn import Embedding, EmbeddingCollection
 from embedloom.retrieval.attributes import node_attributes
 from embedloom.retrieval.catalogue import Catalogue
@@ -41,9 +42,10 @@ class Features(nn.Module):
                 init=init.Normal(std=ROW_DEVIATION),
             )
 
-    def forward(self, batch: Batch | None) -> Tensor | None:
+    def forward(self, batch: Batch | None, device: torch.device) -> Tensor | None:
         if batch is None:
             return None
+        batch = batch.map(lambda tensor: send(tensor, device))
         ids = dict(zip(self._names, batch.ids.unbind(1), strict=False))
         vectors = {} if self.tables is None else self.tables(ids | batch.lists)
         return torch.cat([*(vectors[name] for name in self._names), batch.numbers], 1)
@@ -57,7 +59,7 @@ class Head(nn.Module):
         self.user_features = Features(users, "user", config)
         widths = width_of(items, config), self.user_features.width
         with torch.random.fork_rng(devices=()):
-            torch.manual_seed(config.seed)
+            torch.default_generator.manual_seed(config.seed)
             self.scorer = build_scorer(config.model, config.tables.dim, *widths)
 
 
@@ -79,6 +81,10 @@ class TreeModel(nn.Module):
         self.trained_tree: str | None = None
         """The digest of the tree that the rows of `nodes` belong to."""
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.head.scorer.parameters()).device
+
     def forward(
         self, histories: Histories, draws: Sequence[Draw] = (), with_vectors: bool = False
     ) -> list[Tensor] | tuple[Tensor | None, Tensor | None]:
@@ -86,7 +92,7 @@ class TreeModel(nn.Module):
 
         Sharded tables can only be read within this call.
         """
-        features = self.head.user_features(histories.features)
+        features = self.head.user_features(histories.features, self.device)
         if not draws:
             return features, self.all_vectors() if with_vectors else None
         tree = self.catalogue.tree
@@ -95,7 +101,7 @@ class TreeModel(nn.Module):
         events, *parts = *self._vectors_of(nodes[:3]), *self._vectors_of(nodes[3:])
         levels = [
             Candidates(
-                tree.depth - draw.level, own[:, None], shared, torch.from_numpy(draw.visited)
+                tree.depth - draw.level, own[:, None], shared, send(draw.visited, self.device)
             )
             for draw, own, shared in zip(draws, parts[::2], parts[1::2], strict=True)
         ]
@@ -104,7 +110,7 @@ class TreeModel(nn.Module):
     def all_vectors(self, *, only_leaves: bool = False) -> Tensor:
         tree = self.catalogue.tree
         first = tree.first_leaf if only_leaves else 0
-        out = torch.empty(tree.num_nodes - first, self.head.scorer.width)
+        out = torch.empty(tree.num_nodes - first, self.head.scorer.width, device=self.device)
         for low, high in (first, tree.first_leaf), (tree.first_leaf, tree.num_nodes):
             for start in range(low, high, _NODES_AT_ONCE):
                 nodes = np.arange(start, min(start + _NODES_AT_ONCE, high))
@@ -118,7 +124,8 @@ class TreeModel(nn.Module):
         known = self.items.contains(keys)
         if known.any():
             before = torch.where(known, torch.arange(len(keys)), known.byte().argmax()).cummax(0)
-            self.items.assign(keys[~known], self.items(keys[before.values[~known]], read_only=True))
+            beside = send(keys[before.values[~known]], self.device)
+            self.items.assign(keys[~known], self.items(beside, read_only=True))
 
     def get_extra_state(self) -> str | None:
         return self.trained_tree
@@ -130,13 +137,13 @@ class TreeModel(nn.Module):
         """One lookup for several arrays of nodes, which are all leaves or all inner nodes."""
         if not parts:
             return ()
-        nodes, tree = np.concatenate(parts), self.catalogue.tree
+        nodes, tree, device = np.concatenate(parts), self.catalogue.tree, self.device
         if nodes[0] >= tree.first_leaf:
-            rows = self.items(torch.from_numpy(self.catalogue.keys[nodes - tree.first_leaf]))
+            rows = self.items(send(self.catalogue.keys[nodes - tree.first_leaf], device))
         else:
-            rows = self.nodes(torch.from_numpy(tree.codes[nodes]))
+            rows = self.nodes(send(tree.codes[nodes], device))
         described = None if self._described is None else take(self._described, nodes)
-        vectors = self.head.scorer.embed(rows, self.attributes(described))
+        vectors = self.head.scorer.embed(rows, self.attributes(described, device))
         return vectors.split([len(part) for part in parts])
 
 

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from embedloom.errors import InputError
 from embedloom.keys import to_keys
+from embedloom.retrieval.exports import TreeExport
 from embedloom.retrieval.searcher import Searcher, checked_beam
+from embedloom.training.devices import checked_device
 
 
 class Result(NamedTuple):
@@ -22,10 +25,10 @@ class Result(NamedTuple):
 
 
 class Retriever:
-    """Opens a run or its export. It only reads, so threads may share one."""
+    """Opens a run or its export, to search on `device`. It only reads, so threads may share one."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._searcher = Searcher(Path(path))
+    def __init__(self, path: str | os.PathLike[str], *, device: str | torch.device = "cpu") -> None:
+        self._searcher = Searcher(TreeExport.open(Path(path)), checked_device(device))
         self._ids = self._searcher.export.catalogue.ids.to_numpy(zero_copy_only=False)
 
     def retrieve(

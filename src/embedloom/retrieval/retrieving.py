@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,14 +17,17 @@ from rich.progress import MofNCompleteColumn, Progress
 from embedloom.data import names, open_writer
 from embedloom.data.files import Paths
 from embedloom.errors import InputError
-from embedloom.retrieval.config import RetrievalConfig
+from embedloom.retrieval.config import LogConfig, RetrievalConfig
+from embedloom.retrieval.exports import TreeExport
 from embedloom.retrieval.inputs.described import read_described
 from embedloom.retrieval.inputs.files import Files
 from embedloom.retrieval.inputs.requests import RequestReader, Requests
 from embedloom.retrieval.search import Found
 from embedloom.retrieval.searcher import Searcher, checked_beam
 from embedloom.training import ranks
+from embedloom.training.devices import take_device
 from embedloom.training.evaluation import next_together
+from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config
 from embedloom.training.signals import StopRequest
 
@@ -53,16 +57,18 @@ def retrieve(
     show_inputs: bool = False,
 ) -> dict[str, Any]:
     """`children` is what the caller believes the tree to have."""
-    beam, searcher = checked_beam(top, beam), Searcher(run)
-    if children not in (None, actual := searcher.export.catalogue.tree.children):
+    beam, export = checked_beam(top, beam), TreeExport.open(run)
+    config = _config(export, overrides)
+    searcher = Searcher(export, take_device(config.device))
+    if children not in (None, actual := export.catalogue.tree.children):
         raise InputError(f"--n_cluster is {children}, but the tree's nodes have {actual} children")
-    reader = _open_input(searcher, data, users, keep, overrides, out)
-    catalogue, rows, hits, events, unknown = searcher.export.catalogue, 0, None, 0, 0
+    reader = _open_input(searcher, data, users, keep, config.data, out)
+    catalogue, rows, hits, events, unknown = export.catalogue, 0, None, 0, 0
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(open_writer(out)) if ranks.rank() == 0 else None
         stop = stack.enter_context(StopRequest())
         advance = stack.enter_context(_progress())
-        end_batch = stack.enter_context(_profiled(profile))
+        end_batch = stack.enter_context(_profiled(profile, searcher.device))
         batches, started = _batches(reader, batch_size), time.perf_counter()
         while (batch := next_together(batches, stop)) is not None:
             if show_inputs:
@@ -96,21 +102,24 @@ def retrieve(
     }
 
 
+def _config(export: TreeExport, overrides: Sequence[str]) -> RetrievalConfig:
+    if others := [text for text in overrides if not re.match(r"\s*(data\.|device\s*=)", text)]:
+        raise InputError(f"retrieve takes only the keys of [data] and device, not {others[0]}")
+    saved = RunFolder(export.weights.root).config
+    return load_config(RetrievalConfig, [saved], [*_FRESH_SETTINGS, *overrides])
+
+
 def _open_input(
     searcher: Searcher,
     data: Paths,
     users: Paths | None,
     keep: Sequence[str],
-    overrides: Sequence[str],
+    config: LogConfig,
     out: Path,
 ) -> RequestReader:
     if taken := [name for name in keep if names.canonical(name) in RESULT_COLUMNS]:
         raise InputError(f"a column named {taken[0]} cannot be kept: the result has that name")
-    if others := [text for text in overrides if not text.strip().startswith("data.")]:
-        raise InputError(f"retrieve takes only the keys of [data], not {others[0]}")
     export = searcher.export
-    saved = export.weights.root / "config.toml"
-    config = load_config(RetrievalConfig, [saved], [*_FRESH_SETTINGS, *overrides]).data
     files = Files(data, config)
     if out.exists() and any(Path(file.path).resolve() == out.resolve() for file in files.files):
         raise InputError(f"{out} is among the input files, and would be replaced")
@@ -147,13 +156,14 @@ def _progress() -> Iterator[Callable[[int, int | None], None]]:
 
 
 @contextlib.contextmanager
-def _profiled(path: Path | None) -> Iterator[Callable[[], None]]:
+def _profiled(path: Path | None, device: torch.device) -> Iterator[Callable[[], None]]:
     """A Chrome trace of rank 0's first batches. The function that it gives ends a batch."""
     if path is None or ranks.rank():
         yield lambda: None
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+    activities = [torch.profiler.ProfilerActivity.CPU] if device.type == "cpu" else None
+    profiler = torch.profiler.profile(activities=activities)
     left = reversed(range(_PROFILED_BATCHES))
     with contextlib.ExitStack() as running:
         running.enter_context(profiler)

@@ -8,9 +8,13 @@ import torch
 from torch import Tensor
 
 from embedloom.kernels.cpu.jit import kernel
+from embedloom.kernels.transfers import request, send
+from embedloom.retrieval.device_search import device_tree
 from embedloom.retrieval.histories import Histories, ranges
 from embedloom.retrieval.scorers.base import ScoreLevel, Scorer
 from embedloom.retrieval.tree import Tree, levels_for
+
+_GPU_FLOATS_AT_ONCE = 1 << 28
 
 
 class Found(NamedTuple):
@@ -23,6 +27,14 @@ class Found(NamedTuple):
     def joined(cls, parts: Sequence["Found"], top: int) -> "Found":
         nothing = cls(np.empty((0, top), np.int64), np.empty((0, top), np.float32))
         return cls(*map(np.concatenate, zip(nothing, *parts, strict=True)))
+
+    @classmethod
+    def padded(cls, leaves: np.ndarray, scores: np.ndarray, top: int) -> "Found":
+        padding = (0, 0), (0, top - leaves.shape[1])
+        return cls(
+            np.pad(leaves, padding, constant_values=-1),
+            np.pad(scores, padding, constant_values=-np.inf),
+        )
 
 
 def search(
@@ -37,17 +49,24 @@ def search(
     beam: int,
 ) -> Found:
     """`vectors` has a row for each node, and then any for items that have left the tree."""
-    top, parts = min(top, tree.num_leaves), []
-    for start in range(0, len(histories), scorer.users_per_search):
-        rows = slice(start, start + scorer.users_per_search)
+    top, parts, device = min(top, tree.num_leaves), [], vectors.device
+    at_once = _users_at_once(scorer, tree, beam, device)
+    for start in range(0, len(histories), at_once):
+        rows = slice(start, start + at_once)
         recent = histories[rows].latest(scorer.history)
-        events = vectors.index_select(0, torch.from_numpy(recent.leaves + tree.first_leaf))
+        events = vectors.index_select(0, send(recent.leaves + tree.first_leaf, device))
         users = scorer.encode(events, recent, None if features is None else features[rows])
         left_out = None if excluded is None else excluded[rows]
-        parts.append(
-            beam_search(tree, scorer.for_search(users, vectors), recent, left_out, top, beam)
-        )
+        score = scorer.for_search(users, vectors)
+        parts.append(beam_search(tree, score, recent, left_out, top, beam, device))
     return Found.joined(parts, top)
+
+
+def _users_at_once(scorer: Scorer, tree: Tree, beam: int, device: torch.device) -> int:
+    if device.type == "cpu":
+        return scorer.users_per_search
+    widest = max(device_tree(tree, device).widths(first_level(tree, beam), beam))
+    return max(1, _GPU_FLOATS_AT_ONCE // scorer.floats_per_user(widest))
 
 
 def first_level(tree: Tree, beam: int) -> int:
@@ -62,12 +81,22 @@ def beam_search(
     excluded: Histories | None,
     top: int,
     beam: int,
+    device: torch.device | None = None,
 ) -> Found:
     """A node with only excluded leaves takes no place in the beam, so no result is lost to it."""
     start = first_level(tree, beam)
-    nodes = np.tile(np.arange(*tree.bounds[start : start + 2]), (len(visited), 1))
     visits = _LeafSets(tree, visited)
     exclusions = None if excluded is None else _LeafSets(tree, excluded)
+    if device is not None and device.type != "cpu":
+        left_out = exclusions.pairs if exclusions else None
+        found = device_tree(tree, device).search(
+            score, len(visited), visits.pairs, left_out, start, top, beam
+        )
+        receive_leaves, receive_scores = map(request, found)
+        scores = receive_scores().numpy()  # The later copy first, so that there is one wait.
+        return Found.padded(receive_leaves().numpy(), scores, top)
+
+    nodes = np.tile(np.arange(*tree.bounds[start : start + 2]), (len(visited), 1))
     for height in range(tree.depth - start, -1, -1):
         seen = visits.count_under(nodes).clamp_(max=1)
         scores = score(height, torch.from_numpy(nodes), seen).numpy()
@@ -80,11 +109,7 @@ def beam_search(
             nodes = _children(tree, nodes)
     order = np.argsort(-scores, axis=1, kind="stable")
     leaves = np.take_along_axis(np.maximum(nodes - tree.first_leaf, -1), order, 1)
-    padding = (0, 0), (0, top - order.shape[1])
-    return Found(
-        np.pad(leaves, padding, constant_values=-1),
-        np.pad(np.take_along_axis(scores, order, 1), padding, constant_values=-np.inf),
-    )
+    return Found.padded(leaves, np.take_along_axis(scores, order, 1), top)
 
 
 class _LeafSets:
@@ -96,7 +121,7 @@ class _LeafSets:
         firsts = np.arange(len(histories) + 1) * tree.num_leaves
         pairs = np.sort((np.repeat(firsts[:-1], lengths) + leaves)[leaves < tree.num_leaves])
         pairs = pairs[np.diff(pairs, prepend=-1) > 0]
-        self._tree = tree
+        self._tree, self.pairs = tree, pairs
         self._leaves, self._bounds = pairs % tree.num_leaves, pairs.searchsorted(firsts)
 
     def count_under(self, nodes: np.ndarray) -> Tensor:

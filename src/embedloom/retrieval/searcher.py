@@ -1,6 +1,5 @@
 """An export that is ready to be searched, with keys and Arrow columns on either side."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,9 @@ _NARROWEST_DEFAULT_BEAM = 400
 
 
 class Searcher:
-    def __init__(self, path: Path) -> None:
-        self.export = export = TreeExport.open(path)
-        self._head, self._vectors = export.head(), torch.from_numpy(export.vectors)
+    def __init__(self, export: TreeExport, device: torch.device) -> None:
+        self.export, self.device, self._head = export, device, export.head(device)
+        self._vectors = torch.from_numpy(export.vectors).to(device)
         self.known = KeyIndex(np.append(export.catalogue.keys, export.removed))
 
     @torch.no_grad()
@@ -35,7 +34,7 @@ class Searcher:
             self.export.catalogue.tree,
             self._vectors,
             histories,
-            self._head.user_features(self._encoded(features, len(keys))),
+            self._head.user_features(self._encoded(features, len(keys)), self.device),
             excluded=histories if exclude_seen else None,
             top=top,
             beam=beam,

@@ -26,6 +26,7 @@ from embedloom.retrieval.inputs.log import Log, read_log
 from embedloom.retrieval.model import encoded
 from embedloom.retrieval.task import CUTOFFS, TreeTask
 from embedloom.training import ranks, run
+from embedloom.training.devices import take_device
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config, to_toml
 
@@ -50,6 +51,7 @@ def fit(
     step = _step_of(folder) if resume and folder.can_resume() else 0
     files = [path for path in (folder.config if step else None, config_file) if path]
     config = load_config(RetrievalConfig, files, overrides)
+    take_device(config.device)  # before any data is read
     with _threads_for(config):
         events = read_log(Files(data, config.data))
         described = _read_users(folder, users, config)
@@ -95,6 +97,7 @@ def train(
 ) -> dict[str, Any]:
     """One round on the run's present tree, and an export."""
     folder, config = open_run(path, overrides)
+    take_device(config.device)
     with _threads_for(config):
         events, catalogue = read_log(Files(data, config.data)), Catalogue.load(folder.path)
         training = _Training(folder, config, catalogue, events, _read_users(folder, users, config))

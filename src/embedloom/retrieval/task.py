@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from embedloom.data import Schema
+from embedloom.kernels.transfers import send
 from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.cooccurrence import cooccurrence_vectors
@@ -65,7 +66,8 @@ class TreeTask:
         if model.trained_tree is None and not self._config.train.warm_start:
             model.items.assign(keys[own], self._first_rows()[own])
         model.fill_new_items()
-        sums = tree.sums(model.items(keys, read_only=True).numpy())[: tree.first_leaf]
+        rows = model.items(send(keys, model.device), read_only=True)
+        sums = tree.sums(rows.cpu().numpy())[: tree.first_leaf]
         sums /= (tree.leaf_stops - tree.leaf_starts)[: tree.first_leaf, None]
         model.nodes.remove(model.nodes.keys())
         model.nodes.assign(tree.codes[: tree.first_leaf][own], sums[own])
@@ -109,9 +111,9 @@ class TreeTask:
 def _softmax_loss(scores: Tensor, draw: Draw) -> Tensor:
     """Each negative stands for 1 / chance of its kind, which makes their sum an unbiased one."""
     scores = _without_clashes(scores, draw)
-    scores.data[:, 1:] -= torch.from_numpy(draw.log_chances)
+    scores.data[:, 1:] -= send(draw.log_chances, scores.device)
     return nn.functional.cross_entropy(
-        scores, torch.zeros(len(scores), dtype=torch.int64), reduction="sum"
+        scores, scores.new_zeros(len(scores), dtype=torch.int64), reduction="sum"
     )
 
 
@@ -124,5 +126,6 @@ def _binary_loss(scores: Tensor, draw: Draw) -> Tensor:
 def _without_clashes(scores: Tensor, draw: Draw) -> Tensor:
     """Behind autograd's back, which spares a copy: both losses are flat at minus infinity."""
     scores = scores.float()
-    scores.data[tuple(map(torch.from_numpy, draw.clashes))] = -torch.inf
+    places = tuple(send(part, scores.device) for part in draw.clashes)
+    scores.data[places] = scores.new_full((), -torch.inf)
     return scores

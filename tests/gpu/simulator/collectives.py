@@ -9,7 +9,7 @@ from torch._C._distributed_c10d import _create_work_from_future
 
 from tests.gpu.simulator import memory, streams
 
-_NAMES = "_allgather_base_ allgather_ allreduce_ alltoall_base_ barrier broadcast_ reduce_"
+_NAMES = "_allgather_base_ allgather_ allreduce_ alltoall_base_ barrier broadcast_ recv_ send"
 
 _library = torch.library.Library("c10d", "IMPL")
 

@@ -39,6 +39,14 @@ def install():
         _library.impl(name, function, "PrivateUse1")
     _library.impl("_has_compatible_shallow_copy_type", lambda *_: True, "AutogradPrivateUse1")
     _patch_what_needs_an_allocator()
+    Tensor.__setitem__ = _set_item
+
+
+def _set_item(tensor, index, value, set_item=Tensor.__setitem__):
+    """As for CUDA, a number is a tensor on the host, which may then have to be copied."""
+    if isinstance(value, int | float) and tensor.device.type == memory.DEVICE_TYPE:
+        value = torch.tensor(value, dtype=tensor.dtype, device="cpu")
+    set_item(tensor, index, value)
 
 
 def _patch_what_needs_an_allocator():
@@ -147,7 +155,8 @@ class _Call:
             return value
         written = parameter.alias_info is not None and parameter.alias_info.is_write
         role = parameter.name if self.base in _INDEXING else None
-        if value.is_cpu and role == "indices":
+        is_number = role == "values" and not value.dim() and self.counts_masks
+        if value.is_cpu and (role == "indices" or is_number):
             return self.to_host(value.to(memory.DEVICE_TYPE), parameter)
         if value.is_cpu:
             if value.dim() or written or role == "self":
@@ -184,7 +193,7 @@ def _is_masked_fill(base, args):
         return False
     indices, value = args[1:3]
     is_number = not isinstance(value, Tensor) or not value.dim()
-    return is_number and sum(index is not None for index in indices) == 1
+    return is_number and [index.dtype for index in indices if index is not None] == [torch.bool]
 
 
 def _drawing(operator, args, kwargs):

@@ -33,7 +33,11 @@ class Scorer(nn.Module, ABC):
     targets_per_history: int
     """How many consecutive targets it can learn from while it reads a history once."""
     users_per_search: int
-    """How many users it scores together at its best."""
+    """How many users it scores together at its best, on the CPU."""
+
+    @abstractmethod
+    def floats_per_user(self, nodes: int) -> int:
+        """About the memory that a search on a GPU takes, with so many nodes on a level."""
 
     @abstractmethod
     def embed(self, rows: Tensor, attributes: Tensor | None) -> Tensor:

@@ -12,6 +12,9 @@ from embedloom.kernels.cpu.threads import parallel
 
 def dot_rows(users: Tensor, vectors: Tensor, nodes: Tensor) -> Tensor:
     """`users[u] @ vectors[nodes[u, i]]`, with row 0 in place of a negative one."""
+    if not users.is_cpu:
+        with torch.autocast(users.device.type, enabled=False):
+            return torch.bmm(vectors[nodes.clamp(min=0)], users[:, :, None])[:, :, 0]
     out = torch.empty(nodes.shape)
     _dot_rows(len(users), users.contiguous(), vectors.contiguous(), nodes, out)
     return out

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from embedloom.kernels.transfers import send
 from embedloom.retrieval.config import ModelConfig
 from embedloom.retrieval.histories import Histories
 from embedloom.retrieval.scorers.base import Candidates, ScoreLevel, Scorer
@@ -29,6 +30,7 @@ class RecurrentScorer(Scorer):
     def __init__(self, config: ModelConfig, dim: int, attributes: int, features: int) -> None:
         super().__init__()
         self.width, self.history, self._dropout = dim, config.history, config.dropout
+        self._hidden = config.hidden
         self.targets_per_history = max(1, config.history * 9 // 10)
         self.attributes = nn.Linear(attributes, dim, bias=False) if attributes else None
         self.features = _two_layers(features, config.hidden, dim) if features else None
@@ -39,6 +41,9 @@ class RecurrentScorer(Scorer):
         """What it adds to a node's score that the user has been there: repeat buys, or never."""
         nn.init.zeros_(self.visits.weight)
 
+    def floats_per_user(self, nodes: int) -> int:
+        return nodes * (self.width + 32) + 8 * self.history * (self.width + self._hidden)
+
     def embed(self, rows: Tensor, attributes: Tensor | None) -> Tensor:
         return rows if self.attributes is None else rows + self.attributes(attributes)
 
@@ -48,7 +53,7 @@ class RecurrentScorer(Scorer):
         for number, block in enumerate(self.blocks, 1):
             states = states + self._drop(block(states, bounds), histories, number)
         last = np.where(histories.stops > histories.starts, histories.stops, 0)
-        users = torch.cat([self.no_history, states]).index_select(0, torch.from_numpy(last))
+        users = torch.cat([self.no_history, states]).index_select(0, send(last, states.device))
         return self.last_norm(users if self.features is None else users + self.features(features))
 
     def forward(self, users: Tensor, levels: Sequence[Candidates]) -> list[Tensor]:
@@ -73,8 +78,8 @@ class RecurrentScorer(Scorer):
     def _drop(self, values: Tensor, histories: Histories, place: int) -> Tensor:
         if histories.noise is None or not self._dropout:
             return values
-        rows = torch.from_numpy(histories.noise // (place + 1) % _MASKS)
-        return values * _masks(self.width, self._dropout).index_select(0, rows)
+        rows = send(histories.noise // (place + 1) % _MASKS, values.device)
+        return values * _masks(self.width, self._dropout, values.device).index_select(0, rows)
 
 
 class _Block(nn.Module):
@@ -97,7 +102,7 @@ def _two_layers(inputs: int, hidden: int, outputs: int) -> nn.Module:
 
 
 @functools.cache
-def _masks(width: int, dropout: float) -> Tensor:
+def _masks(width: int, dropout: float, device: torch.device) -> Tensor:
     """Picking a ready mask is many times faster than drawing one."""
     kept = np.random.default_rng(0).random((_MASKS, width)) >= dropout
-    return torch.from_numpy((kept / (1 - dropout)).astype(np.float32))
+    return send((kept / (1 - dropout)).astype(np.float32), device)

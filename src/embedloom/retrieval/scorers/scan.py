@@ -9,11 +9,14 @@ from torch import Tensor
 from embedloom.kernels.cpu import lanes
 from embedloom.kernels.cpu.pointers import address_of
 from embedloom.kernels.cpu.threads import parallel
+from embedloom.kernels.transfers import send
 
 
 def scan(gates: Tensor, values: Tensor, bounds: np.ndarray) -> Tensor:
     """s[t] = (1 - gates[t]) s[t - 1] + gates[t] values[t], from s = 0 at each of the `bounds`."""
-    return _Scan.apply(gates.float().contiguous(), values.float().contiguous(), bounds)
+    return (_Scan if gates.is_cpu else _DoublingScan).apply(
+        gates.float().contiguous(), values.float().contiguous(), bounds
+    )
 
 
 class _Scan(torch.autograd.Function):
@@ -31,6 +34,37 @@ class _Scan(torch.autograd.Function):
         results = torch.empty_like(saved[0]), torch.empty_like(saved[1])
         _backward(len(ctx.bounds) - 1, ctx.bounds, *saved, gradient.contiguous(), *results)
         return *results, None
+
+
+class _DoublingScan(torch.autograd.Function):
+    """For a GPU: all events at once, in a number of rounds that grows as the log of a length."""
+
+    @staticmethod
+    def forward(ctx: Any, gates: Tensor, values: Tensor, bounds: np.ndarray) -> Tensor:
+        follows = np.ones((len(gates) + 1, 1), np.float32)
+        follows[bounds] = 0
+        ctx.follows = send(follows[:-1], gates.device)
+        ctx.longest = int(np.diff(bounds).max(initial=0))
+        states = _accumulate((1 - gates) * ctx.follows, gates * values, ctx.longest)
+        ctx.save_for_backward(gates, values, states)
+        return states
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        gates, values, states = ctx.saved_tensors
+        passed_back = ((1 - gates) * ctx.follows).roll(-1, 0)
+        total = _accumulate(passed_back.flip(0), gradient.flip(0), ctx.longest).flip(0)
+        return total * (values - states.roll(1, 0) * ctx.follows), total * gates, None
+
+
+def _accumulate(kept: Tensor, sums: Tensor, longest: int) -> Tensor:
+    """sums[t] += kept[t] sums[t - 1] for each t in turn. Both arguments are overwritten."""
+    reach = 1
+    while reach < longest:
+        sums[reach:].add_(kept[reach:] * sums[:-reach])
+        kept[reach:] = kept[reach:] * kept[:-reach]
+        reach *= 2
+    return sums
 
 
 @parallel(grain=2)

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from embedloom.kernels.transfers import send
 from embedloom.retrieval.config import ModelConfig
 from embedloom.retrieval.histories import Histories
 from embedloom.retrieval.scorers import window_kernel
@@ -38,6 +39,10 @@ class WindowScorer(Scorer):
         self.norms: Any = nn.ModuleList(nn.BatchNorm1d(size) for size in config.top)
         self.output = nn.Linear(sizes[-1], 1)
 
+    def floats_per_user(self, nodes: int) -> int:
+        widest = self.history * self.hidden.out_features + self.layers[0].out_features
+        return 2 * (nodes + self.width) * widest
+
     def embed(self, rows: Tensor, attributes: Tensor | None) -> Tensor:
         return rows if attributes is None else torch.cat([rows, attributes], 1)
 
@@ -48,27 +53,28 @@ class WindowScorer(Scorer):
         in_window = np.add.reduceat(present, np.cumsum([0, *self.windows[:-1]]), 1, np.float32)
         shares = present / np.repeat(in_window.clip(min=1), self.windows, 1)
         padded = torch.cat([events.new_zeros(1, self.width), events])
-        newest_first = nn.functional.embedding(torch.from_numpy(places * present), padded)
-        parts = [newest_first.flatten(1), torch.from_numpy(shares)]
+        newest_first = nn.functional.embedding(send(places * present, events.device), padded)
+        parts = [newest_first.flatten(1), send(shares, events.device)]
         return torch.cat(parts if features is None else [*parts, features], 1)
 
     def forward(self, users: Tensor, levels: Sequence[Candidates]) -> list[Tensor]:
         """All levels go through BatchNorm together, so that its statistics suit each of them."""
         parts = [(level.own, level.shared.expand(len(users), -1, -1)) for level in levels]
         nodes = torch.cat([part for pair in parts for part in pair], 1)
-        nodes = torch.cat([nodes, nodes.new_ones(*nodes.shape[:2], 1)], 2)
-        to_attention, to_top = self._fold(users)
-        hidden = (nodes @ to_attention.flatten(2)).unflatten(2, to_attention.shape[2:])
-        weights = self.weight_slope(self.weight(self.hidden_slope(hidden)))[..., 0]
-        values = self.norms[0]((torch.cat([nodes, weights], 2) @ to_top).flatten(0, 1)).relu()
-        for layer, norm in zip(self.layers[1:], self.norms[1:], strict=True):
-            values = norm(layer(values)).relu()
-        scores = self.output(values).view(nodes.shape[:2])
+        scores = self._score(nodes, *self._fold(users))
         return list(scores.split([level.visited.shape[1] for level in levels], 1))
 
     def for_search(self, users: Tensor, vectors: Tensor) -> ScoreLevel:
-        with torch.autocast("cpu", enabled=False):
+        in_float32 = torch.autocast(users.device.type, enabled=False)
+        with in_float32:
             to_attention, to_top = self._fold(users.float())
+        if not users.is_cpu:
+
+            def score(height: int, nodes: Tensor, visited: Tensor) -> Tensor:
+                with in_float32:
+                    return self._score(vectors[nodes.clamp(min=0)], to_attention, to_top)
+
+            return score
         (scale, shift), *affines = map(_as_affine, self.norms)
         to_top *= scale
         to_top[:, self.width] += shift
@@ -84,6 +90,16 @@ class WindowScorer(Scorer):
             [*later, torch.vstack([self.output.weight.T, self.output.bias])],
         )
         return lambda height, nodes, visited: window_kernel.score(network, vectors, nodes)
+
+    def _score(self, nodes: Tensor, to_attention: Tensor, to_top: Tensor) -> Tensor:
+        """From [users, nodes, width] and the users' matrices."""
+        nodes = torch.cat([nodes, nodes.new_ones(*nodes.shape[:2], 1)], 2)
+        hidden = (nodes @ to_attention.flatten(2)).unflatten(2, to_attention.shape[2:])
+        weights = self.weight_slope(self.weight(self.hidden_slope(hidden)))[..., 0]
+        values = self.norms[0]((torch.cat([nodes, weights], 2) @ to_top).flatten(0, 1)).relu()
+        for layer, norm in zip(self.layers[1:], self.norms[1:], strict=True):
+            values = norm(layer(values)).relu()
+        return self.output(values).view(nodes.shape[:2])
 
     def _split(self, users: Tensor) -> Sequence[Tensor]:
         return users.split([self.history * self.width, self.history, self._input_sizes[2]], 1)
