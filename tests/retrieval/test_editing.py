@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import embedloom as el
@@ -62,6 +64,25 @@ def test_edits_outlive_further_training(command, add, own_run, world):
     assert sorted(scores(own_run)) == [*ITEMS[1:], "twin"]
     rows = dict(zip(*(part.tolist() for part in el.read_table(own_run, "item")), strict=True))
     assert rows[el.to_keys("twin").item()] == rows[el.to_keys("g1-4").item()]
+
+
+@pytest.mark.parametrize("source", [".", "export"])
+def test_a_kill_while_the_export_is_replaced_loses_nothing(command, own_run, monkeypatch, source):
+    (own_run / "export/notes.txt").write_text("mine")
+    rename = Path.rename
+
+    def die_at_the_second(path, target):
+        if path.name == ".export.new":
+            raise SystemExit(137)
+        return rename(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", die_at_the_second)
+        command("tree", "remove", own_run / source, "g0-0", status=137)
+    assert not (own_run / "export").exists()
+    assert sorted(scores(own_run / source)) == ITEMS[1:]
+    assert (own_run / "export/notes.txt").read_text() == "mine"
+    assert not any(own_run.glob(".export*"))
 
 
 def test_a_refused_edit_changes_nothing(command, add, own_run):

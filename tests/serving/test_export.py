@@ -15,6 +15,7 @@ import torch
 from safetensors import safe_open
 
 import embedloom as el
+from embedloom import checkpoint
 from embedloom.checkpoint.frozen import Checkpoint, write_export
 from embedloom.checkpoint.frozen.staging import staged_folder
 from tests.serving.support import OWN_CLASS, ROOT, flip_a_bit, train
@@ -143,6 +144,16 @@ def test_damage_is_refused_by_name(command, copy, rows_file, tmp_path, name, dam
     assert [*tmp_path.iterdir()] == [copy]
     with pytest.raises(el.InputError, match=name):
         el.Predictor(copy, verify=True)
+    (problem,) = checkpoint.verify(copy)
+    assert str(path) in problem
+
+
+def test_an_export_is_verified_and_read_as_a_checkpoint_is(command, run, export):
+    assert "is whole" in command("checkpoint", "verify", export)
+    assert "is an export" in command("checkpoint", "inspect", export, status=2)
+    (keys, rows), (own_keys, own_rows) = (el.read_table(p, "item_id") for p in (run, export))
+    assert torch.equal(own_keys.sort().values, keys.sort().values)
+    assert torch.equal(own_rows[own_keys.argsort()], rows[keys.argsort()])
 
 
 def test_a_damaged_checkpoint_is_not_exported(command, run, tmp_path):

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,30 @@ def read_bundle(root: Path, bundle: Bundle) -> Any:
         return _decode(bundle.value, None)
     with TensorFile(root / bundle.file.path) as file:
         return _decode(bundle.value, file)
+
+
+class TensorName(str):
+    """Stands for a tensor in a bundle's file."""
+
+
+def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Walk the JSON of a bundle without reading its tensors."""
+    match value:
+        case {"$tensor": name} | {"$array": name}:
+            yield path, TensorName(name)
+        case {"$dict": pairs} | {"$counter": pairs}:
+            for key, item in pairs:
+                yield from leaves(item, (*path, str(key)))
+        case {"$tuple": plain} | {"$set": plain} | {"$float": plain} | {"$bytes": plain}:
+            yield from leaves(plain, path)
+        case dict():
+            for key, item in value.items():
+                yield from leaves(item, (*path, key))
+        case list() if any(isinstance(item, dict | list) for item in value):
+            for number, item in enumerate(value):
+                yield from leaves(item, (*path, str(number)))
+        case _:
+            yield path, value
 
 
 class _Encoder:

@@ -15,11 +15,11 @@ from pathlib import Path
 from embedloom.checkpoint.files import sync, write_file
 from embedloom.checkpoint.manifest import (
     MANIFEST,
-    DamagedManifest,
     Manifest,
     encode_manifest,
     read_manifest,
 )
+from embedloom.checkpoint.sealed import DamagedManifest
 from embedloom.errors import InputError
 
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -69,6 +70,18 @@ def require_whole(root: Path, files: Iterable[File], *, contents: bool = True) -
     if faults := find_all_damage(root, files, contents=contents):
         others = f" (and {len(faults) - 1} more files are damaged)" if len(faults) > 1 else ""
         raise InputError(faults[0] + others)
+
+
+def map_whole(root: Path, file: File) -> mmap.mmap:
+    """A private mapping of a file, verified through that mapping so that it is read only once."""
+    require_whole(root, [file], contents=False)
+    with (root / file.path).open("rb") as stream:
+        memory = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY)
+    digest = xxhash.xxh3_64()
+    digest.update(memory)  # Unlike the one-call form, this lets other threads run.
+    if digest.hexdigest() != file.xxh3:
+        require_whole(root, [file])  # It words the message.
+    return memory
 
 
 def _checksum(path: Path) -> str:

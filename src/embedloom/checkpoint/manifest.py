@@ -8,11 +8,9 @@ from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import xxhash
-
-from embedloom.checkpoint.files import File, explained
+from embedloom.checkpoint.files import File
+from embedloom.checkpoint.sealed import DamagedManifest, read_sealed, seal
 from embedloom.checkpoint.tensors import Entry
-from embedloom.errors import InputError
 
 MANIFEST = "manifest.json"
 FORMAT = "embedloom-checkpoint"
@@ -135,10 +133,6 @@ class Manifest:
             yield from table.files()
 
 
-class DamagedManifest(InputError):
-    """The manifest is not as it was written, as opposed to being another format or version."""
-
-
 def encode_manifest(manifest: Manifest) -> bytes:
     """One field to a line. The first line holds the checksum of all the others."""
     fields = {"format": FORMAT, "version": VERSION} | _plain(manifest)
@@ -146,8 +140,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
         f' "{name}": {json.dumps(value, default=_plain, allow_nan=False)}'
         for name, value in fields.items()
     )
-    body = (",\n".join(lines) + "}\n").encode()
-    return f'{{"xxh3": "{xxhash.xxh3_64_hexdigest(body)}",\n'.encode() + body
+    return seal((",\n".join(lines) + "}\n").encode())
 
 
 def _plain(value: Any) -> Any:
@@ -164,22 +157,7 @@ def _plain(value: Any) -> Any:
 
 def read_manifest(root: Path) -> Manifest:
     path = root / MANIFEST
-    with explained("read the checkpoint"):
-        text = path.read_bytes()
-    try:
-        data = json.loads(text)
-    except (ValueError, RecursionError):
-        raise DamagedManifest(f"{path} is cut off or was altered: it is not valid JSON") from None
-    if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise InputError(f"{path} is not the manifest of an Embedloom checkpoint")
-    version = data.get("version")
-    if isinstance(version, int) and version > VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this Embedloom reads up to version "
-            f"{VERSION}: upgrade Embedloom"
-        )
-    if data.get("xxh3") != xxhash.xxh3_64_hexdigest(text.partition(b"\n")[2]):
-        raise DamagedManifest(f"{path} was altered: its checksum does not match its contents")
+    data = read_sealed(path, "checkpoint", VERSION)
     try:
         return _manifest(data)
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -20,12 +20,18 @@ Batch = dict[str, Tensor]
 
 ALL_BUCKETS = range(NUM_BUCKETS)
 KEY_ONLY = {"key": Entry(torch.int64, ())}
-_OFFSETS = "bucket_offsets"
+OFFSETS = "bucket_offsets"
 _BATCH_BYTES = 8 << 20
 
 
 def overlap(first: range, second: range) -> range:
     return range(max(first.start, second.start), min(first.stop, second.stop))
+
+
+def rows_in(part: Part, offsets: Tensor, buckets: range) -> range:
+    """The rows of a part that lie in these buckets."""
+    wanted, first = overlap(part.buckets, buckets), part.buckets.start
+    return range(offsets[wanted.start - first], offsets[wanted.stop - first])
 
 
 def file_name(stem: str, buckets: range, kind: str) -> str:
@@ -39,7 +45,7 @@ def write_part(
     offsets = torch.from_numpy(starts_of(sizes))
     rows = {name: column for name, column in columns.items() if not name.startswith(SLOT)}
     slots = {name: column for name, column in columns.items() if name.startswith(SLOT)}
-    rows[_OFFSETS] = Pieces.of(offsets)
+    rows[OFFSETS] = Pieces.of(offsets)
     return Part(
         buckets,
         int(offsets[-1]),
@@ -102,9 +108,7 @@ class TableReader:
 
     def spans(self) -> Iterator[Span]:
         for part in self._parts():
-            offsets = self._offsets(part)
-            wanted, first = overlap(part.buckets, self.buckets), part.buckets.start
-            yield Span(part, range(offsets[wanted.start - first], offsets[wanted.stop - first]))
+            yield Span(part, rows_in(part, self._offsets(part), self.buckets))
 
     @contextlib.contextmanager
     def open(self, part: Part) -> Iterator[dict[str, TensorFile]]:
@@ -134,7 +138,7 @@ class TableReader:
 
     def _offsets(self, part: Part) -> Tensor:
         with TensorFile(self.root / part.rows.path) as file:
-            return file.read(_OFFSETS)
+            return file.read(OFFSETS)
 
     def _parts(self) -> list[Part]:
         return [part for part in self.table.parts if overlap(part.buckets, self.buckets)]

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.checkpoint.files import File, write_file
+from embedloom.checkpoint.files import File, map_whole, write_file
 from embedloom.errors import InputError
 
 _CODES = {
@@ -120,10 +120,22 @@ class TensorFile:
     def __exit__(self, *_: object) -> None:
         self._stream.close()
 
+    def entries(self) -> dict[str, Entry]:
+        """The type and the whole shape of each tensor."""
+        return {name: Entry.from_json(stored) for name, stored in self._header.items()}
+
     def read(self, name: str) -> Tensor:
         whole = Entry.from_json(self._header[name]).empty(1)
         self.read_into(name, 0, whole)
         return whole[0]
+
+    def views_in(self, contents: Tensor) -> dict[str, Tensor]:
+        """Each tensor, within the bytes of the whole file."""
+        data = contents[self._data_start :]
+        return {
+            name: data[slice(*self._header[name]["data_offsets"])].view(e.dtype).view(e.shape)
+            for name, e in self.entries().items()
+        }
 
     def read_into(self, name: str, start: int, out: Tensor) -> None:
         """Fill `out`, a contiguous CPU tensor, with the rows from `start` on."""
@@ -137,6 +149,13 @@ class TensorFile:
             if not size:
                 raise InputError(f"{self._path} was cut off while it was being read")
             rest, offset = rest[size:], offset + size
+
+
+def map_tensors(root: Path, file: File) -> dict[str, Tensor]:
+    """Verify a file, and give its tensors where they lie in the page cache."""
+    memory = map_whole(root, file)
+    with TensorFile(root / file.path) as opened:
+        return opened.views_in(torch.frombuffer(memory, dtype=torch.uint8))
 
 
 def _bytes_of(tensor: Tensor) -> np.ndarray:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors
 from torch import Tensor
 
+from embedloom.checkpoint.bundles import TensorName, leaves
 from embedloom.checkpoint.files import explained, require_whole
 from embedloom.checkpoint.manifest import SLOT, Bundle
 from embedloom.checkpoint.reading import open_checkpoint
@@ -116,9 +116,9 @@ class _Checkpoint:
         self, bundle: Bundle, value: Any, title: str
     ) -> Iterator[tuple[tuple[str, ...], _Array]]:
         arrays = self._open(bundle)
-        for path, leaf in _leaves(value, ()):
-            if isinstance(leaf, dict):
-                yield path, arrays[leaf.get("$tensor") or leaf.get("$array", "")]
+        for path, leaf in leaves(value):
+            if isinstance(leaf, TensorName):
+                yield path, arrays[leaf]
             else:
                 self.settings |= flat_settings(leaf, ".".join([title, *path]))
 
@@ -126,12 +126,8 @@ class _Checkpoint:
         if bundle.file is None:
             return {}
         require_whole(self.root, [bundle.file])
-        path = self.root / bundle.file.path
-        with safetensors.safe_open(path, "pt") as header:
-            slices = {name: header.get_slice(name) for name in header.keys()}  # noqa: SIM118
-            forms = {n: {"dtype": s.get_dtype(), "shape": s.get_shape()} for n, s in slices.items()}
-        file = self._files.enter_context(TensorFile(path))
-        return {name: _Array(file, name, Entry.from_json(form)) for name, form in forms.items()}
+        file = self._files.enter_context(TensorFile(self.root / bundle.file.path))
+        return {name: _Array(file, name, entry) for name, entry in file.entries().items()}
 
 
 def _by_role(optimizers: list[dict[str, Any]]) -> dict[str, Any]:
@@ -142,23 +138,3 @@ def _by_role(optimizers: list[dict[str, Any]]) -> dict[str, Any]:
             name = f"{role} {number + 1}" if number else role
             roles[name] = {"class": saved["class"], "state": saved["state"]}
     return roles
-
-
-def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Walk the JSON of a bundle. A leaf that is a dict stands for a tensor."""
-    match value:
-        case {"$tensor": _} | {"$array": _}:
-            yield path, value
-        case {"$dict": pairs} | {"$counter": pairs}:
-            for key, item in pairs:
-                yield from _leaves(item, (*path, str(key)))
-        case {"$tuple": plain} | {"$set": plain} | {"$float": plain} | {"$bytes": plain}:
-            yield from _leaves(plain, path)
-        case dict():
-            for key, item in value.items():
-                yield from _leaves(item, (*path, key))
-        case list() if any(isinstance(item, dict | list) for item in value):
-            for number, item in enumerate(value):
-                yield from _leaves(item, (*path, str(number)))
-        case _:
-            yield path, value

@@ -10,9 +10,9 @@ import torch
 
 from embedloom.checkpoint.files import explained, in_threads, require_whole
 from embedloom.checkpoint.manifest import StoredColumns, StoredTable
+from embedloom.checkpoint.mapped import Cursor
 from embedloom.checkpoint.parts import TableReader
 from embedloom.compare.findings import Finding, Place, compare_by_key, one_sided
-from embedloom.compare.mapped import Cursor
 from embedloom.compare.options import Options
 from embedloom.tables import NUM_BUCKETS
 

@@ -1,7 +1,6 @@
 """A tree's export: the tree, a vector for each node, and the scorer. It needs nothing else."""
 
 import io
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from embedloom.checkpoint.files import explained
 from embedloom.checkpoint.frozen import Checkpoint, Export, Weights, is_export, write_export
+from embedloom.checkpoint.frozen.staging import finish_replacing, replaced_folder
 from embedloom.data import Schema
 from embedloom.errors import InputError
 from embedloom.retrieval.catalogue import TREE_FILE, Catalogue
@@ -68,9 +67,6 @@ class TreeExport:
         """Any export at `out` is replaced only once the new one is whole."""
         if not np.isfinite([self.vectors.min(), self.vectors.max()]).all():
             raise InputError("the nodes' vectors are not finite: training has diverged")
-        out = out.resolve()
-        new, old = (out.with_name(f".{out.name}.{age}") for age in ("new", "old"))
-        shutil.rmtree(new, ignore_errors=True)
         files = {
             _CONFIG: to_toml(RetrievalConfig(**self.config.model_dump(include=_KEPT_SECTIONS))),
             USERS_FILE: self.users.to_json(),
@@ -78,22 +74,16 @@ class TreeExport:
             _VECTORS: _as_npy(self.vectors),
             _REMOVED: _as_npy(self.removed),
         }
-        write_export(new, self.weights, kind=KIND, dtype="fp32", texts=files)
-        with explained(f"export to {out}"):
-            if out.exists():
-                shutil.rmtree(old, ignore_errors=True)
-                out.rename(old)
-            new.rename(out)
-            for entry in old.glob("*"):
-                if not (out / entry.name).exists():  # Not ours.
-                    entry.rename(out / entry.name)
-        shutil.rmtree(old, ignore_errors=True)
+        with replaced_folder(out) as new:
+            write_export(new, self.weights, kind=KIND, dtype="fp32", texts=files)
 
 
 def export_folder(path: Path) -> Path:
+    finish_replacing(path)
     check_is_tree(path)
     if is_export(path):
         return path
+    finish_replacing(path / EXPORT_FOLDER)
     if not (path / EXPORT_FOLDER).exists():
         raise InputError(
             f"{path} has no export, since its training has not finished: run embedloom tree train, "

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-import xxhash
 from torch import nn
 
 from embedloom.checkpoint.bundles import read_bundle, write_bundle
@@ -19,6 +18,7 @@ from embedloom.checkpoint.frozen.staging import staged_folder
 from embedloom.checkpoint.frozen.tables import FrozenTables
 from embedloom.checkpoint.frozen.writing import write_tables
 from embedloom.checkpoint.manifest import Bundle
+from embedloom.checkpoint.sealed import DamagedManifest, read_sealed, seal
 from embedloom.errors import InputError
 from embedloom.nn import load_dense_state_dict
 
@@ -70,8 +70,7 @@ def write_export(
             "dense": dense.value,
         }
         body = json.dumps(fields, indent=1, default=dataclasses.asdict).encode()[2:] + b"\n"
-        first_line = f'{{"xxh3": "{xxhash.xxh3_64_hexdigest(body)}",\n'.encode()
-        write_file(draft, _MANIFEST, [first_line, body])
+        write_file(draft, _MANIFEST, [seal(body)])
 
 
 class Export:
@@ -114,22 +113,20 @@ class Export:
             raise InputError(f"{self.root / _DENSE} does not fit the model: {cause}") from None
 
 
+def find_export_damage(root: Path) -> list[str]:
+    """Read all of an export. One of another format or version is refused."""
+    try:
+        _read_manifest(root / _MANIFEST)
+    except DamagedManifest as error:
+        return [str(error)]
+    try:
+        Export(root).tables.verify()
+    except InputError as error:
+        return [str(error)]
+    return []
+
+
 def _read_manifest(path: Path) -> dict[str, Any]:
     if not path.exists():
-        raise InputError(f"{path} is missing")
-    with explained("read the export"):
-        text = path.read_bytes()
-    try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError):
-        raise InputError(f"{path} is cut off or was altered: it is not valid JSON") from None
-    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
-        raise InputError(f"{path} is not the manifest of an Embedloom export")
-    if fields.get("version") != VERSION:
-        raise InputError(
-            f"{path} has format version {fields.get('version')!r}, and this Embedloom reads "
-            f"version {VERSION}: upgrade Embedloom"
-        )
-    if fields.get("xxh3") != xxhash.xxh3_64_hexdigest(text.partition(b"\n")[2]):
-        raise InputError(f"{path} was altered: its checksum does not match its contents")
-    return fields
+        raise DamagedManifest(f"{path} is missing")
+    return read_sealed(path, "export", VERSION)

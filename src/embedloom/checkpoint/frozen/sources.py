@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from embedloom.checkpoint.bundles import read_bundle
@@ -21,6 +22,7 @@ class TableSource:
     dim: int
     batches: Callable[[], Iterator[tuple[Tensor, Tensor]]]
     """All keys and their rows, a few megabytes at a time, in order of bucket."""
+    dtype: torch.dtype = torch.float32
 
 
 class Weights(Protocol):
@@ -43,7 +45,12 @@ class Checkpoint:
         self.root, self._manifest = open_checkpoint(path)
         self.id = self._manifest.id
         self.sources: Mapping[str, TableSource] = {
-            name: TableSource(table.num_keys, table.dim, functools.partial(self._batches, name))
+            name: TableSource(
+                table.num_keys,
+                table.dim,
+                functools.partial(self._batches, name),
+                table.columns["weight"].dtype,
+            )
             for name, table in self._manifest.tables.items()
         }
 

@@ -1,4 +1,4 @@
-"""A new folder that appears whole or not at all."""
+"""A folder that appears whole or not at all, under a new name or in place of another."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from embedloom.checkpoint.files import lock_folder, sync
+from embedloom.checkpoint.files import explained, lock_folder, sync
 from embedloom.errors import InputError
 
 
@@ -35,6 +35,49 @@ def staged_folder(out: Path) -> Iterator[Path]:
         sync(target.parent)
     finally:
         os.close(lock)
+
+
+@contextlib.contextmanager
+def replaced_folder(out: Path) -> Iterator[Path]:
+    """A name for the block to make a staged folder under, which then takes the place of `out`.
+
+    That takes two renames, so readers call `finish_replacing` first. Files in `out` that the new
+    folder lacks are not ours, and are carried over.
+    """
+    out, new, old = _names(out)
+    _complete(out, new, old)
+    shutil.rmtree(new, ignore_errors=True)
+    yield new
+    with explained(f"replace {out}"):
+        if out.exists():
+            out.rename(old)
+        else:
+            new.rename(out)
+    _complete(out, new, old)
+
+
+def finish_replacing(out: Path) -> None:
+    """If a kill between the two renames has left no `out`, put the new folder there."""
+    if not out.exists() and out.name:
+        _complete(*_names(out))
+
+
+def _names(out: Path) -> tuple[Path, Path, Path]:
+    out = out.resolve()
+    return out, out.with_name(f".{out.name}.new"), out.with_name(f".{out.name}.old")
+
+
+def _complete(out: Path, new: Path, old: Path) -> None:
+    if not old.exists():
+        return
+    # A reader may be doing the same.
+    with explained(f"replace {out}"), contextlib.suppress(FileNotFoundError):
+        if not out.exists():
+            new.rename(out)
+        for entry in old.iterdir():
+            if not (out / entry.name).exists():
+                entry.rename(out / entry.name)
+        shutil.rmtree(old, ignore_errors=True)
 
 
 def _check_vacant(out: Path) -> None:

@@ -12,6 +12,7 @@ import safetensors
 import xxhash
 
 from embedloom.checkpoint.files import File, explained, require_whole, write_file
+from embedloom.checkpoint.sealed import refuse_newer
 from embedloom.compare.recording.snapshot import Snapshot
 from embedloom.errors import InputError
 
@@ -157,11 +158,8 @@ def _read_index(path: Path) -> list[Line]:
     *body, seal = path.read_bytes().splitlines(keepends=True) or [b""]
     try:
         header = json.loads(body[0] if body else seal)
-        if header["format"] == FORMAT and header["version"] > VERSION:
-            raise InputError(
-                f"{path} has format version {header['version']}, and this Embedloom reads up to "
-                f"version {VERSION}: upgrade Embedloom"
-            )
+        if header["format"] == FORMAT:
+            refuse_newer(path, header["version"], VERSION)
         if seal == _seal_of(b"".join(body)):
             return [_line(text) for text in body[1:]]
     except InputError:

@@ -1,0 +1,95 @@
+"""Looking into a checkpoint or an export without a model."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from embedloom.checkpoint.chain import BrokenChain, chain_of, link
+from embedloom.checkpoint.files import PathLike, explained, find_all_damage
+from embedloom.checkpoint.frozen.folder import Export, find_export_damage, is_export
+from embedloom.checkpoint.frozen.sources import Checkpoint
+from embedloom.checkpoint.history import resolve
+from embedloom.checkpoint.manifest import StoredTable, count_keys, read_manifest
+from embedloom.checkpoint.reading import open_checkpoint, table_named
+from embedloom.checkpoint.sealed import DamagedManifest
+from embedloom.errors import InputError
+
+
+def read_table(path: PathLike, name: str) -> tuple[Tensor, Tensor]:
+    """A table's keys and its weights, row for row, in no particular order.
+
+    `path` is a checkpoint, a run's folder for its newest, or an export, whose rows come as float32.
+    """
+    weights = Export(path) if is_export(path) else Checkpoint(path)
+    source = table_named(name, weights.sources, weights.root)
+    keys = torch.empty(source.num_keys, dtype=torch.int64, device="cpu")
+    rows, done = keys.new_empty((source.num_keys, source.dim), dtype=source.dtype), 0
+    with explained("read the checkpoint"):
+        for some_keys, some_rows in source.batches():
+            place = slice(done, done + len(some_keys))
+            keys[place], rows[place], done = some_keys, some_rows, place.stop
+    return keys, rows
+
+
+def verify(path: PathLike) -> list[str]:
+    """Read every file that a load may need. Return a line for each that is missing or damaged.
+
+    Of an export, the first such file is named.
+    """
+    if is_export(path):
+        return find_export_damage(Path(path))
+    try:
+        root, manifest = open_checkpoint(path)
+    except (BrokenChain, DamagedManifest) as error:
+        return [str(error)]
+    return find_all_damage(root, manifest.files())
+
+
+def describe(path: PathLike) -> dict[str, Any]:
+    """A summary from manifests and file sizes, as JSON values. A delta's bytes are its own."""
+    if is_export(path):
+        raise InputError(f"{path} is an export, not a checkpoint: its export.json lists its tables")
+    root = resolve(path)
+    manifest = read_manifest(root)
+    files = list(manifest.files())
+    try:
+        chain = chain_of(root)
+        problems = find_all_damage(root, link(chain).files(), contents=False)
+    except (BrokenChain, DamagedManifest) as error:
+        chain, problems = [], [str(error)]
+    return {
+        "path": str(root),
+        "version": manifest.version,
+        "created": manifest.created.isoformat(timespec="seconds"),
+        "ranks": manifest.ranks,
+        "imported_from": manifest.imported_from,
+        "bases": [str(folder) for folder, _ in chain[1:]],
+        "files": len(files),
+        "bytes": sum(file.size for file in files),
+        "keys": sum(table.num_keys for table in manifest.tables.values()),
+        "tables": {name: _describe_table(table) for name, table in manifest.tables.items()},
+        "dense_bytes": manifest.dense.file.size if manifest.dense.file else 0,
+        "optimizers": [item["class"] for item in manifest.optimizers.value],
+        "schedulers": [item["class"] for item in manifest.schedulers.value],
+        "state": manifest.state.value,
+        "problems": problems,
+    }
+
+
+def _describe_table(table: StoredTable) -> dict[str, Any]:
+    delta = {"changed": count_keys(table.parts), "removed": count_keys(table.removed)}
+    return {
+        "keys": table.num_keys,
+        "dim": table.dim,
+        "dtype": str(table.columns["weight"].dtype).removeprefix("torch."),
+        "slots": table.slots,
+        "clock": table.clock,
+        "parts": len(table.parts),
+        "bytes": sum(file.size for file in table.files()),
+        "delta": delta if table.delta else None,
+        "waiting": table.waiting.num_keys if table.waiting else 0,
+        "limits": table.limits,
+        "stats": table.stats,
+    }
