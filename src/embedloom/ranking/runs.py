@@ -1,4 +1,4 @@
-"""Training a click model on files, and evaluating the result."""
+"""Training a click model on files, and what such a run keeps in its folder."""
 
 import logging
 from collections.abc import Sequence
@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from embedloom import checkpoint
-from embedloom.checkpoint.frozen import is_export
 from embedloom.data import Dataset, Schema, infer_schema
 from embedloom.errors import InputError
 from embedloom.ranking.config import RankingConfig
 from embedloom.ranking.task import ClickTask
-from embedloom.training.devices import ON_THE_CPU, take_device
-from embedloom.training.run import evaluate_checkpoint, fit
+from embedloom.training.devices import take_device
+from embedloom.training.run import fit
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config
 from embedloom.training.state import RunState
@@ -57,24 +56,6 @@ def train(
 
     task, kept = ClickTask(schema, config), {SCHEMA_FILE: schema.to_json()}
     return fit(task, config, train_data, eval_data, folder, files=kept, new_data=new_data)
-
-
-def evaluate(
-    run: Path, data_path: Paths, *, overrides: Sequence[str] = (), best: bool = False
-) -> dict[str, Any]:
-    """What `embedloom eval` does. `run` may also be one of a run's checkpoints, or an export."""
-    if is_export(run):
-        from embedloom.ranking.serving import evaluate_export  # which builds on this module
-
-        return evaluate_export(run, data_path, overrides=overrides, best=best)
-    folder = RunFolder.containing(run)
-    refuse_tree(folder.path)
-    # A limit that kept evaluations short during training is not meant for other data.
-    config = load_config(RankingConfig, [folder.config], [ON_THE_CPU, "eval.batches=", *overrides])
-    schema = read_schema(folder)
-    path = best_checkpoint(folder) if best else checkpoint.resolve(run)
-    data = Dataset(data_path, schema, config.data)
-    return evaluate_checkpoint(ClickTask(schema, config), config, data, path)
 
 
 def refuse_tree(path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from embedloom.retrieval.inputs.log import Log, read_log
 from embedloom.retrieval.model import encoded
 from embedloom.retrieval.task import CUTOFFS, TreeTask
 from embedloom.training import ranks, run
-from embedloom.training.devices import take_device
+from embedloom.training.devices import reproducibly, take_device
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config, to_toml
 
@@ -234,12 +234,6 @@ def _step_of(folder: RunFolder) -> int:
     return max(checkpoint.History(folder.checkpoints).steps(), default=0)
 
 
-@contextlib.contextmanager
-def _threads_for(config: RetrievalConfig) -> Iterator[None]:
+def _threads_for(config: RetrievalConfig) -> contextlib.AbstractContextManager[None]:
     """The first tree and the first rows, too, must not depend on the threads that a rank has."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1 if config.deterministic else threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+    return reproducibly(torch.device("cpu")) if config.deterministic else contextlib.nullcontext()

@@ -3,14 +3,12 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from embedloom import checkpoint, compare
+from embedloom import compare
 from embedloom.errors import InputError
 from embedloom.training import ranks
 from embedloom.training.config import RunConfig
-from embedloom.training.evaluation import evaluate
 from embedloom.training.loop import Loop
 from embedloom.training.optimizers import Optimizers
 from embedloom.training.passes import open_passes
@@ -72,12 +70,6 @@ def fit(
                 stop=stop,
                 state=state,
             ).run()
-
-
-def evaluate_checkpoint(task: Task, config: RunConfig, data: Source, path: Path) -> dict[str, Any]:
-    with open_passes(task, config) as passes:
-        checkpoint.load(path, task.model)
-        return evaluate(task, passes, data, config)
 
 
 @contextlib.contextmanager

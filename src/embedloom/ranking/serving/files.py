@@ -1,4 +1,4 @@
-"""What `embedloom predict` does, and `embedloom eval` with an export. All ranks call these."""
+"""What `embedloom predict` and `embedloom eval` do. All ranks call these."""
 
 import contextlib
 import logging
@@ -20,8 +20,8 @@ from embedloom.errors import InputError
 from embedloom.ranking.serving.scores import BATCH_ROWS, Logits
 from embedloom.ranking.serving.trained import Trained, open_trained, unnamed_class
 from embedloom.ranking.task import ClickTask
-from embedloom.training import ranks
-from embedloom.training.evaluation import evaluate, next_together
+from embedloom.training import evaluation, ranks
+from embedloom.training.devices import take_device
 from embedloom.training.passes import Passes, open_passes
 from embedloom.training.signals import StopRequest
 
@@ -55,7 +55,7 @@ def predict(
         batches = stack.enter_context(data.batches(BATCH_ROWS))
         rows, started = 0, time.perf_counter()
         last_line = started
-        while (batch := next_together(batches, stop)) is not None:
+        while (batch := evaluation.next_together(batches, stop)) is not None:
             scores = _scores(passes, batch)
             if writer:
                 writer.write(_result(batch.kept, scores))
@@ -73,13 +73,15 @@ def predict(
     }
 
 
-def evaluate_export(
-    path: Path, data_path: Paths, *, overrides: Sequence[str] = (), best: bool = False
+def evaluate(
+    run: Path, data_path: Paths, *, overrides: Sequence[str] = (), best: bool = False
 ) -> dict[str, Any]:
-    trained = _open(path, overrides, best)
+    """What `embedloom eval` does. `run` may also be one of a run's checkpoints, or an export."""
+    # A limit that kept evaluations short during training is not meant for other data.
+    trained = _open(run, ["eval.batches=", *overrides], best)
     data = Dataset(data_path, trained.schema, trained.config.data)
     with _loaded(trained) as (task, passes):
-        return evaluate(task, passes, data, trained.config)
+        return evaluation.evaluate(task, passes, data, trained.config)
 
 
 def _open(path: Path, overrides: Sequence[str], best: bool) -> Trained:
@@ -88,6 +90,7 @@ def _open(path: Path, overrides: Sequence[str], best: bool) -> Trained:
     named = any(override.partition("=")[0].strip() == "model.name" for override in overrides)
     if isinstance(trained.weights, Export) and (name := trained.own_class) and not named:
         raise unnamed_class(path, name, f"--set model.name={name}")
+    take_device(trained.config.device)  # before any data is read
     return trained
 
 

@@ -64,6 +64,7 @@ def open_trained(path: Path, overrides: Sequence[str] = (), *, best: bool = Fals
             raise InputError(f"{path} holds a {weights.kind!r} model, not a click model")
     else:
         folder = RunFolder.containing(path)
+        refuse_tree(folder.path)
         weights = Checkpoint(best_checkpoint(folder) if best else checkpoint.resolve(path))
     config = load_config(RankingConfig, [folder.config], [ON_THE_CPU, *overrides])
     if isinstance(weights, Export):
