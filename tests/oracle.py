@@ -151,7 +151,7 @@ class Oracle:
 
 def contents(module):
     """A one-table module's keys in order, and their rows."""
-    keys = module.keys().sort().values
+    keys = module.keys().cpu().sort().values
     store = getattr(module, "table", module).store
     return keys, store.columns["weight"].gather(store.find(keys))
 

@@ -1,5 +1,9 @@
 import pytest
+import torch
+from torch.utils._pytree import tree_map_only
 
+from embedloom.nn import TableModule
+from embedloom.tables import Table
 from tests.gpu.simulator import accelerator
 
 # Before any test module can import Triton.
@@ -18,3 +22,17 @@ def simulated(device):
     if device.type == "cuda":
         pytest.skip("needs the simulated device")
     return device
+
+
+@pytest.fixture
+def tables_on_the_gpu(device, monkeypatch):
+    """For a test that was written for the CPU: tensors cross over at each call of a module."""
+    move, call = Table.move_to, TableModule.__call__
+
+    def call_across(module, *args, **kwargs):
+        assert module.device == device
+        args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to(device), (args, kwargs))
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, call(module, *args, **kwargs))
+
+    monkeypatch.setattr(Table, "move_to", lambda table, _: move(table, device))
+    monkeypatch.setattr(TableModule, "__call__", call_across)

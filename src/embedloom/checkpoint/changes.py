@@ -45,7 +45,7 @@ def _compare(store: Store, columns: Mapping[str, Column], base: TableReader) -> 
     require_whole(base.root, base.files())
     changed = np.ones(len(store), bool)
     removed = bytearray()  # A small tensor for each batch would pin the memory freed around it.
-    for batch in base.batches(CHUNK_BYTES if store.on_disk else None):
+    for batch in base.batches(CHUNK_BYTES if store.is_tiered else None):
         keys = batch.pop("key")
         rows = store.find(keys)
         stays = rows != NO_ROW

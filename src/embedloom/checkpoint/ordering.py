@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from embedloom.kernels.cpu.hashing import BUCKET_BITS, mix64
+from embedloom.kernels.cpu.hashing import mix64
 from embedloom.kernels.cpu.jit import kernel
+from embedloom.kernels.layout import BUCKET_BITS
 from embedloom.tables import NUM_BUCKETS
 
 PART_BYTES = 64 << 20

@@ -22,7 +22,7 @@ from embedloom.checkpoint.trainers import Stateful, restore
 from embedloom.errors import InputError
 from embedloom.nn import dense_state_dict, load_dense_state_dict
 from embedloom.tables import Column, Store, Table, eviction
-from embedloom.tables.table import Stats
+from embedloom.tables.stats import Stats
 
 Fill = tuple[Store, dict[str, Column], TableReader]
 

@@ -20,6 +20,6 @@ def fill_within_limit(table: Table, columns: Mapping[str, Column], reader: Table
         put(store, columns, batch)
         if (surplus := len(store) - limit) > limit // 4:  # Finding victims takes a scan.
             (victims,) = find_candidates([Demand(store, by_count, 0, 1, spared, surplus)])
-            store.remove(torch.from_numpy(victims.rows))
+            store.remove(victims.rows)
             store.queues.clear()
             table.stats.evicted += len(victims.rows)

@@ -73,7 +73,7 @@ def _gather(column: Column, rows: np.ndarray) -> Iterator[Tensor]:
 def fill_store(store: Store, columns: Mapping[str, Column], reader: TableReader) -> None:
     """Fill an empty store from verified files. Columns that `reader` lacks stay as for new keys."""
     layers = reader.layers()
-    if not store.on_disk:
+    if not store.is_tiered:
         _fill_in_place(store, columns, layers.pop(0).written)
     for layer in layers:
         for batch in layer.removed.batches(batch_bytes(store)):
@@ -85,7 +85,7 @@ def fill_store(store: Store, columns: Mapping[str, Column], reader: TableReader)
 
 def batch_bytes(store: Store) -> int | None:
     """A store on disk takes all of a batch's columns while the rows are still in its memory."""
-    return CHUNK_BYTES if store.on_disk else None
+    return CHUNK_BYTES if store.is_tiered else None
 
 
 def put(store: Store, columns: Mapping[str, Column], batch: Batch) -> None:

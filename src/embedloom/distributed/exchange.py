@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embedloom import kernels
 from embedloom.distributed.channel import Channel
 from embedloom.distributed.routes import route_by_table, route_to_owners
-from embedloom.kernels.cpu import memory
+from embedloom.kernels import memory
 from embedloom.kernels.layout import FLOAT32, NO_ROW
+from embedloom.kernels.plans import NO_COUNTS, KeySet, bounds_of
 from embedloom.tables import Table, gradients
-from embedloom.tables.keyset import KeySet, bounds_of, make_plan
 from embedloom.tables.lock import Lock
 from embedloom.tables.lookup import STALE, Rows, addresses_in, copy_vectors, look_up
 from embedloom.tables.ranks import Ranks
@@ -58,6 +59,10 @@ class Exchange(Ranks):
         """To other ranks, so far."""
         return self._channel.bytes_sent
 
+    @property
+    def _device(self) -> torch.device:
+        return self.tables[0].device
+
     def settle(self) -> None:
         """Answer the other ranks' lookups until all of them have called this too."""
         with self._lock:
@@ -73,20 +78,21 @@ class Exchange(Ranks):
             self.replaying = False
 
     def fetch(self, tables: Sequence[Table], wanted: KeySet) -> Rows:
-        numbers = np.repeat([self._numbers[table] for table in tables], wanted.sizes)
-        route = route_to_owners(wanted.keys, numbers, self.world, len(self.tables))
+        numbers = np.array([self._numbers[table] for table in tables])
+        route = route_to_owners(wanted, numbers, self.world, len(self.tables))
         counts = wanted.counts if len(wanted.counts) else torch.zeros_like(wanted.keys)
         question = torch.stack([wanted.keys[route.order], counts[route.order]], dim=1)
         intents, asked = self._open_round(_Intent.FETCH, route.sizes)
         answer = self._serve(question, route.sizes, asked * (intents == _Intent.FETCH)[:, None])
 
         starts, states = self._lay_out_answer(answer, route.sizes)
-        addresses = addresses_in(starts, route.sizes.ravel(), np.tile(self._dims, self.world))
+        dims = np.tile(self._dims, self.world)
+        addresses = addresses_in(starts, route.sizes.ravel(), dims, self._device)
         state = route.restore(torch.cat(states))
         return Rows(
             addresses=route.restore(addresses),
             encodings=[FLOAT32] * len(tables),
-            numbers=torch.where(state == _WAITING, NO_ROW, 0),
+            numbers=(state == _WAITING) * NO_ROW,
             versions=[STALE] * len(tables),
             known=state == _KNOWN,
             copy=answer,
@@ -101,7 +107,7 @@ class Exchange(Ranks):
             intents, theirs = self._open_round(intent, sizes)
             fetching = intents == _Intent.FETCH
             if fetching.any():
-                nothing = torch.empty((0, 2), dtype=torch.int64)
+                nothing = torch.empty((0, 2), dtype=torch.int64, device=self._device)
                 self._serve(nothing, self._no_keys, theirs * fetching[:, None])
             elif (intents == intent).all():
                 return theirs
@@ -116,14 +122,14 @@ class Exchange(Ranks):
         """Send this rank's (key, count) pairs, answer everyone's, and return its own answer."""
         self._overflow_known = False
         pairs = self._channel.swap(question, sent.sum(1), asked.sum(1))
-        by_table = route_by_table(asked)
-        keys, counts = pairs[by_table.order].unbind(1)
-        plan = make_plan(keys.contiguous(), bounds_of(asked.sum(0)), backward=False)
-        totals = torch.zeros_like(plan.distinct.keys).index_add_(0, plan.inverse, counts)
-        rows = look_up(self.tables, KeySet(plan.distinct.keys, totals, plan.distinct.bounds))
+        by_table = route_by_table(asked, self._device)
+        keys, counts = pairs[by_table.order].t().contiguous()
+        ops = kernels.on(self._device)
+        wanted, inverse = ops.add_up_repeats(keys, counts, bounds_of(asked.sum(0)))
+        rows = look_up(self.tables, wanted)
 
-        places = by_table.restore(plan.inverse)
-        answer = memory.empty(int(self._answer_sizes(asked).sum()))
+        places = by_table.restore(inverse)
+        answer = memory.empty(int(self._answer_sizes(asked).sum()), device=self._device)
         starts, states = self._lay_out_answer(answer, asked)
         dims, encodings = self._dims.tolist() * self.world, rows.encodings * self.world
         copy_vectors(rows.addresses[places], bounds_of(asked.ravel()), dims, encodings, starts)
@@ -144,20 +150,20 @@ class Exchange(Ranks):
         return answer.data_ptr() + 4 * starts[:, :-1].ravel(), states
 
     def deliver_gradients(self) -> None:
+        pending, device = [table.pending for table in self.tables], self._device
         if not self.ordered:
-            gradients.merge([table.pending for table in self.tables], self._dims.tolist())
-        parts = [[gradient.live(table.dim) for gradient in table.pending] for table in self.tables]
-        keys, addresses, lengths = gradients.concatenate(parts)
-        numbers = np.arange(len(self.tables)).repeat(lengths)
-        route = route_to_owners(keys, numbers, self.world, len(self.tables))
-        has_gradient = np.array([bool(table_parts) for table_parts in parts], bool)
+            gradients.merge(pending, self._dims.tolist())
+        keys, addresses, bounds = gradients.live_vectors(pending, self._dims.tolist(), device)
+        numbers = np.arange(len(self.tables))
+        route = route_to_owners(KeySet(keys, NO_COUNTS, bounds), numbers, self.world, len(numbers))
+        has_gradient = np.array([bool(parts) for parts in pending], bool)
         sent = route.sizes
         announced = self._await_others(_Intent.DELIVER, np.where(has_gradient, sent, _NO_GRADIENT))
         if (announced == _NO_GRADIENT).all():
             return
 
         dims, received = np.tile(self._dims, self.world), announced.clip(min=0)
-        vectors = memory.empty(int((sent @ self._dims).sum()))
+        vectors = memory.empty(int((sent @ self._dims).sum()), device=device)
         starts = vectors.data_ptr() + 4 * bounds_of(sent.ravel() * dims)[:-1]
         bounds, encodings = bounds_of(sent.ravel()), [FLOAT32] * len(dims)
         copy_vectors(addresses[route.order], bounds, dims.tolist(), encodings, starts)
@@ -165,11 +171,11 @@ class Exchange(Ranks):
         vectors = self._channel.swap(vectors, sent @ self._dims, received @ self._dims)
 
         starts = vectors.data_ptr() + 4 * bounds_of(received.ravel() * dims)[:-1]
-        order = route_by_table(received).order
+        order = route_by_table(received, device).order
         sums = gradients.combine(
             keys[order],
-            addresses_in(starts, received.ravel(), dims)[order],
-            received.sum(0).tolist(),
+            addresses_in(starts, received.ravel(), dims, device)[order],
+            bounds_of(received.sum(0)),
             self._dims.tolist(),
             scale=1 if self.ordered else 1 / self.world,
         )
@@ -182,5 +188,5 @@ class Exchange(Ranks):
         if not self._overflow_known:
             self.deliver_gradients()
             finite = all(g.values.isfinite().all() for t in self.tables for g in t.delivered)
-            self.overflowed = bool(self.sum(torch.tensor([int(not finite)])))
+            self.overflowed = bool(self.sum(torch.tensor([int(not finite)], device="cpu")))
             self._overflow_known = True

@@ -10,6 +10,7 @@ from torch import Tensor
 from embedloom.distributed.channel import Channel
 from embedloom.distributed.routes import route_to_owners
 from embedloom.errors import InputError
+from embedloom.kernels.plans import NO_COUNTS, KeySet
 from embedloom.tables import Store, Table
 from embedloom.tables.buckets import owners_of
 
@@ -17,15 +18,17 @@ _BLOCK = 1 << 16
 
 
 def check_same_tables(tables: Sequence[Table], channel: Channel) -> None:
-    description = repr([(t.name, t.dim, t.seed, t.dtype, t.padding_idx, t.limits) for t in tables])
+    description = repr(
+        [(t.name, t.dim, t.seed, t.dtype, t.padding_idx, t.limits, t.device.type) for t in tables]
+    )
     digests = torch.cat(
         channel.gather(torch.tensor([xxhash.xxh32_intdigest(description.encode())]))
     )
     if len(digests.unique()) > 1:
         other = int((digests != digests[0]).int().argmax())
         raise InputError(
-            f"ranks 0 and {other} have different tables: names, order, dims, seeds, dtypes and "
-            "limits must be the same on every rank"
+            f"ranks 0 and {other} have different tables: names, order, dims, seeds, dtypes, "
+            "limits and kinds of device must be the same on every rank"
         )
 
 
@@ -61,7 +64,8 @@ def _hand_over(store: Store, sizes: list[int], channel: Channel) -> None:
 
 def _send_to_owners(store: Store, rows: Tensor, channel: Channel) -> dict[str, Tensor]:
     keys = store.columns["key"].gather(rows)
-    route = route_to_owners(keys, np.zeros(len(keys), np.int64), channel.world, 1)
+    whole = KeySet(keys, NO_COUNTS, np.array([0, len(keys)]))
+    route = route_to_owners(whole, np.array([0]), channel.world, 1)
     sent, received = route.sizes[:, 0], channel.swap_rows(route.sizes)[:, 0]
     return {
         name: channel.swap(column.gather(rows[route.order]), sent, received)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embedloom import kernels
+from embedloom.kernels.plans import KeySet, bounds_of, sizes_of
 from embedloom.tables.buckets import owners_of
-from embedloom.tables.keyset import bounds_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,18 +25,20 @@ class Route:
         return torch.empty_like(travelled).index_copy_(0, self.order, travelled)
 
 
-def route_to_owners(keys: Tensor, tables: np.ndarray, world: int, num_tables: int) -> Route:
-    """Route keys, each of the table with the given number. Each segment keeps their order."""
-    segments = owners_of(keys, world).numpy() * num_tables + tables
-    # NumPy sorts 16-bit integers by radix, in linear time.
-    order = segments.astype(np.min_scalar_type(world * num_tables)).argsort(kind="stable")
-    sizes = np.bincount(segments, minlength=world * num_tables).reshape(world, num_tables)
-    return Route(torch.from_numpy(order), sizes)
+def route_to_owners(keys: KeySet, tables: np.ndarray, world: int, num_tables: int) -> Route:
+    """Route the keys of the tables with the given numbers. Each segment keeps their order."""
+    device, ops = keys.keys.device, kernels.on(keys.keys.device)
+    segments = owners_of(keys.keys, world).mul_(num_tables)
+    segments += ops.ramps(tables, 0, sizes_of(keys.bounds), device)
+    order, counted = ops.group(segments, world * num_tables)
+    if keys.by_owner is None:
+        return Route(order, counted.get().reshape(world, num_tables))
+    sizes = np.zeros((world, num_tables), np.int64)
+    sizes[:, tables] = keys.by_owner
+    return Route(order, sizes)
 
 
-def route_by_table(sizes: np.ndarray) -> Route:
+def route_by_table(sizes: np.ndarray, device: torch.device) -> Route:
     """Regroup a message that has arrived: tables first, and ranks in order within each."""
     starts = bounds_of(sizes.ravel())[:-1].reshape(sizes.shape).T.ravel()
-    lengths = sizes.T.ravel()
-    order = (starts - bounds_of(lengths)[:-1]).repeat(lengths) + np.arange(lengths.sum())
-    return Route(torch.from_numpy(order), sizes.T)
+    return Route(kernels.on(device).ramps(starts, 1, sizes.T.ravel(), device), sizes.T)

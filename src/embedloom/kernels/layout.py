@@ -1,6 +1,7 @@
 """The records that Python fills in and kernels read. Addresses are int64, and 0 is none.
 
-With them, one call works on many tables of different dims and dtypes.
+With them, one call works on many tables of different dims and dtypes. A `STORE` is in host memory,
+and all that it points to is on the table's device.
 """
 
 import numpy as np
@@ -20,6 +21,16 @@ NO_ROW = -1
 
 TIME_BITS = 40
 """Steps and seconds fit in these, below the count in an eviction score."""
+MOST_COUNTED = 1 << 22
+"""An eviction score tells no higher counts apart."""
+
+BUCKET_BITS = 10
+
+QUANTILE = (75.629906, -230.984, 298.4845, -210.66223, 91.8991, -26.617914, 9.818765)
+"""The normal quantile as a polynomial in t = 1 - (two-sided tail)**(1/8), highest power first.
+
+Square roots are exactly rounded on every device, where a logarithm is not. Part of the format.
+"""
 
 PAGES = _record(
     directory="i8",  # address of an array of page addresses
@@ -56,6 +67,7 @@ FEATURE = _record(
     num_ids="i8",
     num_bags="i8",
     offsets="i8",  # none: each id is a bag of its own
+    closed="i8",  # the offsets have one more entry, for the end of the last bag
     weights="i8",
     vectors="i8",  # the output, or its gradient
     stride="i8",  # bytes from one bag's vector to the next
@@ -89,6 +101,4 @@ QUEUE = _record(
     stop="i8",
     by_count="i8",
     wanted="i8",
-    first_result="i8",
-    taken="i8",  # written by the kernel
 )

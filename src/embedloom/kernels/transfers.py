@@ -28,3 +28,21 @@ def request(tensor: Tensor) -> Callable[[], Tensor]:
         return copy
 
     return receive
+
+
+class Download:
+    """A few numbers that kernels work out for the host. From a GPU, they arrive in their turn."""
+
+    __slots__ = ("_source",)
+
+    def __init__(self, values: Tensor | np.ndarray) -> None:
+        self._source = request(values) if isinstance(values, Tensor) else values
+
+    @property
+    def is_here(self) -> bool:
+        return isinstance(self._source, np.ndarray)
+
+    def get(self) -> np.ndarray:
+        if not isinstance(self._source, np.ndarray):
+            self._source = self._source().numpy()
+        return self._source

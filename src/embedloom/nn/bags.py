@@ -12,6 +12,8 @@ from embedloom.tables.ids import checked_ids
 
 Mode = Literal["sum", "mean"]
 
+_MUST_END = "with include_last_offset, offsets must end at {}, len(ids)"
+
 
 @dataclass(slots=True)
 class Bags:
@@ -23,6 +25,10 @@ class Bags:
     offsets: Tensor | None = None
     weights: Tensor | None = None
     mean: bool = False
+    closed: bool = False
+    """Whether the offsets have one more entry, for the end of the last bag."""
+    label: str = ""
+    """What a message about these bags starts with."""
 
     def __len__(self) -> int:
         return math.prod(self.shape)
@@ -34,8 +40,21 @@ class Bags:
             raise InputError(f"clicks must have one value for each of the {samples} samples")
         if self.offsets is None:
             return values.reshape(-1).repeat_interleave(len(self.ids) // max(samples, 1))
-        lengths = self.offsets.diff(append=torch.tensor([len(self.ids)]))
-        return values.reshape(-1).repeat_interleave(lengths)
+        lengths = self.offsets[:samples].diff(append=self.offsets.new_full((1,), len(self.ids)))
+        return values.reshape(-1).repeat_interleave(lengths, output_size=len(self.ids))
+
+    def fault_in_offsets(self) -> str:
+        """What is wrong with offsets that the kernels have refused."""
+        assert self.offsets is not None
+        starts, num_ids = self.offsets.cpu().numpy(), len(self.ids)
+        if self.closed and starts[-1] != num_ids:
+            return _MUST_END.format(num_ids)
+        if starts[0] != 0:
+            return f"offsets must start at 0, not at {starts[0]}"
+        if (falls := starts[1:] < starts[:-1]).any():
+            at = int(falls.argmax()) + 1
+            return f"offsets are out of order: offsets[{at}] is below offsets[{at - 1}]"
+        return f"offset {starts[-1]} lies beyond the {num_ids} ids"
 
 
 def checked_mode(mode: str) -> Mode:
@@ -64,22 +83,23 @@ def pooled(
     if weights is not None:
         weights = _checked_weights(weights, ids, mode)
     if ids.dim() == 2 and offsets is None:
-        offsets = torch.arange(len(ids)) * ids.shape[1]
+        offsets, closed = torch.arange(len(ids), device=ids.device) * ids.shape[1], False
     elif ids.dim() == 1 and offsets is not None:
-        offsets = _checked_offsets(offsets, len(ids), include_last_offset)
+        closed = bool(include_last_offset)
+        offsets = _checked_offsets(offsets, len(ids), closed)
     else:
         raise InputError(
             f"ids of shape {tuple(ids.shape)} cannot be pooled: "
             "give 1-D ids with offsets, or 2-D ids without"
         )
-    return Bags(ids.reshape(-1), (len(offsets),), offsets, weights, mode == "mean")
+    return Bags(ids.reshape(-1), (len(offsets) - closed,), offsets, weights, mode == "mean", closed)
 
 
 def _checked_weights(weights: Tensor, ids: Tensor, mode: Mode) -> Tensor:
     if mode != "sum":
         raise InputError("per_sample_weights need mode='sum', as in torch")
-    if not isinstance(weights, Tensor) or not weights.is_floating_point() or not weights.is_cpu:
-        raise InputError("per_sample_weights must be a tensor of floats on the CPU")
+    if not isinstance(weights, Tensor) or not weights.is_floating_point():
+        raise InputError("per_sample_weights must be a tensor of floats")
     if weights.shape != ids.shape:
         raise InputError(
             f"per_sample_weights have shape {tuple(weights.shape)}, and ids {tuple(ids.shape)}"
@@ -87,24 +107,14 @@ def _checked_weights(weights: Tensor, ids: Tensor, mode: Mode) -> Tensor:
     return weights.reshape(-1).float().contiguous()
 
 
-def _checked_offsets(offsets: Tensor, num_ids: int, include_last_offset: bool) -> Tensor:
+def _checked_offsets(offsets: Tensor, num_ids: int, closed: bool) -> Tensor:
+    """Their values are left to a kernel, which checks all features' at once."""
     # A copy, so that what was checked is what the backward pass reads.
     offsets = checked_ids(offsets, "offsets").to(torch.int64, copy=True).contiguous()
     if offsets.dim() != 1:
         raise InputError(f"offsets must be 1-D, not of shape {tuple(offsets.shape)}")
-    starts = offsets.numpy()
-    if include_last_offset:
-        if not len(starts) or starts[-1] != num_ids:
-            raise InputError(f"with include_last_offset, offsets must end at {num_ids}, len(ids)")
-        offsets, starts = offsets[:-1], starts[:-1]
-    if not len(starts):
-        if num_ids:
-            raise InputError(f"offsets name no bag for the {num_ids} ids")
-    elif starts[0] != 0:
-        raise InputError(f"offsets must start at 0, not at {starts[0]}")
-    elif (falls := starts[1:] < starts[:-1]).any():
-        at = int(falls.argmax()) + 1
-        raise InputError(f"offsets are out of order: offsets[{at}] is below offsets[{at - 1}]")
-    elif starts[-1] > num_ids:
-        raise InputError(f"offset {starts[-1]} lies beyond the {num_ids} ids")
+    if closed and not len(offsets):
+        raise InputError(_MUST_END.format(num_ids))
+    if num_ids and len(offsets) == closed:
+        raise InputError(f"offsets name no bag for the {num_ids} ids")
     return offsets

@@ -14,10 +14,10 @@ def set_time(model: Module, seconds: float | Tensor) -> None:
 
     The clock takes the latest time of any rank and never goes back. Collective on a sharded model.
     """
-    times = torch.as_tensor(seconds, dtype=torch.float64).reshape(-1)
+    times = torch.as_tensor(seconds, dtype=torch.float64, device="cpu").reshape(-1)
     if len(wrong := times[~((times >= 0) & (times < 1 << TIME_BITS))]):
         raise InputError(f"a time must be seconds from 0 to 2**{TIME_BITS}, not {wrong[0].item()}")
-    own = torch.tensor([int(times.max()) if len(times) else 0])
+    own = torch.tensor([int(times.max()) if len(times) else 0], device="cpu")
     tables = [table for table in tables_of(model).values() if table.limits.ttl_seconds]
     groups = dict.fromkeys(table.ranks for table in tables)
     latest = {ranks: int(torch.cat(ranks.gather(own)).max()) for ranks in groups}

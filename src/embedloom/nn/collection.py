@@ -115,10 +115,12 @@ class EmbeddingCollection(TableModule):
     def _named_request(self, features: Mapping[str, Feature]) -> Request:
         names, parts = self._in_order(features), []
         for name in names:
+            label = f"feature {name!r}: "
             try:
                 parts.append(self._bags(name, features[name]))
             except InputError as error:
-                raise InputError(f"feature {name!r}: {error}") from None
+                raise InputError(f"{label}{error}") from None
+            parts[-1].label = label
         return BagsRequest(self._layout(names), parts)
 
     def _bags(self, name: str, feature: Any) -> bags.Bags:

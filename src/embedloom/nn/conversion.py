@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from embedloom.errors import InputError
+from embedloom.kernels import BACKENDS
 from embedloom.nn.embedding import Embedding, EmbeddingBag
 from embedloom.nn.module import TableOptions
 from embedloom.nn.traversal import tables_of
@@ -75,7 +76,7 @@ def _obstacle(module: Fixed) -> str | None:
         f"{type(module).__name__} has a forward of its own": type(module).forward != base.forward,
         "its hooks would be lost": any(hooks) or module._backward_pre_hooks,
         f"rows cannot be {module.weight.dtype}": module.weight.dtype not in ENCODINGS,
-        f"its weight is on {module.weight.device}": not module.weight.is_cpu,
+        f"its weight is on {module.weight.device}": module.weight.device.type not in BACKENDS,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
@@ -95,11 +96,12 @@ def _tie(module: Fixed, modules: dict[str, nn.Module], chosen: dict[str, Fixed])
 
 def _table_from(module: Fixed, name: str, options: TableOptions) -> Table:
     weight = module.weight.detach()
-    settings: Any = {"dtype": weight.dtype, "padding_idx": module.padding_idx, **options}
+    own = {"dtype": weight.dtype, "device": weight.device, "padding_idx": module.padding_idx}
+    settings: Any = own | options
     table = Table(module.embedding_dim, name=name, **settings)
     if table.limits.max_keys and table.limits.max_keys < len(weight):
         raise InputError(f"cannot convert {name!r}: its {len(weight):,} rows exceed max_keys")
-    for keys in torch.arange(len(weight)).split(_BLOCK):
+    for keys in torch.arange(len(weight), device=weight.device).split(_BLOCK):
         table.assign(keys, weight[keys])
     table.anchor.data = table.anchor.to(weight.dtype)
     return table

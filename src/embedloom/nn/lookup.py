@@ -2,21 +2,18 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.kernels.cpu import memory, pooling
+from embedloom.kernels.plans import KeySet, Plan
 from embedloom.nn.fallback import fallback_gradient
 from embedloom.nn.requests import Request
 from embedloom.tables import Table, gradients
-from embedloom.tables.keyset import KeySet, Plan
 from embedloom.tables.lookup import Rows, copy_rows
 
-_CACHE_BYTES = 8 << 20
-"""An output larger than this is written past the cache, which it would only flush."""
 _MOST_PENDING = 16
 
 
@@ -47,15 +44,7 @@ class Lookup:
         self._shapes = [output.shape for output in outputs]
         request.point_at(outputs)
         request.features["encoding"] = np.array(self.rows.encodings)[request.layout.table_numbers]
-        pooling.read_bags(
-            request.bag_bounds,
-            request.features,
-            request.bag_bounds,
-            plan.ids,
-            plan.inverse,
-            self.rows.addresses,
-            sum(output.nbytes for output in outputs) > _CACHE_BYTES,
-        )
+        request.ops.read_bags(request.features, plan, self.rows.addresses, self.rows.copy is None)
         return outputs
 
     def backward(self, given: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Any]:
@@ -67,31 +56,27 @@ class Lookup:
             is_used = np.array([gradient is not None for gradient in given])[request.layout.order]
             used = set(request.layout.table_numbers[is_used].tolist())
             learning = [learns and number in used for number, learns in enumerate(learning)]
-        pairs = zip(given, self._shapes, strict=True)
-        zero = torch.zeros((), dtype=torch.float32)
-        _alive = request.point_at([zero.expand(shape) if g is None else g for g, shape in pairs])
-        if request.needs_positions:
-            sources, bounds = memory.empty(len(plan.ids), dtype=torch.int64), request.bag_bounds
-            scales = memory.empty(len(plan.ids)) if request.scaled else gradients.NO_SCALES
-            pooling.trace_bags(bounds, request.features, bounds, plan.ids, sources, scales)
-            if any(learning):
-                sums = gradients.sum_by_key(plan, request.layout.dims, sources, scales)
-                self._collect(sums, learning)
-        else:
-            self._collect(gradients.sum_columns(plan, request.features), learning)
+            zero = torch.zeros((), dtype=torch.float32, device=request.device)
+            pairs = zip(given, self._shapes, strict=True)
+            given = [zero.expand(shape) if g is None else g for g, shape in pairs]
+        _alive = request.point_at(cast(Sequence[Tensor], given))
+        if any(learning):
+            dims = request.layout.dims
+            sums = request.ops.sum_gradients(request.features, plan, np.array(dims), request.scaled)
+            self._collect(gradients.by_table(sums, plan.distinct, dims), learning)
         self.finished = True
         for table in self.tables:
             if table.limits.drops_keys:
                 table.readers.discard(self)
         return [
-            self._weight_gradient(feature, sources) if is_wanted else None
+            self._weight_gradient(feature) if is_wanted else None
             for feature, is_wanted in zip(request.weights, wanted, strict=True)
         ]
 
     def keys_of(self, table: Table) -> Tensor:
         return self.plan.distinct.keys.split(self.plan.distinct.sizes)[self.tables.index(table)]
 
-    def _collect(self, sums: list[Tensor], learning: list[bool]) -> None:
+    def _collect(self, sums: Sequence[Tensor], learning: list[bool]) -> None:
         sizes = self.plan.distinct.sizes
         keys = self.plan.distinct.keys.split_with_sizes(sizes)
         rows = self.rows.numbers.split_with_sizes(sizes)
@@ -116,12 +101,10 @@ class Lookup:
                         fallback_gradient(sums[number], fallback.dim, borrowers)
                     )
 
-    def _weight_gradient(self, feature: int, sources: Tensor) -> Tensor:
-        result = torch.empty_like(self.request.weights[feature])
-        plan, record = self.plan, self.request.features[feature : feature + 1]
-        pooling.weight_gradients(
-            len(result), record, plan.ids, plan.inverse, self.rows.addresses, sources, result
-        )
+    def _weight_gradient(self, feature: int) -> Tensor:
+        request = self.request
+        result, record = torch.empty_like(request.weights[feature]), request.features[[feature]]
+        request.ops.weight_gradients(record, self.plan, self.rows.addresses, result)
         return result
 
 
@@ -140,13 +123,13 @@ class _LookupFunction(torch.autograd.Function):
         return None, None, *ctx.lookup.backward(output_gradients, ctx.needs_input_grad[2:])
 
 
-def padding_places(request: Request, keys: KeySet) -> list[int]:
-    """Where the tables' padding keys are among the distinct keys."""
-    places = []
+def padding_mask(request: Request, keys: KeySet) -> Tensor | None:
+    """Which of the distinct keys are their table's padding key, if any table has one."""
+    if not request.layout.has_padding:
+        return None
+    mask = torch.zeros_like(keys.keys, dtype=torch.bool)
     for number, table in enumerate(request.layout.tables):
         if table.padding_idx is not None:
-            start, stop = keys.bounds[number : number + 2].tolist()
-            places += (
-                start + (keys.keys.numpy()[start:stop] == table.padding_idx).nonzero()[0]
-            ).tolist()
-    return places
+            own = slice(*keys.bounds[number : number + 2].tolist())
+            torch.eq(keys.keys[own], table.padding_idx, out=mask[own])
+    return mask

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal, Self, TypedDict
 
 import numpy as np
@@ -9,18 +10,21 @@ import torch
 from torch import Tensor
 
 from embedloom.errors import InputError
+from embedloom.kernels import checked_device
 from embedloom.kernels.layout import NO_ROW
+from embedloom.kernels.plans import NO_COUNTS, Plan, sizes_of
 from embedloom.nn import state
 from embedloom.nn.anchors import Anchors
 from embedloom.nn.fallback import fetch_with_fallbacks
-from embedloom.nn.lookup import Lookup, padding_places
+from embedloom.nn.lookup import Lookup, padding_mask
 from embedloom.nn.repeats import RecentLookups, is_repeat
 from embedloom.nn.requests import Request
 from embedloom.tables import Table
 from embedloom.tables.initializers import Initializer
-from embedloom.tables.keyset import NO_COUNTS, KeySet, Plan, make_plan
 from embedloom.tables.lock import Lock
 from embedloom.tables.lookup import Rows
+from embedloom.tables.planning import make_plan
+from embedloom.tables.stats import note_lookup
 from embedloom.tables.store import ENCODINGS
 
 
@@ -41,6 +45,8 @@ class TableOptions(TypedDict, total=False):
     fallback: bool
     disk_folder: str | os.PathLike[str] | None
     memory_budget: int | None
+    gpu_budget: int | None
+    device: str | torch.device | None
 
 
 class TableModule(torch.nn.Module):
@@ -58,6 +64,8 @@ class TableModule(torch.nn.Module):
     def _hold(self, prefixes: dict[Table, str]) -> None:
         fallbacks = {t.fallback: f"{p}fallback." for t, p in prefixes.items() if t.fallback}
         self._prefixes = prefixes | fallbacks
+        if len({table.device for table in prefixes}) > 1:
+            raise InputError("the tables of one collection must be on one device")
         self.tables = {table.name: table for table in self._prefixes}
         lock = Lock()
         self._parameters = anchors = Anchors()
@@ -65,6 +73,10 @@ class TableModule(torch.nn.Module):
         for number, table in enumerate(anchors.tables):
             table.lock = lock
             anchors[f"anchor{number or ''}"] = table.anchor
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self._prefixes)).device
 
     def _request_for(self, ids: Any) -> Request:
         """A request with the same ids as a call with this input, for planning ahead."""
@@ -74,7 +86,7 @@ class TableModule(torch.nn.Module):
         for plan in list(self._prepared.values()):
             if request.fits(plan) and (len(plan.positions) or not backward):
                 return plan
-        return make_plan(request.ids, request.id_bounds, backward=backward)
+        return make_plan(request.ids, request.id_bounds, backward, request.world)
 
     def _look_up(
         self, request: Request, read_only: bool, clicks: Tensor | None
@@ -84,6 +96,7 @@ class TableModule(torch.nn.Module):
         learns = training and torch.is_grad_enabled()
         learning = [learns and table.anchor.requires_grad for table in tables]
         plan = self._plan(request, backward=any(learning) and request.needs_positions)
+        request.check()
         repeated = training and is_repeat()
         with tables[0].lock:
             rows = self._recent.recall(request) if repeated else None
@@ -93,7 +106,7 @@ class TableModule(torch.nn.Module):
                     self._recent.preserve(_fetch)
                 rows = _fetch(request, plan, counting, clicks)
                 if counting or not self.training:
-                    _tally(tables, plan, rows, counting)
+                    note_lookup(tables, plan, rows.known, counting)
             lookup = Lookup(request, plan, rows, learning)
             if training and not repeated:
                 self._recent.remember(lookup)
@@ -103,19 +116,22 @@ class TableModule(torch.nn.Module):
         dtype = tables[0].anchor.dtype
         return outputs if dtype == torch.float32 else [output.to(dtype) for output in outputs]
 
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        device = torch._C._nn._parse_to(*args, **kwargs)[0]
+        if device is not None:
+            checked_device(device)  # Before torch fails in words of its own.
+        return super().to(*args, **kwargs)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        for table in self.tables.values():
-            moved = fn(table.anchor.detach())
-            if not moved.is_cpu:
-                raise InputError(
-                    f"table {table.name!r} cannot move to {moved.device}: tables run on the CPU"
-                )
-            if moved.dtype != table.anchor.dtype:
-                stored = moved.dtype if moved.dtype in ENCODINGS else torch.float32
-                with table.lock:
-                    if stored != table.dtype:
-                        table.store.convert(stored)
-                table.anchor.data = moved
+        tables = list(self.tables.values())
+        home = self.device
+        try:
+            for table in tables:
+                _follow(table, fn(table.anchor.detach()))
+        except BaseException:
+            for table in tables:  # One kernel serves them all, so they stay together.
+                table.move_to(home)
+            raise
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -151,39 +167,39 @@ class TableModule(torch.nn.Module):
         return super().__getstate__() | passing
 
 
+def _follow(table: Table, anchor: Tensor) -> None:
+    """Give a table the dtype and device that `.to()` would give its anchor."""
+    if anchor.dtype != table.anchor.dtype:
+        stored = anchor.dtype if anchor.dtype in ENCODINGS else torch.float32
+        with table.lock:
+            if stored != table.dtype:
+                table.store.convert(stored)
+        table.anchor.data = table.anchor.to(anchor.dtype)
+    if anchor.device != table.device:
+        table.move_to(anchor.device)
+
+
 def _fetch(
     request: Request, plan: Plan, counting: bool = False, clicks: Tensor | None = None
 ) -> Rows:
-    tables, distinct = request.layout.tables, plan.distinct
-    padding = padding_places(request, distinct)
+    tables, padding = request.layout.tables, padding_mask(request, plan.distinct)
     counts = _counts(request, plan, clicks, padding) if counting else NO_COUNTS
-    wanted = KeySet(distinct.keys, counts, distinct.bounds)
+    wanted = replace(plan.distinct, counts=counts)
     if request.layout.has_fallback:
         rows = fetch_with_fallbacks(tables, wanted, plan.id_bounds, padding)
     else:
         rows = tables[0].ranks.fetch(tables, wanted)
-    if padding:
-        rows.numbers[padding], rows.known[padding] = NO_ROW, True
+    if padding is not None:
+        rows.numbers.masked_fill_(padding, NO_ROW)
+        rows.known.masked_fill_(padding, True)
     return rows
 
 
-def _counts(request: Request, plan: Plan, clicks: Tensor | None, padding: list[int]) -> Tensor:
+def _counts(request: Request, plan: Plan, clicks: Tensor | None, padding: Tensor | None) -> Tensor:
     counts = plan.distinct.counts
     if clicks is not None:
-        weights = torch.tensor([table.limits.click_weight for table in request.layout.tables])
-        per_id = weights.repeat_interleave(torch.from_numpy(np.diff(plan.id_bounds)))
-        counts = counts.index_add(0, plan.inverse, per_id * request.per_id(clicks != 0))
-    return counts.index_fill(0, torch.tensor(padding), 0) if padding else counts
-
-
-def _tally(tables: Sequence[Table], plan: Plan, rows: Rows, training: bool) -> None:
-    unknown: KeySet = plan.distinct.select(~rows.known)[0]
-    running = np.concatenate(([0], unknown.counts.numpy().cumsum()))
-    totals = np.diff(plan.id_bounds).tolist(), np.diff(running[unknown.bounds]).tolist()
-    for table, ids, misses in zip(tables, *totals, strict=True):
-        if training:
-            table.stats.train_ids += ids
-            table.stats.train_unknown += misses
-        else:
-            table.stats.eval_ids += ids
-            table.stats.eval_unknown += misses
+        weights = np.array([table.limits.click_weight for table in request.layout.tables])
+        per_id = request.ops.ramps(weights, 0, sizes_of(plan.id_bounds), request.device)
+        clicked = request.per_id(clicks.to(request.device) != 0)
+        counts = counts.index_add(0, plan.inverse, per_id * clicked)
+    return counts if padding is None else counts.masked_fill(padding, 0)

@@ -21,11 +21,12 @@ _MARK = "_embedloom_parallel"
 def parallelize(model: Module, **ddp_options: Any) -> "Parallel":
     """Shard the tables of `model` in place, and wrap it to average the dense gradients.
 
-    Under `torchrun` it starts gloo unless a process group exists. In a lone process it changes
-    nothing. `ddp_options` go to `DistributedDataParallel`.
+    Under `torchrun` it starts gloo, and NCCL for a model on a GPU, unless a process group exists.
+    In a lone process it changes nothing. `ddp_options` go to `DistributedDataParallel`.
     """
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        dist.init_process_group("gloo")
+        on_gpu = any(parameter.is_cuda for parameter in model.parameters())
+        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return Parallel(model, None, None)
     exchange = shard_tables(model)
@@ -37,6 +38,8 @@ def shard_tables(model: Module, *, ordered: bool = False) -> Exchange:
     tables = list(tables_of(model).values())
     if is_parallel(model):
         raise InputError("the model is parallel already")
+    if len(devices := sorted({str(table.device) for table in tables})) > 1:
+        raise InputError(f"sharded tables must be on one device, not on {' and '.join(devices)}")
     channel = Channel()
     check_same_tables(tables, channel)
     if channel.world > 1:

@@ -10,14 +10,18 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Generic, TypeVar, cast
 
+import torch
+from torch import Tensor
 from torch.nn import Module
+from torch.utils._pytree import tree_map_only
 
 from embedloom.errors import InputError
 from embedloom.kernels.cpu.threads import work_alone
+from embedloom.kernels.plans import Plan
 from embedloom.nn.collection import EmbeddingCollection
 from embedloom.nn.module import TableModule
 from embedloom.nn.parallel import Parallel
-from embedloom.tables.keyset import Plan, make_plan
+from embedloom.tables.planning import make_plan
 
 Batch = TypeVar("Batch")
 Work = list[tuple[TableModule, Any]]
@@ -84,16 +88,19 @@ class _Planner(threading.Thread):
 
     def __init__(self, work: Work) -> None:
         super().__init__(name="embedloom-prefetch")
-        self._work = work
+        self._work = [(module, ids, _in_callers_stream(module.device)) for module, ids in work]
         self._plans: list[tuple[TableModule, Plan]] = []
         self.start()
 
     def run(self) -> None:
         work_alone()
-        for module, ids in self._work:
-            with contextlib.suppress(InputError):  # The lookup itself will say what is wrong.
-                request = module._request_for(ids)
-                plan = make_plan(request.ids, request.id_bounds, backward=request.needs_positions)
+        for module, ids, stream in self._work:
+            # The lookup itself will say what is wrong.
+            with stream, contextlib.suppress(InputError):
+                request = module._request_for(_moved(ids, module.device))
+                plan = make_plan(
+                    request.ids, request.id_bounds, request.needs_positions, request.world
+                )
                 self._plans.append((module, plan))
 
     @contextlib.contextmanager
@@ -106,6 +113,18 @@ class _Planner(threading.Thread):
         finally:
             for module, plan in self._plans:
                 del module._prepared[id(plan)]
+
+
+def _in_callers_stream(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if device.type == "cpu":
+        return contextlib.nullcontext()
+    gpus = torch.get_device_module(device)
+    return gpus.stream(gpus.current_stream(device))
+
+
+def _moved(ids: Any, device: torch.device) -> Any:
+    """A loader's batches are mostly still on the host."""
+    return ids if device.type == "cpu" else tree_map_only(Tensor, lambda t: t.to(device), ids)
 
 
 class _Names:

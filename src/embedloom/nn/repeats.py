@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from embedloom.kernels.plans import Plan
 from embedloom.nn.lookup import Lookup
 from embedloom.nn.requests import Request
-from embedloom.tables.keyset import Plan
 from embedloom.tables.lookup import Rows, copy_rows
 
 _MOST_REMEMBERED = 64

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embedloom import kernels
 from embedloom.errors import InputError
-from embedloom.kernels import layout
-from embedloom.kernels.cpu import memory, pooling
+from embedloom.kernels import layout, memory
+from embedloom.kernels.plans import Plan, bounds_of, sizes_of
 from embedloom.nn.bags import Bags
 from embedloom.tables import Table
-from embedloom.tables.keyset import Plan, bounds_of
 
 
 class Layout:
@@ -21,6 +21,7 @@ class Layout:
     def __init__(self, feature_tables: Sequence[Table]) -> None:
         self.tables = list(dict.fromkeys(feature_tables))
         self.has_fallback = any(table.fallback is not None for table in self.tables)
+        self.has_padding = any(table.padding_idx is not None for table in self.tables)
         self.dims = [table.dim for table in self.tables]
         numbers = {table: number for number, table in enumerate(self.tables)}
         table_numbers = np.array([numbers[table] for table in feature_tables], np.int64)
@@ -38,11 +39,9 @@ class Layout:
 class Request(abc.ABC):
     """All ids in one array, and a `FEATURE` record for each feature."""
 
-    layout: Layout
     ids: Tensor
     id_bounds: np.ndarray
     features: np.ndarray
-    bag_bounds: np.ndarray
     weights: dict[int, Tensor]
     """Per-sample weights, by sorted feature."""
     scaled = False
@@ -50,8 +49,23 @@ class Request(abc.ABC):
     needs_positions = True
     """Whether gradients are summed key by key. Otherwise they are summed column by column."""
 
+    def __init__(self, features: Layout) -> None:
+        self.layout, self.device = features, features.tables[0].device
+        self.ops, self.world = kernels.on(self.device), features.tables[0].ranks.world
+
+    def _check_device(self, tensor: Tensor | None, what: str) -> None:
+        if tensor is not None and tensor.device != self.device:
+            raise InputError(
+                f"{what} are on {tensor.device}, but table {self.layout.tables[0].name!r} is on "
+                f"{self.device}"
+            )
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if kernels have found a fault. After the plan, this needs no further wait."""
+
     def fits(self, plan: Plan) -> bool:
-        return np.array_equal(plan.id_bounds, self.id_bounds) and torch.equal(plan.ids, self.ids)
+        alike = plan.ids.device == self.device and np.array_equal(plan.id_bounds, self.id_bounds)
+        return alike and torch.equal(plan.ids, self.ids)
 
     @abc.abstractmethod
     def new_outputs(self) -> list[Tensor]: ...
@@ -69,19 +83,20 @@ class MatrixRequest(Request):
     """A matrix with one id per feature, for an output of shape `[batch, features, dim]`."""
 
     def __init__(self, features: Layout, ids: Tensor) -> None:
-        self.layout, self._batch, self.weights = features, len(ids), {}
-        self.ids = memory.empty(ids.numel(), dtype=torch.int64)
-        matrix = ids.long().contiguous().view(-1)
-        pooling.transpose(self._batch, matrix, features.order, self.ids)
-        self.bag_bounds = np.arange(len(features.order) + 1) * self._batch
+        super().__init__(features)
+        self._check_device(ids, "ids")
+        self._batch, self.weights, columns = len(ids), {}, len(features.order)
+        self.ids = self.ops.lay_out_columns(ids.long().contiguous(), features.order)
         self.id_bounds = features.first_features * self._batch
-        self.features = features.template.copy()
-        self.features["first_id"] = self.bag_bounds[:-1]
-        columns = len(features.order)
-        self.needs_positions = not 2 * torch.get_num_threads() <= columns == len(features.tables)
+        self.features = records = features.template.copy()
+        records["first_id"] = np.arange(columns) * self._batch
+        records["num_ids"] = records["num_bags"] = self._batch
+        own_tables = columns == len(features.tables)
+        self.needs_positions = not (own_tables and self.ops.sums_by_column(columns))
 
     def new_outputs(self) -> list[Tensor]:
-        return [memory.empty(self._batch, len(self.features), self.layout.dims[0])]
+        shape = self._batch, len(self.features), self.layout.dims[0]
+        return [memory.empty(*shape, device=self.device)]
 
     def point_at(self, vectors: Sequence[Tensor]) -> Sequence[Tensor]:
         tensor = _with_dense_rows(vectors[0])
@@ -99,29 +114,39 @@ class BagsRequest(Request):
     """Any features, each with an output of its own."""
 
     def __init__(self, features: Layout, bags: Sequence[Bags]) -> None:
-        self.layout, self._given = features, bags
-        self._sorted = [bags[place] for place in features.order.tolist()]
-        feature_bounds = bounds_of([len(part.ids) for part in self._sorted])
-        self.ids = memory.empty(int(feature_bounds[-1]), dtype=torch.int64)
+        super().__init__(features)
+        for part in bags:
+            self._check_device(part.ids, f"{part.label}ids")
+            self._check_device(part.offsets, f"{part.label}offsets")
+            self._check_device(part.weights, f"{part.label}per_sample_weights")
+        self._given, self._sorted = bags, [bags[place] for place in features.order.tolist()]
+        bounds = bounds_of([len(part.ids) for part in self._sorted])
+        self.ids = memory.empty(int(bounds[-1]), dtype=torch.int64, device=self.device)
         torch.cat([part.ids.long() for part in self._sorted], out=self.ids)
-        self.id_bounds = feature_bounds[features.first_features]
-        self.bag_bounds = bounds_of([len(part) for part in self._sorted])
+        self.id_bounds = bounds[features.first_features]
         self.weights = {n: b.weights for n, b in enumerate(self._sorted) if b.weights is not None}
         self.scaled = bool(self.weights) or any(part.mean for part in bags)
 
         self.features = records = features.template.copy()
-        records["first_id"] = feature_bounds[:-1]
+        records["first_id"], records["num_ids"] = bounds[:-1], sizes_of(bounds)
+        records["num_bags"] = [len(part) for part in self._sorted]
+        self._faulty = None
         if any(part.offsets is not None for part in bags):
-            records["num_ids"], records["num_bags"] = map(
-                np.diff, (feature_bounds, self.bag_bounds)
-            )
             records["offsets"] = [_address(part.offsets) for part in self._sorted]
+            records["closed"] = [part.closed for part in self._sorted]
             records["weights"] = [_address(part.weights) for part in self._sorted]
             records["mean"] = [part.mean for part in self._sorted]
+            self._faulty = self.ops.check_offsets(records, self.device)
+
+    def check(self) -> None:
+        if self._faulty is not None and self._faulty.get().any():
+            part = self._sorted[self._faulty.get().argmax()]
+            raise InputError(part.label + part.fault_in_offsets())
 
     def new_outputs(self) -> list[Tensor]:
         dims = self.features["dim"][self.layout.order.argsort()].tolist()
-        return [memory.empty(*part.shape, dim) for part, dim in zip(self._given, dims, strict=True)]
+        parts = zip(self._given, dims, strict=True)
+        return [memory.empty(*part.shape, dim, device=self.device) for part, dim in parts]
 
     def point_at(self, vectors: Sequence[Tensor]) -> Sequence[Tensor]:
         ordered = (vectors[place] for place in self.layout.order.tolist())
@@ -143,4 +168,4 @@ def _with_dense_rows(tensor: Tensor) -> Tensor:
     if tensor.dtype == torch.float32 and (tensor.stride(-1) == 1 or tensor.shape[-1] == 1):
         return tensor
     source = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride()[:-1])]
-    return memory.empty(*source.shape).copy_(source).expand(tensor.shape)
+    return memory.empty(*source.shape, device=tensor.device).copy_(source).expand(tensor.shape)

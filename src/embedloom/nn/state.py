@@ -24,7 +24,7 @@ def read(table: Table) -> dict[str, Tensor]:
 def write(table: Table, state: dict[str, Tensor]) -> None:
     """Replace the table's rows. A sharded table takes the keys that it owns out of a whole one."""
     rows = _owned(table, {name: state[name] for name in (*_COUNTERS, "weight")})
-    none = torch.empty(0, dtype=torch.int64)
+    none = state["key"].new_empty(0)
     waiting = _owned(table, {name: state.get(f"waiting_{name}", none) for name in _COUNTERS})
     with table.lock:
         table.discard_gradients()

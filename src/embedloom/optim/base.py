@@ -10,12 +10,13 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from embedloom import kernels
 from embedloom.errors import InputError
 from embedloom.kernels import layout
+from embedloom.kernels.plans import bounds_of
 from embedloom.optim.handles import Handle, find_tables
 from embedloom.tables import Column, Table, eviction
 from embedloom.tables.gradients import ready_gradients
-from embedloom.tables.keyset import bounds_of
 
 Group = dict[str, Any]
 SlotSpecs = dict[str, tuple[tuple[int, ...], float]]
@@ -28,7 +29,8 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
     `params` is a model, a table, a list of those, or parameter groups: dicts with such `params`.
     """
 
-    _kernel: ClassVar[Callable[..., None]]
+    _rule: ClassVar[str]
+    """The name of the kernel, in each device's `updates.py`."""
     _step_supports_amp_scaling = True  # `GradScaler` then lets `step` drop an overflowed gradient.
 
     def __init__(self, params: Any, defaults: Group) -> None:
@@ -92,7 +94,7 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         return loss
 
     def _update(self, tables: list[Table], loss_scale: torch.Tensor | None) -> None:
-        records, sizes = [], []
+        launches: dict[torch.device, tuple[list[tuple[Any, ...]], list[int]]] = {}
         settings: dict[tuple[int, int], tuple[float, ...]] = {}
         gradients = ready_gradients(tables)
         # First, since a full disk must stop the step before it has changed anything.
@@ -103,13 +105,14 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         ]
         for group, table, gradient, rows in work:
             if loss_scale is not None:
-                gradient.values.mul_(loss_scale.double().reciprocal().float())
+                gradient.values.mul_(loss_scale.double().reciprocal().float().to(table.device))
             step = self._steps[table.name] = self._steps[table.name] + 1
             if (id(group), step) not in settings:
                 settings[id(group), step] = (*self._settings(group, step), 0, 0, 0, 0)[:5]
             if table.store.changes:
                 table.store.changes.note_changed(gradient.rows)
             slots = [column.pages.address for column in self.slots[table.name].values()]
+            records, sizes = launches.setdefault(table.device, ([], []))
             records.append(
                 (
                     table.store.address,
@@ -122,10 +125,10 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
                 )
             )
             sizes.append(gradient.keys.numel())
-        if records:
-            bounds = bounds_of(sizes)
-            type(self)._kernel(bounds, bounds, np.array(records, layout.UPDATE))
-        elif not any(self._steps.values()) and any(t.anchor.requires_grad for t in tables):
+        for device, (records, sizes) in launches.items():
+            updates = np.array(records, layout.UPDATE)
+            kernels.on(device).update(self._rule, updates, bounds_of(sizes), device)
+        if not any(self._steps.values()) and any(t.anchor.requires_grad for t in tables):
             warnings.warn(
                 f"{type(self).__name__}.step() found no gradient for any table: call backward() "
                 "first, with the model in training mode and no zero_grad() in between",
@@ -169,7 +172,7 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
                 slots = {slot: c.read(0, table.num_keys) for slot, c in self.slots[name].items()}
                 state[name] = {"step": self._steps[name], **slots}
                 if slots:
-                    state[name]["key"] = table.keys()
+                    state[name]["key"] = table.keys().cpu()
         return {"state": state, "param_groups": settings["param_groups"]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Clipping by one norm over dense and sparse gradients."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +9,9 @@ from torch import Tensor
 from embedloom.errors import InputError
 from embedloom.nn import tables_of
 from embedloom.optim.base import delivered
-from embedloom.tables.gradients import ready_gradients, square_norm_bins, square_norm_of
+from embedloom.tables import Table
+from embedloom.tables.gradients import Gradient, ready_gradients, square_norm_bins, square_norm_of
+from embedloom.tables.ranks import Ranks
 
 
 @torch.no_grad()
@@ -24,16 +27,14 @@ def clip_grad_norm_(
         raise InputError("clip_grad_norm_ takes the model itself, not its parameters")
     tables = list(tables_of(model).values())
     dense = [p.grad for p in list(model.parameters()) if p.grad is not None]
-    squares = [_square_norm(gradient) for gradient in dense]
+    squares = _square_norms(dense)
     with delivered(tables):
         sparse = ready_gradients(tables)
-        bins = {table.ranks: torch.zeros(257, dtype=torch.int64) for table in tables}
-        for table, gradient in zip(tables, sparse, strict=True):
-            if gradient is not None:
-                bins[table.ranks] += square_norm_bins(gradient, table.dim)
-        if bins:
-            squares.append(square_norm_of(torch.stack([r.sum(b) for r, b in bins.items()]).sum(0)))
-        norm = torch.tensor(math.sqrt(sum(squares)), dtype=torch.float32)
+        norm = torch.tensor(
+            math.sqrt(sum([*squares, _sparse_square_norm(tables, sparse)])),
+            dtype=torch.float32,
+            device="cpu",
+        )
         if error_if_nonfinite and not norm.isfinite():
             raise RuntimeError(f"the norm of the gradients is {norm.item()}, so none was clipped")
         factor = float(max_norm / (norm + 1e-6))
@@ -43,7 +44,25 @@ def clip_grad_norm_(
     return norm
 
 
-def _square_norm(gradient: Tensor) -> float:
-    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+def _square_norms(gradients: list[Tensor]) -> list[float]:
+    values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
     # NumPy's order of summation, unlike torch's, does not depend on the thread count.
-    return float(values.to("cpu", torch.float64, copy=True).square_().numpy().sum())
+    squares = [
+        float(v.to(torch.float64, copy=True).square_().numpy().sum()) for v in values if v.is_cpu
+    ]
+    if on_gpu := [v.double().square().sum() for v in values if not v.is_cpu]:
+        squares += torch.stack([square.to(on_gpu[0].device) for square in on_gpu]).tolist()
+    return squares
+
+
+def _sparse_square_norm(tables: Sequence[Table], gradients: Sequence[Gradient | None]) -> float:
+    groups: dict[tuple[Ranks | None, torch.device], list[tuple[Gradient, int]]] = {}
+    for table, gradient in zip(tables, gradients, strict=True):
+        group = groups.setdefault((None if table.is_local else table.ranks, table.device), [])
+        if gradient is not None:
+            group.append((gradient, table.dim))
+    total = none = torch.zeros(257, dtype=torch.int64, device="cpu")
+    for (ranks, _), group in groups.items():
+        bins = square_norm_bins(group).cpu() if group else none
+        total = total + (bins if ranks is None else ranks.sum(bins))
+    return square_norm_of(total)

@@ -33,7 +33,7 @@ class Handle(Tensor):
         with table.lock:
             table.ranks.share_overflow()
             if table.ranks.overflowed:
-                return torch.tensor([math.inf])
+                return torch.full((1,), math.inf, device=table.device)
             (gradient,) = ready_gradients([table])
         return None if gradient is None else gradient.values.view(-1, table.dim)
 

@@ -3,14 +3,13 @@
 import math
 from typing import Any
 
-from embedloom.kernels.cpu import updates
 from embedloom.optim.base import Group, SlotSpecs, SparseOptimizer
 
 
 class SGD(SparseOptimizer):
     """`torch.optim.SGD` without momentum. Weight decay reaches only the rows that are updated."""
 
-    _kernel = updates.sgd
+    _rule = "sgd"
 
     def __init__(self, params: Any, lr: float = 1e-3, *, weight_decay: float = 0.0) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
@@ -25,7 +24,7 @@ class Adagrad(SparseOptimizer):
     At torch's 1e-10, a gradient that is nothing but rounding error moves a row by a whole `lr`.
     """
 
-    _kernel = updates.adagrad
+    _rule = "adagrad"
 
     def __init__(
         self,
@@ -56,14 +55,14 @@ class Adagrad(SparseOptimizer):
 class RowWiseAdagrad(Adagrad):
     """Adagrad with one accumulator per row: the sum of its gradients' mean squares."""
 
-    _kernel = updates.row_wise_adagrad
+    _rule = "row_wise_adagrad"
 
     def _slot_specs(self, group: Group, dim: int) -> SlotSpecs:
         return {"sum": ((), group["initial_accumulator_value"])}
 
 
 class _LazyAdam(SparseOptimizer):
-    _kernel = updates.adam
+    _rule = "adam"
 
     def _slot_specs(self, group: Group, dim: int) -> SlotSpecs:
         return {"exp_avg": ((dim,), 0.0), "exp_avg_sq": ((dim,), 0.0)}
@@ -112,7 +111,7 @@ def _adam_settings(group: Group, step: int, kept: float) -> tuple[float, ...]:
 class FTRL(SparseOptimizer):
     """FTRL-Proximal. `l1` drives weights to exactly zero. At a rate of 0, nothing moves."""
 
-    _kernel = updates.ftrl
+    _rule = "ftrl"
 
     def __init__(
         self,

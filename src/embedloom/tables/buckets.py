@@ -3,20 +3,19 @@
 import torch
 from torch import Tensor
 
-from embedloom.kernels.cpu import hashing
+from embedloom import kernels
+from embedloom.kernels.layout import BUCKET_BITS
 
-NUM_BUCKETS = 1 << hashing.BUCKET_BITS
+NUM_BUCKETS = 1 << BUCKET_BITS
 
 
 def buckets_of(keys: Tensor) -> Tensor:
     flat = keys.to(torch.int64).reshape(-1).contiguous()
-    buckets = torch.empty_like(flat)
-    hashing.find_buckets(len(flat), flat, buckets)
-    return buckets.view(keys.shape)
+    return kernels.on(flat.device).find_buckets(flat).view(keys.shape)
 
 
 def owners_of(keys: Tensor, world: int) -> Tensor:
-    return buckets_of(keys).mul_(world).bitwise_right_shift_(hashing.BUCKET_BITS)
+    return buckets_of(keys).mul_(world).bitwise_right_shift_(BUCKET_BITS)
 
 
 def owned_buckets(rank: int, world: int) -> range:

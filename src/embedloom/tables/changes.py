@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.kernels.layout import NO_ROW
+from embedloom import kernels
 from embedloom.tables.columns import Column
 
 SAME, CHANGED, NEW = 0.0, 1.0, 2.0
@@ -22,7 +22,7 @@ class Changes:
         self.label = label
         """What the mark stands for, such as a checkpoint's id."""
         self._states, self._keys = states, keys
-        self._left = [torch.empty(0, dtype=torch.int64)]
+        self._left = [torch.empty(0, dtype=torch.int64, device="cpu")]
         self._all_changed = False
 
     def mask(self, size: int) -> np.ndarray:
@@ -35,13 +35,13 @@ class Changes:
 
     def left(self) -> Tensor:
         """The distinct keys that were there at the mark and were removed. Some may be back."""
-        self._left = [torch.cat(self._left)]
+        self._left = [torch.cat([part.cpu() for part in self._left])]
         return self._left[0]
 
     def note_changed(self, rows: Tensor) -> None:
-        rows = rows[rows != NO_ROW]
-        rows = rows[self._states.gather(rows) == SAME]
-        self._states.scatter(rows, torch.full(rows.shape, CHANGED))
+        """Rows of -1 are passed over."""
+        pages = self._states.pages
+        kernels.on(pages.device).raise_to_one(pages.address, rows.to(pages.device))
 
     def note_all_changed(self) -> None:
         self._all_changed = True

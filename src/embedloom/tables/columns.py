@@ -6,24 +6,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.kernels import layout
-from embedloom.kernels.cpu import memory
-from embedloom.kernels.cpu.rows import transfer
+from embedloom import kernels
+from embedloom.kernels import CPU, layout, memory
+from embedloom.kernels.transfers import send
 
 _PAGE_BYTES = 16 << 20
-_MOST_COPIED_BYTES = 512 << 10
 
 
 class Pages:
-    """Rows of one size. A small first page doubles; whole pages take memory as they fill."""
+    """Rows of one size. A small first page doubles, and then whole pages are added."""
 
-    def __init__(self, row_bytes: int, fill: float = 0.0) -> None:
-        self.row_bytes, self.fill = row_bytes, fill
+    def __init__(self, row_bytes: int, fill: float = 0.0, device: torch.device = CPU) -> None:
+        self.row_bytes, self.fill, self.device = row_bytes, fill, device
         self.capacity = 0
         self._shift = max(_PAGE_BYTES // row_bytes, 1).bit_length() - 1
         self._pages: list[Tensor] = []
-        self._header = np.array([(0, self._shift, row_bytes, fill)], layout.PAGES)
-        self.address = self._header.ctypes.data
+        self._header = torch.empty(layout.PAGES.itemsize, dtype=torch.uint8, device=device)
+        self.address = self._header.data_ptr()
         self.reserve(1)
 
     def reserve(self, rows: int) -> None:
@@ -31,18 +30,31 @@ class Pages:
             return
         page_rows, pages = 1 << self._shift, list(self._pages)
         capacity = min(1 << (rows - 1).bit_length(), page_rows)
-        if capacity * self.row_bytes > _MOST_COPIED_BYTES:
+        if capacity * self.row_bytes > kernels.on(self.device).MOST_COPIED_BYTES:
             capacity = page_rows
         if self.capacity < capacity:
-            first = memory.zeroed(capacity * self.row_bytes)
+            first = memory.zeroed(capacity * self.row_bytes, self.device)
             if pages:
                 first[: len(pages[0])] = pages[0]
             pages = [first]
         while len(pages) * capacity < rows:
-            pages.append(memory.zeroed(page_rows * self.row_bytes))
-        self._directory = np.array([page.data_ptr() for page in pages], np.int64)
-        self._header["directory"] = self._directory.ctypes.data
-        self._pages, self.capacity = pages, len(pages) * capacity
+            pages.append(memory.zeroed(page_rows * self.row_bytes, self.device))
+        directory = send(np.array([page.data_ptr() for page in pages]), self.device)
+        header = directory.data_ptr(), self._shift, self.row_bytes, self.fill
+        self._header.data.copy_(send(np.array([header], layout.PAGES).view(np.uint8), self.device))
+        self._pages, self._directory, self.capacity = pages, directory, len(pages) * capacity
+
+    def copy_to(self, device: torch.device, rows: int) -> "Pages":
+        """The first `rows` rows on another device."""
+        copy = Pages(self.row_bytes, self.fill, device)
+        copy.reserve(rows)
+        for target, source in zip(copy.views(0, rows), self.views(0, rows), strict=True):
+            target.copy_(source)
+        return copy
+
+    def become(self, copy: "Pages") -> None:
+        """Take over a copy's memory and address, for all the columns that share these pages."""
+        vars(self).update(vars(copy))
 
     def clear(self) -> None:
         self._pages, self.capacity = [], 0
@@ -57,19 +69,25 @@ class Pages:
         ]
 
     def transfer(self, offset: int, size: int, rows: Tensor, values: Tensor, write: bool) -> None:
-        """Copy bytes `offset` to `offset + size` of each row from or to the rows of `values`."""
-        numbers, stride = rows.numpy(), values.stride(0) * values.itemsize
-        if len(numbers) and not 0 <= numbers.min() <= numbers.max() < self.capacity:
+        """Copy bytes `offset` to `offset + size` of each row from or to the rows of `values`.
+
+        Both may be on any device. Rows that are on a GPU must have come from the store.
+        """
+        if not len(rows):
+            return
+        if rows.is_cpu and not 0 <= rows.numpy().min() <= rows.numpy().max() < self.capacity:
             raise IndexError("row number out of range")
-        transfer(
-            len(numbers), self.address, offset, size, numbers, values.data_ptr(), stride, write
-        )
+        near = values
+        if values.device != self.device:
+            near = values.to(self.device) if write else torch.empty_like(values, device=self.device)
+        ops = kernels.on(self.device)
+        ops.transfer(self.address, offset, size, rows.to(self.device), near, write)
+        if near is not values and not write:
+            values.copy_(near)
 
 
 class Column:
     """One value of a fixed dtype and shape for each row of a store."""
-
-    device = torch.device("cpu")
 
     def __init__(
         self, pages: Pages, dtype: torch.dtype, shape: tuple[int, ...] = (), offset: int = 0
@@ -77,10 +95,15 @@ class Column:
         self.pages, self.dtype, self.shape = pages, dtype, shape
         self._offset, self._size = offset, math.prod(shape) * dtype.itemsize
 
+    @property
+    def device(self) -> torch.device:
+        return self.pages.device
+
     def gather(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        """The values of these rows, on the device that `rows` is on."""
         shape = (len(rows), *self.shape)
         if out is None:
-            out = torch.empty(shape, dtype=self.dtype, device=self.device)
+            out = torch.empty(shape, dtype=self.dtype, device=rows.device)
         elif out.shape != shape or out.dtype != self.dtype or not out.is_contiguous():
             raise ValueError(f"out must be contiguous {self.dtype} of shape {shape}")
         self._transfer(_as_rows(rows), out, write=False)
@@ -92,11 +115,16 @@ class Column:
             raise ValueError(
                 f"expected shape {(len(rows), *self.shape)}, got {tuple(values.shape)}"
             )
-        values = values.detach().to(self.device, self.dtype).contiguous()
-        self._transfer(_as_rows(rows), values, write=True)
+        self._transfer(_as_rows(rows), values.detach().to(self.dtype).contiguous(), write=True)
 
     def read(self, start: int, stop: int) -> Tensor:
-        return self.gather(torch.arange(start, stop, device=self.device))
+        """A range of rows on the CPU. A GPU needs room for one block of them only."""
+        out = torch.empty((stop - start, *self.shape), dtype=self.dtype, device=CPU)
+        block = max(4 * _PAGE_BYTES // self._size, 1)
+        for first in range(start, stop, block):
+            rows = torch.arange(first, min(first + block, stop), device=CPU)
+            self.gather(rows, out[first - start :][:block])
+        return out
 
     def _transfer(self, rows: Tensor, values: Tensor, write: bool) -> None:
         self.pages.transfer(self._offset, self._size, rows, values, write)

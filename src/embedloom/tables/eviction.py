@@ -3,16 +3,20 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from embedloom.errors import InputError
-from embedloom.tables import store
+from embedloom.kernels.plans import bounds_of
+from embedloom.kernels.transfers import send
+from embedloom.tables import stores
 from embedloom.tables.ranks import Ranks
 from embedloom.tables.table import Table
-from embedloom.tables.victims import Candidates, Demand, find_candidates
+from embedloom.tables.victims import Candidates, Demand, find_candidates, take
 
 
 class TableFullError(InputError):
@@ -37,15 +41,18 @@ def trim(tables: Sequence[Table]) -> None:
 
 
 def _limited(tables: Sequence[Table]) -> list[list[Table]]:
-    groups: dict[Ranks | None, list[Table]] = {}
+    groups: dict[tuple[Ranks | None, torch.device], list[Table]] = {}
     for table in tables:
         if table.limits.drops_keys:
-            groups.setdefault(None if table.is_local else table.ranks, []).append(table)
+            ranks = None if table.is_local else table.ranks
+            groups.setdefault((ranks, table.device), []).append(table)
     return list(groups.values())
 
 
 def _enforce(tables: list[Table], expire: bool) -> None:
     ranks = tables[0].ranks
+    for table in tables:
+        table.settle()
     in_flight = _keys_in_flight(tables, ranks)
     demands = [_demand(table, keys) for table, keys in zip(tables, in_flight, strict=True)]
     # A queue made while keys are spared lacks them, and one made before does not spare them.
@@ -68,17 +75,21 @@ def _drop_queues(tables: list[Table]) -> None:
 def _keys_in_flight(tables: list[Table], ranks: Ranks) -> list[Tensor | None]:
     """The keys of lookups whose backward pass is still to come, on any rank."""
     own = [[reader.keys_of(table) for reader in table.readers] for table in tables]
-    counts = ranks.sum(torch.tensor([len(parts) for parts in own])).tolist()
-    none = torch.empty(0, dtype=torch.int64)
+    counts = _sum_over(ranks, [len(parts) for parts in own])
+    none = torch.empty(0, dtype=torch.int64, device=tables[0].device)
     return [
         torch.cat(ranks.gather(torch.cat([none, *parts]))) if count else None
         for parts, count in zip(own, counts, strict=True)
     ]
 
 
+def _sum_over(ranks: Ranks, numbers: list[Any]) -> list[Any]:
+    return numbers if ranks.world == 1 else ranks.sum(torch.tensor(numbers, device="cpu")).tolist()
+
+
 def _demand(table: Table, spared: Tensor | None) -> Demand:
     if table.padding_idx is not None:
-        padding = torch.tensor([table.padding_idx])
+        padding = send(np.array([table.padding_idx]), table.device)
         spared = padding if spared is None else torch.cat([spared, padding])
     next_time = table.now if table.limits.ttl_seconds else table.clock + 1
     return Demand(table.store, False, next_time, table.limits.admit_after, spared)
@@ -98,12 +109,11 @@ def _expire(tables: list[Table], demands: list[Demand]) -> None:
             expiring.append((table, replace(demand, highest_score=now - ttl)))
     if expiring:
         found = find_candidates([demand for _, demand in expiring])
-        _remove(expiring, [candidates.take(len(candidates.rows)) for candidates in found])
+        _remove(expiring, found, [len(candidates.rows) for candidates in found])
 
 
 def _trim(tables: list[Table], demands: list[Demand], ranks: Ranks) -> None:
-    own = [[table.num_keys, len(table.waiting or ())] for table in tables]
-    sizes = own if ranks.world == 1 else ranks.sum(torch.tensor(own)).tolist()
+    sizes = _sum_over(ranks, [[table.num_keys, len(table.waiting or ())] for table in tables])
     crowded, full = [], []
     for table, demand, (num_keys, num_waiting) in zip(tables, demands, sizes, strict=True):
         limits = table.limits
@@ -123,7 +133,7 @@ def _trim(tables: list[Table], demands: list[Demand], ranks: Ranks) -> None:
     if crowded:
         found = find_candidates([demand for _, demand in crowded])
         shares = _own_shares(found, [demand.wanted for _, demand in crowded], ranks)
-        _remove(crowded, [candidates.take(n) for candidates, n in zip(found, shares, strict=True)])
+        _remove(crowded, found, shares)
     if full:
         raise TableFullError(f"{full[0]}: raise max_keys, or set when_full to 'lru' or 'lfu'")
 
@@ -132,18 +142,23 @@ def _own_shares(found: list[Candidates], wanted: list[int], ranks: Ranks) -> lis
     """How many of this rank's candidates are among the lowest of all ranks', for each store."""
     if ranks.world == 1:
         return [len(candidates.rows) for candidates in found]
-    numbers = np.arange(len(found)).repeat([len(candidates.rows) for candidates in found])
-    own = np.column_stack([numbers, np.concatenate([c.ranking() for c in found])])
-    parts = ranks.gather(torch.from_numpy(own))
-    everyone = torch.cat(parts).numpy()
-    order = np.lexsort(everyone.T[::-1])
-    is_own = (np.arange(ranks.world) == ranks.rank).repeat([len(part) for part in parts])[order]
-    bounds = everyone[order, 0].searchsorted(np.arange(len(found) + 1))
-    return [int(is_own[bounds[n] : bounds[n + 1]][:count].sum()) for n, count in enumerate(wanted)]
+    rankings = [candidates.ranking() for candidates in found]
+    own = torch.cat([functional.pad(part, (1, 0), value=n) for n, part in enumerate(rankings)])
+    parts = ranks.gather(own)
+    is_own = torch.cat([torch.full_like(p[:, 0], r == ranks.rank) for r, p in enumerate(parts)])
+    everyone = torch.column_stack([torch.cat(parts), is_own])
+    for column in 2, 1, 0:
+        everyone = everyone[everyone[:, column].argsort(stable=True)]
+    numbers, limits = everyone[:, 0].contiguous(), send(np.array(wanted), own.device)
+    places = torch.arange(len(numbers), device=own.device) - torch.searchsorted(numbers, numbers)
+    is_lowest = places < limits[numbers]
+    return torch.zeros_like(limits).index_add_(0, numbers, everyone[:, 3] * is_lowest).tolist()
 
 
-def _remove(demands: list[tuple[Table, Demand]], rows: list[np.ndarray]) -> None:
-    store.remove([demand.store for _, demand in demands], rows)
-    for (table, demand), part in zip(demands, rows, strict=True):
+def _remove(
+    demands: list[tuple[Table, Demand]], found: list[Candidates], counts: list[int]
+) -> None:
+    stores.remove([demand.store for _, demand in demands], take(found, counts), bounds_of(counts))
+    for (table, demand), count in zip(demands, counts, strict=True):
         if demand.store is table.store:
-            table.stats.evicted += len(part)
+            table.stats.evicted += count

@@ -9,15 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.kernels.cpu import memory, pooling, updates
+from embedloom import kernels
 from embedloom.kernels.layout import NO_ROW
-from embedloom.tables.keyset import NO_COUNTS, Plan, bounds_of, make_plan
-from embedloom.tables.lookup import STALE
+from embedloom.kernels.plans import KeySet, bounds_of, sizes_of
+from embedloom.tables.lookup import STALE, addresses_in
+from embedloom.tables.planning import make_plan
 
 if TYPE_CHECKING:
     from embedloom.tables.table import Table
-
-NO_SCALES = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 @dataclass(slots=True)
@@ -32,67 +31,54 @@ class Gradient:
     version: int
     """The store's version when `rows` were found."""
 
-    def live(self, dim: int) -> tuple[Tensor, Tensor]:
-        """The keys that take an update, and the addresses of their vectors."""
-        places = (self.rows.numpy() != NO_ROW).nonzero()[0]
-        addresses = self.values.data_ptr() + 4 * dim * places
-        return torch.from_numpy(self.keys.numpy()[places]), torch.from_numpy(addresses)
+    def to(self, device: torch.device) -> "Gradient":
+        keys, values, rows = (part.to(device) for part in (self.keys, self.values, self.rows))
+        return Gradient(keys, values, rows, self.version)
 
 
-def sum_by_key(plan: Plan, dims: list[int], sources: Tensor, scales: Tensor) -> list[Tensor]:
-    """For each table, the sums of the vectors at `sources` over each key's positions."""
-    bounds = plan.distinct.bounds
-    sizes = [size * dim for size, dim in zip(plan.distinct.sizes, dims, strict=True)]
-    offsets = bounds_of(sizes)
-    sums = memory.empty(int(offsets[-1]))
-    outputs = sums.data_ptr() + 4 * offsets
-    pooling.sum_by_key(
-        bounds, bounds, np.array(dims), outputs, plan.starts, plan.positions, sources, scales
-    )
-    return list(sums.split_with_sizes(sizes))
+def by_table(sums: Tensor, keys: KeySet, dims: list[int]) -> Sequence[Tensor]:
+    return sums.split_with_sizes((sizes_of(keys.bounds) * dims).tolist())
 
 
-def sum_columns(plan: Plan, features: np.ndarray) -> list[Tensor]:
-    """`sum_by_key` where each feature is a column of one matrix and has a table of its own."""
-    bounds, dim = plan.distinct.bounds, int(features[0]["dim"])
-    groups = min(torch.get_num_threads(), len(features))
-    cuts = np.arange(groups + 1) * len(features) // groups
-    unseen = np.empty((groups, len(bounds) + 8), np.int64)  # No two threads share a cache line.
-    unseen[:, : len(bounds)] = bounds
-    sums = memory.empty(int(bounds[-1]) * dim)
-    pooling.sum_columns(groups, cuts, features, plan.inverse, unseen, sums.data_ptr())
-    return list(sums.split_with_sizes([size * dim for size in plan.distinct.sizes]))
-
-
-def concatenate(
-    parts: Sequence[Sequence[tuple[Tensor, Tensor]]],
-) -> tuple[Tensor, Tensor, list[int]]:
-    """Each table's (keys, addresses) pairs as all keys, all addresses and a size per table."""
-    flat = [(NO_COUNTS, NO_COUNTS), *(part for table_parts in parts for part in table_parts)]
-    sizes = [sum(len(keys) for keys, _ in table_parts) for table_parts in parts]
-    return torch.cat([keys for keys, _ in flat]), torch.cat([at for _, at in flat]), sizes
+def live_vectors(
+    lists: Sequence[list[Gradient]], dims: list[int], device: torch.device
+) -> tuple[Tensor, Tensor, np.ndarray]:
+    """The keys that take an update, the addresses of their vectors, and each list's bounds."""
+    gradients, lengths = [g for parts in lists for g in parts], [len(parts) for parts in lists]
+    sizes = np.array([len(gradient.keys) for gradient in gradients], np.int64)
+    starts = np.array([gradient.values.data_ptr() for gradient in gradients], np.int64)
+    addresses = addresses_in(starts, sizes, np.repeat(dims, lengths), device)
+    none = addresses[:0]
+    keys = torch.cat([none, *(gradient.keys for gradient in gradients)])
+    rows = torch.cat([none, *(gradient.rows for gradient in gradients)])
+    live = kernels.on(device).select(rows != NO_ROW, bounds_of(sizes)[bounds_of(lengths)])
+    bounds = live.known_bounds.get()
+    places = live.places[: bounds[-1]]
+    return keys.index_select(0, places), addresses.index_select(0, places), bounds
 
 
 def combine(
-    keys: Tensor, addresses: Tensor, sizes: list[int], dims: list[int], scale: float = 1.0
+    keys: Tensor, addresses: Tensor, bounds: np.ndarray, dims: list[int], scale: float = 1.0
 ) -> list[Gradient]:
     """Add up the vectors of each table's equal keys, in the order given."""
-    plan = make_plan(keys, bounds_of(sizes))
-    scales = NO_SCALES if scale == 1 else torch.full((len(keys),), scale, dtype=torch.float32)
-    sums = sum_by_key(plan, dims, addresses, scales)
-    return [
-        Gradient(keys, values, torch.zeros_like(keys), STALE)
-        for keys, values in zip(plan.distinct.keys.split(plan.distinct.sizes), sums, strict=True)
-    ]
+    plan = make_plan(keys, bounds)
+    sums = kernels.on(keys.device).sum_vectors(plan, np.array(dims), addresses, scale)
+    distinct, sizes = plan.distinct, plan.distinct.sizes
+    rows = torch.zeros_like(distinct.keys).split(sizes)
+    parts = zip(distinct.keys.split(sizes), by_table(sums, distinct, dims), rows, strict=True)
+    return [Gradient(*part, STALE) for part in parts]
 
 
 def merge(lists: Sequence[list[Gradient]], dims: list[int]) -> None:
     """Replace the contents of each list of several gradients by their sum."""
-    several = [(parts, dim) for parts, dim in zip(lists, dims, strict=True) if len(parts) > 1]
-    if several:
-        live = [[gradient.live(dim) for gradient in parts] for parts, dim in several]
-        sums = combine(*concatenate(live), [dim for _, dim in several])
-        for (parts, _), total in zip(several, sums, strict=True):
+    by_device: dict[torch.device, list[int]] = {}
+    for number, parts in enumerate(lists):
+        if len(parts) > 1:
+            by_device.setdefault(parts[0].keys.device, []).append(number)
+    for device, numbers in by_device.items():
+        several, their_dims = [lists[n] for n in numbers], [dims[n] for n in numbers]
+        sums = combine(*live_vectors(several, their_dims, device), their_dims)
+        for parts, total in zip(several, sums, strict=True):
             parts[:] = [total]
 
 
@@ -111,18 +97,19 @@ def ready_gradients(tables: Sequence["Table"]) -> list[Gradient | None]:
     return ready
 
 
-def square_norm_bins(gradient: Gradient, dim: int) -> Tensor:
-    """The squared norm as integer sums of mantissas, one per exponent.
+def square_norm_bins(gradients: Sequence[tuple[Gradient, int]]) -> Tensor:
+    """The squared norm of (gradient, dim) pairs, as integer sums of mantissas, one per exponent.
 
     Integers add up exactly, so the norm is the same however the keys are spread over ranks.
     """
-    norms = torch.empty(len(gradient.keys), dtype=torch.float32)
-    updates.square_norms(len(norms), gradient.values.data_ptr(), dim, norms)
-    bits = norms[gradient.rows != NO_ROW].view(torch.int32).long()
+    ops = kernels.on(gradients[0][0].keys.device)
+    norms = torch.cat([ops.square_norms(g.values.view(-1, dim)) for g, dim in gradients])
+    rows = torch.cat([gradient.rows for gradient, _ in gradients])
+    bits = norms.masked_fill_(rows == NO_ROW, 0).view(torch.int32).long()
     exponents, fractions = (bits >> 23) & 0xFF, bits & 0x7FFFFF
     mantissas = torch.where(exponents == 0, fractions << 1, fractions | 0x800000)
     exponents += (exponents == 0xFF) & (fractions != 0)  # NaN gets the bin after infinity's.
-    return torch.zeros(257, dtype=torch.int64).index_add_(0, exponents, mantissas)
+    return bits.new_zeros(257).index_add_(0, exponents, mantissas)
 
 
 def square_norm_of(bins: Tensor) -> float:

@@ -9,15 +9,15 @@ from embedloom.errors import InputError
 
 
 def checked_ids(ids: Any, what: str = "ids") -> Tensor:
-    """`ids` if it is a dense tensor of integers on the CPU, with uint64 taken by its bits."""
+    """`ids` if it is a dense tensor of integers, with uint64 taken by its bits."""
     if not isinstance(ids, Tensor):
         raise InputError(f"{what} must be a tensor of integers, not {type(ids).__name__}")
     if ids.dtype.is_floating_point or ids.dtype.is_complex or ids.dtype == torch.bool:
         raise InputError(
             f"{what} must be integers, not {ids.dtype}: a float cannot hold every 64-bit id"
         )
-    if not ids.is_cpu or ids.layout != torch.strided or ids.is_nested:
-        raise InputError(f"{what} must be a dense tensor on the CPU, where the table is")
+    if ids.layout != torch.strided or ids.is_nested:
+        raise InputError(f"{what} must be a dense tensor")
     return ids.view(torch.int64) if ids.dtype == torch.uint64 else ids
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.kernels.cpu import memory, pooling
-from embedloom.kernels.cpu.rows import locate
+from embedloom import kernels
+from embedloom.kernels import memory
 from embedloom.kernels.layout import FLOAT32, NO_ROW
-from embedloom.tables import admission, store
-from embedloom.tables.keyset import KeySet, bounds_of
+from embedloom.kernels.plans import KeySet, bounds_of, sizes_of
+from embedloom.tables import admission, stores
 
 if TYPE_CHECKING:
     from embedloom.tables.table import Table
@@ -35,28 +35,23 @@ class Rows:
     """Whether each key had a row before this lookup."""
     copy: Tensor | None = None
     """The memory behind `addresses`. Without it they point into the tables, until they change."""
-    borrowers: dict[int, np.ndarray] = field(default_factory=dict)
-    """For each table with a fallback row, the places among its keys of those that read it."""
+    borrowers: dict[int, Tensor] = field(default_factory=dict)
+    """For each table with a fallback row, which of its keys read it."""
 
 
 def look_up(tables: Sequence["Table"], wanted: KeySet) -> Rows:
     """Find the keys in this rank's stores. Those with a count are counted, and may get a row."""
-    stores = [table.store for table in tables]
-    numbers = store.find(stores, wanted)
-    known = numbers.numpy() != NO_ROW
+    homes = [table.store for table in tables]
+    frames = numbers = stores.find(homes, wanted)
+    known = numbers != NO_ROW
     if len(wanted.counts):
-        is_new = ~known & (wanted.counts.numpy() > 0)
-        if is_new.any():
-            new, places = wanted.select(torch.from_numpy(is_new))
-            numbers.numpy()[places.numpy()] = admission.admit(tables, new).numpy()
-    addresses = memory.empty(len(numbers), dtype=torch.int64)
-    frames = numbers
-    if any(s.on_disk for s in stores):
-        parts = zip(stores, numbers.split(wanted.sizes), strict=True)
-        frames = torch.cat([s.resident(part) for s, part in parts])
-    locate(wanted.bounds, store.addresses_of(stores), frames, addresses)
-    encodings, versions = [s.encoding for s in stores], [s.version for s in stores]
-    return Rows(addresses, encodings, numbers, versions, torch.from_numpy(known))
+        admission.admit(tables, wanted, numbers)
+    if any(store.is_tiered for store in homes):
+        parts = zip(homes, numbers.split(wanted.sizes), strict=True)
+        frames = torch.cat([store.resident(part) for store, part in parts])
+    addresses = kernels.on(frames.device).locate(stores.addresses_of(homes), frames, wanted.bounds)
+    encodings, versions = [s.encoding for s in homes], [s.version for s in homes]
+    return Rows(addresses, encodings, numbers, versions, known)
 
 
 def copy_vectors(
@@ -67,24 +62,25 @@ def copy_vectors(
     targets: np.ndarray,
 ) -> None:
     """Write the vectors of each segment of `addresses` to its target, as packed float32."""
-    pooling.copy_vectors(bounds, bounds, np.array(dims), np.array(encodings), addresses, targets)
+    ops = kernels.on(addresses.device)
+    ops.copy_vectors(addresses, bounds, np.array(dims), np.array(encodings), targets)
 
 
-def addresses_in(starts: np.ndarray, sizes: np.ndarray, dims: np.ndarray) -> Tensor:
+def addresses_in(
+    starts: np.ndarray, sizes: np.ndarray, dims: np.ndarray, device: torch.device = kernels.CPU
+) -> Tensor:
     """The address of each vector in segments of packed float32 that begin at `starts`."""
-    strides = 4 * dims
-    first = starts - strides * bounds_of(sizes)[:-1]
-    return torch.from_numpy(first.repeat(sizes) + strides.repeat(sizes) * np.arange(sizes.sum()))
+    return kernels.on(device).ramps(starts, 4 * dims, sizes, device)
 
 
 def copy_rows(rows: Rows, bounds: np.ndarray, dims: list[int]) -> Rows:
     """The same rows in memory of their own, which no step changes."""
     if rows.copy is not None:
         return rows
-    sizes = np.diff(bounds)
+    sizes, device = sizes_of(bounds), rows.addresses.device
     offsets = bounds_of(sizes * dims)
-    copy = memory.empty(int(offsets[-1]))
+    copy = memory.empty(int(offsets[-1]), device=device)
     starts = copy.data_ptr() + 4 * offsets[:-1]
     copy_vectors(rows.addresses, bounds, dims, rows.encodings, starts)
-    addresses = addresses_in(starts, sizes, np.array(dims))
+    addresses = addresses_in(starts, sizes, np.array(dims), device)
     return replace(rows, addresses=addresses, encodings=[FLOAT32] * len(dims), copy=copy)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from embedloom.tables.keyset import KeySet
+from embedloom.kernels.plans import KeySet
 from embedloom.tables.lookup import Rows, look_up
 
 if TYPE_CHECKING:

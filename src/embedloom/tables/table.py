@@ -3,7 +3,6 @@
 import operator
 import os
 import weakref
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from embedloom import kernels
 from embedloom.errors import InputError
 from embedloom.kernels.layout import NO_ROW
 from embedloom.tables.buckets import owned_buckets, owners_of
@@ -19,29 +19,13 @@ from embedloom.tables.ids import as_keys
 from embedloom.tables.initializers import Constant, Initializer, Normal
 from embedloom.tables.limits import Limits
 from embedloom.tables.lock import Lock
+from embedloom.tables.log import Log
 from embedloom.tables.ranks import Ranks
+from embedloom.tables.stats import Stats
 from embedloom.tables.store import ENCODINGS, Store
-from embedloom.tables.tiered import TieredStore
+from embedloom.tables.tiered import TieredStore, Tiers
 
 _DEFAULT_INIT = Normal()
-
-
-@dataclass(slots=True)
-class Stats:
-    """This rank's running totals since the table was made. Add them up over the ranks."""
-
-    train_ids: int = 0
-    train_unknown: int = 0
-    """Ids that had no row before their lookup."""
-    eval_ids: int = 0
-    eval_unknown: int = 0
-    admitted: int = 0
-    evicted: int = 0
-
-    @property
-    def hit_rate(self) -> float:
-        """The share of ids in training that had a row already."""
-        return 1 - self.train_unknown / max(self.train_ids, 1)
 
 
 class Table:
@@ -63,6 +47,8 @@ class Table:
         fallback: bool = False,
         disk_folder: str | os.PathLike[str] | None = None,
         memory_budget: int | None = None,
+        gpu_budget: int | None = None,
+        device: str | torch.device | None = None,
         **limits: Any,
     ) -> None:
         if not isinstance(name, str) or not name:
@@ -77,20 +63,19 @@ class Table:
             raise InputError(f"table {name!r}: padding_idx {padding_idx} is not an int64")
         if (disk_folder is None) != (memory_budget is None):
             raise InputError(f"table {name!r}: give disk_folder and memory_budget together")
-        if memory_budget is not None and (type(memory_budget) is not int or memory_budget < 1):
-            raise InputError(f"table {name!r}: memory_budget is in bytes, not {memory_budget!r}")
+        for option, budget in ("memory_budget", memory_budget), ("gpu_budget", gpu_budget):
+            if budget is not None and (type(budget) is not int or budget < 1):
+                raise InputError(f"table {name!r}: {option} is in bytes, not {budget!r}")
         self.name, self.dim, self.seed = name, int(dim), operator.index(seed)
         self.padding_idx = None if padding_idx is None else int(padding_idx)
         self.limits = Limits(**limits)
         row_seed = xxhash.xxh64_intdigest(name.encode(), seed=self.seed % 2**64)
         rows = self.dim, dtype, row_seed, init.draw(self.dim)
-        self.store = (
-            Store(*rows)
-            if disk_folder is None or memory_budget is None
-            else TieredStore(*rows, Path(disk_folder), memory_budget)
-        )
+        tiers = Tiers(None if disk_folder is None else Path(disk_folder), memory_budget, gpu_budget)
+        self.store = TieredStore(*rows, tiers) if memory_budget or gpu_budget else Store(*rows)
         self.waiting = Store() if self.limits.admit_after > 1 else None
-        self.stats = Stats()
+        self.unsettled_stats = Stats()
+        """On a GPU they lack the last lookup, but reading them makes nobody wait."""
         self.lock = Lock()
         self.ranks = Ranks()
         self.is_local = True
@@ -110,8 +95,42 @@ class Table:
         self.fallback: Table | None = None
         """Its key 0 is the row that this table's waiting and unknown keys read."""
         if fallback:
-            self.fallback = Table(dim, name=f"{name}.fallback", init=Constant(), dtype=dtype)
+            self.fallback = Table(
+                dim, name=f"{name}.fallback", init=Constant(), dtype=dtype, device=device
+            )
             self.fallback.is_fallback = True
+        default = torch.get_default_device()
+        self.move_to(device or (default if default.type in kernels.BACKENDS else "cpu"))
+
+    def move_to(self, name: str | torch.device) -> None:
+        """Move the rows, and the slots that optimizers have attached."""
+        device = kernels.checked_device(name)
+        with self.lock:
+            for store in self.stores:
+                if store.device != device:
+                    store.move_to(device)
+            self.pending = [gradient.to(device) for gradient in self.pending]
+            self.delivered = [gradient.to(device) for gradient in self.delivered]
+            self.anchor.data = self.anchor.to(device)
+
+    def settle(self) -> None:
+        """Catch up with what lookups on a GPU have done."""
+        with self.lock:
+            for store in self.stores:
+                store.settle()
+
+    @property
+    def device(self) -> torch.device:
+        return self.store.device
+
+    @property
+    def stats(self) -> Stats:
+        self.settle()
+        return self.unsettled_stats
+
+    @stats.setter
+    def stats(self, stats: Stats) -> None:
+        self.unsettled_stats = stats
 
     @property
     def dtype(self) -> torch.dtype:
@@ -119,16 +138,19 @@ class Table:
 
     @property
     def num_keys(self) -> int:
-        return len(self.store)
+        with self.lock:
+            return len(self.store)
 
     @property
     def nbytes(self) -> int:
-        """Rows, optimizer slots, counters and index, in memory."""
-        return sum(store.nbytes for store in self.stores)
+        """Rows, optimizer slots, counters and index, in the memory of the table's device."""
+        with self.lock:
+            return sum(store.nbytes for store in self.stores)
 
     @property
     def disk_bytes(self) -> int:
-        return self.store.log.nbytes if isinstance(self.store, TieredStore) else 0
+        log = self.store.log if isinstance(self.store, TieredStore) else None
+        return log.nbytes if isinstance(log, Log) else 0
 
     @property
     def stores(self) -> list[Store]:
@@ -182,15 +204,16 @@ class Table:
 
     def keys(self) -> Tensor:
         with self.lock:
-            return self.store.columns["key"].read(0, self.num_keys)
+            return self.store.columns["key"].gather(torch.arange(self.num_keys, device=self.device))
 
     def contains(self, keys: Any) -> Tensor:
         """Whether each key has a row."""
         keys = as_keys(keys)
         with self.lock:
-            asked = self.ranks.gather(keys.reshape(-1))
+            asked = self.ranks.gather(keys.reshape(-1).cpu())
             found = self.ranks.sum((self.store.find(torch.cat(asked)) != NO_ROW).int())
-        return found.split([len(part) for part in asked])[self.ranks.rank].bool().view(keys.shape)
+        own = found.split([len(part) for part in asked])[self.ranks.rank]
+        return own.to(keys.device, torch.bool).view(keys.shape)
 
     def assign(self, keys: Any, rows: Any) -> None:
         """Set the rows of these keys, adding the keys that are new. Of repeats, the last wins."""
@@ -201,11 +224,12 @@ class Table:
                 f"{(*keys.shape, self.dim)}, not {tuple(rows.shape)}"
             )
         with self.lock:
+            keys, rows = keys.to(self.device), rows.to(self.device, self.dtype)
             keys = torch.cat(self.ranks.gather(keys.reshape(-1)))
-            rows = torch.cat(self.ranks.gather(rows.reshape(-1, self.dim).to("cpu", self.dtype)))
+            rows = torch.cat(self.ranks.gather(rows.reshape(-1, self.dim)))
             distinct, inverse = keys.unique(return_inverse=True)
             last = torch.zeros_like(distinct).scatter_reduce_(
-                0, inverse, torch.arange(len(keys)), "amax"
+                0, inverse, torch.arange(len(keys), device=self.device), "amax"
             )
             last = last[self.owns(distinct)].sort().values
             numbers = self.store.find_or_append(keys[last])
@@ -217,7 +241,7 @@ class Table:
         """Forget these keys, with their slots and counts. Unknown keys are passed over."""
         keys = as_keys(keys)
         with self.lock:
-            keys = torch.cat(self.ranks.gather(keys.reshape(-1))).unique()
+            keys = torch.cat(self.ranks.gather(keys.reshape(-1).to(self.device))).unique()
             for store in self.stores:
                 _forget(store, keys)
             for gradient in (*self.pending, *self.delivered):
@@ -243,6 +267,7 @@ class Table:
     def __getstate__(self) -> dict[str, Any]:
         if self.ranks.world > 1:
             raise InputError(f"table {self.name!r} is sharded and cannot be copied: use el.save")
+        self.settle()
         return self.__dict__ | {"pending": [], "delivered": [], "optimizers": None, "readers": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

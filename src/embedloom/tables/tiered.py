@@ -1,13 +1,14 @@
-"""A store whose weights and slots outgrow memory.
+"""A store whose weights and slots outgrow the memory of its device.
 
-Keys, counts and the index stay in memory. The rest of a row is in a frame in memory, or is a
-record in a log on disk, or is blank: not drawn yet. Kernels work on frames only, so results have
-the same bits as with everything in memory.
+Keys, counts and the index stay on the device. The rest of a row is in a frame there, or is a record
+in a log on disk or in host memory, or is blank: not drawn yet. Kernels work on frames only, so
+results have the same bits as with everything in memory.
 """
 
 import warnings
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embedloom.kernels import CPU
 from embedloom.kernels.cpu.rows import draw_rows
 from embedloom.kernels.layout import NO_ROW
 from embedloom.tables.columns import Column, Pages
 from embedloom.tables.frames import BYTES_PER_FRAME, Frames
+from embedloom.tables.host_log import HostLog
 from embedloom.tables.initializers import Draw
 from embedloom.tables.lock import Lock
 from embedloom.tables.log import Log
 from embedloom.tables.store import Store
 
 _KEY_BYTES = 8
-_MOST_CHUNK_BYTES = 2 << 20
+_MOST_CHUNK_BYTES, _MOST_GPU_CHUNK_BYTES = 2 << 20, 32 << 20
+_NO_BUDGET = 1 << 60
 _BLANK = 0
 """A row's location. Frame `f` is `f + 1`, and place `p` in the log is `~p`."""
+
+
+@dataclass(frozen=True)
+class Tiers:
+    """A table's options of these names. Without a folder, the log is in host memory."""
+
+    disk_folder: Path | None
+    memory_budget: int | None
+    gpu_budget: int | None
+
+    def budget_on(self, device: torch.device) -> tuple[str, int]:
+        """The option that limits the frames, and its bytes."""
+        if device != CPU and self.gpu_budget:
+            return "gpu_budget", self.gpu_budget
+        return "memory_budget", self.memory_budget or _NO_BUDGET
 
 
 class TieredColumn(Column):
@@ -38,17 +57,19 @@ class TieredColumn(Column):
         self._store = weakref.proxy(store)
 
     def _transfer(self, rows: Tensor, values: Tensor, write: bool) -> None:
-        as_bytes = values.view(-1).view(torch.uint8).view(len(rows), self.pages.row_bytes)
-        (self._store.write_bytes if write else self._store.read_bytes)(self.pages, rows, as_bytes)
+        on_host = values.cpu()
+        as_bytes = on_host.view(-1).view(torch.uint8).view(len(rows), self.pages.row_bytes)
+        move = self._store.write_bytes if write else self._store.read_bytes
+        move(self.pages, rows.cpu(), as_bytes)
+        if not (write or values.is_cpu):
+            values.copy_(on_host)
 
 
 class TieredStore(Store):
-    on_disk = True
+    is_tiered = True
 
-    def __init__(
-        self, dim: int, dtype: torch.dtype, seed: int, draw: Draw, folder: Path, budget: int
-    ) -> None:
-        self._folder, self._budget, self._lock = folder, budget, Lock()
+    def __init__(self, dim: int, dtype: torch.dtype, seed: int, draw: Draw, tiers: Tiers) -> None:
+        self._tiers, self._lock = tiers, Lock()
         self._slots: list[weakref.ref[Column]] = []
         super().__init__(dim, dtype, seed, draw)
         self.header["tiered"] = True
@@ -66,25 +87,38 @@ class TieredStore(Store):
 
     def clear(self) -> None:
         super().clear()
-        self._adopt(*self._lay_out(self._wide_columns()))
+        self._adopt(*self._lay_out(self._wide_columns(), self.device))
+
+    def move_to(self, device: torch.device) -> None:
+        columns = self._wide_columns()
+        self._rewrite(columns, device)  # No row is left in a frame.
+        frames = [column.pages.copy_to(device, 0) for column in columns]
+        super().move_to(device)
+        for column, pages in zip(columns, frames, strict=True):
+            column.pages.become(pages)
+        self._link()
 
     def attach(self, shape: tuple[int, ...], fill: float) -> Column:
         column = self._new_column(torch.float32, shape, fill)
-        self._rewrite([*self._wide_columns(), column])
+        self._rewrite([*self._wide_columns(), column], self.device)
         self._slots.append(weakref.ref(column))
         self.note_all_changed()
         return column
 
     def convert(self, dtype: torch.dtype) -> None:
         column = self._new_column(dtype, (self.dim,))
-        self._rewrite([column, *self._wide_columns()[1:]])
-        self._set_weights(column)
+        self._rewrite([column, *self._wide_columns()[1:]], self.device)
+        self.columns["weight"] = column
+        self._link()
         self.note_all_changed()
 
     def resident(self, rows: Tensor) -> Tensor:
+        if not rows.is_cpu:  # On a GPU, a key that several ranks ask for is listed for each.
+            distinct, inverse = rows.unique(return_inverse=True)
+            return self.resident(distinct.cpu()).to(rows.device)[inverse]
         with self._lock:
             if len(columns := self._wide_columns()) < len(self._offsets):
-                self._rewrite(columns)  # An optimizer is gone.
+                self._rewrite(columns, self.device)  # An optimizer is gone.
             present = rows.numpy() != NO_ROW
             frames = np.full(len(rows), NO_ROW)
             frames[present] = self._fetch(rows.numpy()[present])
@@ -106,17 +140,18 @@ class TieredStore(Store):
                 frames = torch.from_numpy(self._fetch(rows[chunk].numpy()))
                 pages.transfer(0, pages.row_bytes, frames, source[chunk], write=True)
 
-    def let_go(self, rows: np.ndarray) -> None:
+    def let_go(self, rows: Tensor) -> None:
         super().let_go(rows)
-        locations = self._locations.gather(torch.from_numpy(rows)).numpy()
+        locations = self._locations.gather(rows).cpu().numpy()
         self._frames.free(locations[locations > _BLANK] - 1)
         self.log.release(~locations[locations < _BLANK])
 
     def _fetch(self, rows: np.ndarray) -> np.ndarray:
         """The frames of distinct rows, all in memory at once."""
         if len(rows) > self._frames.limit:
+            option, _ = self._tiers.budget_on(self.device)
             warnings.warn(
-                "one step touches more rows of a table than its memory_budget holds, so the table "
+                f"one step touches more rows of a table than its {option} holds, so the table "
                 "takes more memory than that",
                 stacklevel=1,
             )
@@ -189,13 +224,13 @@ class TieredStore(Store):
             pages.transfer(0, pages.row_bytes, torch.from_numpy(frames), piece, write=False)
         return records
 
-    def _rewrite(self, columns: list[Column]) -> None:
+    def _rewrite(self, columns: list[Column], device: torch.device) -> None:
         """Move every row to a new log with these columns. On failure nothing changes."""
         with self._lock:
-            offsets, log, frames, chunk_rows = self._lay_out(columns)
-            locations = torch.empty(len(self), dtype=torch.int64)
+            offsets, log, frames, chunk_rows = self._lay_out(columns, device)
+            locations = torch.empty(len(self), dtype=torch.int64, device=CPU)
             for rows in self.row_blocks(chunk_rows):
-                records = torch.empty((len(rows), log.record_bytes), dtype=torch.uint8)
+                records = rows.new_empty((len(rows), log.record_bytes), dtype=torch.uint8)
                 _keys_in(records)[:] = self.columns["key"].gather(rows).numpy()
                 for column, start in zip(columns, offsets.values(), strict=True):
                     if column is columns[0]:
@@ -203,7 +238,8 @@ class TieredStore(Store):
                     elif column.pages in self._offsets:
                         values = column.gather(rows)
                     else:
-                        values = torch.full((len(rows), *column.shape), column.pages.fill).float()
+                        shape = len(rows), *column.shape
+                        values = rows.new_full(shape, column.pages.fill, dtype=torch.float32)
                     piece = values.view(len(rows), -1).view(torch.uint8)
                     records[:, start : start + piece.shape[1]] = piece
                 locations[rows] = torch.from_numpy(~log.append(records))
@@ -211,18 +247,24 @@ class TieredStore(Store):
                 self._locations.scatter(rows, locations[rows])
             self._adopt(offsets, log, frames, chunk_rows)
 
-    def _lay_out(self, columns: list[Column]) -> tuple[dict[Pages, int], Log, Frames, int]:
+    def _lay_out(
+        self, columns: list[Column], device: torch.device
+    ) -> tuple[dict[Pages, int], Log | HostLog, Frames, int]:
         offsets, size = {}, _KEY_BYTES
         for column in columns:
             offsets[column.pages], size = size, size + column.pages.row_bytes
-        chunk_rows = max(min(self._budget // 32, _MOST_CHUNK_BYTES) // size, 16)
+        folder, (_, budget) = self._tiers.disk_folder, self._tiers.budget_on(device)
+        most = _MOST_CHUNK_BYTES if device == CPU else _MOST_GPU_CHUNK_BYTES
+        chunk_rows = max(min(budget // 32, most) // size, 16)
         # Rows on their way in and out count against the budget too, as does a fetch's bookkeeping.
-        for_frames = self._budget * 9 // 10 - 4 * chunk_rows * size
+        for_frames = budget * 9 // 10 - 4 * chunk_rows * size
         limit = for_frames // (size - _KEY_BYTES + BYTES_PER_FRAME)
-        log = Log(self._folder, size, chunk_rows)
+        log = HostLog(size) if folder is None else Log(folder, size, chunk_rows)
         return offsets, log, Frames(max(limit, chunk_rows)), chunk_rows
 
-    def _adopt(self, offsets: dict[Pages, int], log: Log, frames: Frames, chunk_rows: int) -> None:
+    def _adopt(
+        self, offsets: dict[Pages, int], log: Log | HostLog, frames: Frames, chunk_rows: int
+    ) -> None:
         self._offsets, self.log, self._frames, self._chunk_rows = offsets, log, frames, chunk_rows
         for pages in offsets:
             pages.clear()
@@ -241,7 +283,7 @@ class TieredStore(Store):
 
     def __reduce__(self) -> tuple[Any, ...]:
         _, arguments, state = super().__reduce__()
-        return TieredStore, (*arguments, self._folder, self._budget), state
+        return TieredStore, (*arguments, self._tiers), state
 
 
 def _keys_in(records: Tensor) -> np.ndarray:

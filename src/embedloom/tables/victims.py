@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embedloom import kernels
 from embedloom.kernels import layout
-from embedloom.kernels.cpu import memory
-from embedloom.kernels.cpu import victims as kernels
+from embedloom.kernels.plans import bounds_of
 from embedloom.tables.store import Store
 
 _NEVER = np.iinfo(np.int64).max
@@ -22,13 +22,16 @@ _SHARE_QUEUED = 8
 _FEWEST_QUEUED = 16384
 
 
-@dataclass(slots=True)
 class Queue:
-    keys: np.ndarray
-    scores: np.ndarray
-    complete_below: int
-    """Every key with a lower score is in the queue, now and after any lookups."""
-    start: int = 0
+    def __init__(self, keys: Tensor, scores: Tensor) -> None:
+        self.keys, self.scores, self.start = keys, scores, 0
+        self.complete_below = -_NEVER
+        """Every key with a lower score is in the queue, now and after any lookups."""
+        levels, counts = scores.unique_consecutive(return_counts=True)
+        self.levels, self._ends = levels.cpu().numpy(), bounds_of(counts.cpu().numpy())
+
+    def stop_after(self, score: int) -> int:
+        return max(int(self._ends[self.levels.searchsorted(score, "right")]), self.start)
 
 
 @dataclass(slots=True)
@@ -49,23 +52,18 @@ class Demand:
 @dataclass(slots=True)
 class Candidates:
     queue: Queue
-    rows: np.ndarray
-    places: np.ndarray
+    rows: Tensor
+    places: Tensor
 
-    def ranking(self) -> np.ndarray:
+    def ranking(self) -> Tensor:
         """(score, key hash) for each, to compare with other ranks' candidates."""
-        hashes = _hashes(self.queue.keys[self.places]).view(np.int64)
-        return np.column_stack([self.queue.scores[self.places], hashes ^ ~_NEVER])
-
-    def take(self, count: int) -> np.ndarray:
-        """The rows of the first `count`, which leave the queue."""
-        if count:
-            self.queue.start = int(self.places[count - 1]) + 1
-        return self.rows[:count]
+        hashes = kernels.on(self.rows.device).hash_keys(self.queue.keys[self.places])
+        return torch.stack([self.queue.scores[self.places], hashes ^ ~_NEVER], dim=1)
 
 
 def find_candidates(demands: Sequence[Demand]) -> list[Candidates]:
-    queues = [demand.store.queues.get(demand.by_count) or _empty_queue() for demand in demands]
+    """The stores are on one device."""
+    queues = [demand.store.queues.get(demand.by_count) or _empty(demand) for demand in demands]
     found = _walk(demands, queues, [queue.complete_below - 1 for queue in queues])
     for number, (demand, queue) in enumerate(zip(demands, queues, strict=True)):
         enough = 0 < demand.wanted == len(found[number].rows)
@@ -75,54 +73,53 @@ def find_candidates(demands: Sequence[Demand]) -> list[Candidates]:
     return found
 
 
-def _empty_queue() -> Queue:
-    return Queue(np.empty(0, np.int64), np.empty(0, np.int64), -_NEVER)
+def take(found: Sequence[Candidates], counts: Sequence[int]) -> Tensor:
+    """The rows of the first `count` of each, end to end. They leave their queues."""
+    taken = [(part, count) for part, count in zip(found, counts, strict=True) if count]
+    if not taken:
+        return found[0].rows[:0]
+    lasts = torch.stack([part.places[count - 1] for part, count in taken]).tolist()
+    for (part, _), last in zip(taken, lasts, strict=True):
+        part.queue.start = last + 1
+    return torch.cat([part.rows[:count] for part, count in taken])
+
+
+def _empty(demand: Demand) -> Queue:
+    none = torch.empty(0, dtype=torch.int64, device=demand.store.device)
+    return Queue(none, none)
 
 
 def _walk(demands: Sequence[Demand], queues: list[Queue], limits: list[int]) -> list[Candidates]:
-    records, size = [], 0
+    records = []
     for demand, queue, limit in zip(demands, queues, limits, strict=True):
-        stop = int(queue.scores.searchsorted(min(limit, demand.highest_score), "right"))
-        stop = max(stop, queue.start)
+        stop = queue.stop_after(min(limit, demand.highest_score))
         wanted = min(demand.wanted or _NEVER, stop - queue.start)
-        addresses = demand.store.address, queue.keys.ctypes.data, queue.scores.ctypes.data
-        records.append((*addresses, queue.start, stop, demand.by_count, wanted, size, 0))
-        size += wanted
-    walks = np.array(records, layout.QUEUE)
-    rows, places = np.empty(size, np.int64), np.empty(size, np.int64)
-    kernels.take_candidates(len(walks), walks, rows, places)
-    spans = zip(queues, walks["first_result"].tolist(), walks["taken"].tolist(), strict=True)
-    return [Candidates(queue, rows[at : at + n], places[at : at + n]) for queue, at, n in spans]
+        addresses = demand.store.address, queue.keys.data_ptr(), queue.scores.data_ptr()
+        records.append((*addresses, queue.start, stop, demand.by_count, wanted))
+    device = demands[0].store.device
+    taken = kernels.on(device).take_candidates(np.array(records, layout.QUEUE), device)
+    return [Candidates(queue, *part) for queue, part in zip(queues, taken, strict=True)]
 
 
 def _scan(demand: Demand) -> Queue:
-    store = demand.store
-    scores = memory.empty(len(store), dtype=torch.int64).numpy()
-    kernels.score_rows(len(store), store.address, demand.by_count, scores)
+    store, ops = demand.store, kernels.on(demand.store.device)
+    scores = ops.score_rows(store.address, len(store), demand.by_count, store.device)
     if demand.spared is not None:
-        spared = store.find(demand.spared).numpy()
-        scores[spared[spared != layout.NO_ROW]] = _NEVER
+        spared = store.find(demand.spared.to(store.device))
+        scores.index_fill_(0, spared[spared != layout.NO_ROW], _NEVER)
 
     size = max(len(store) // _SHARE_QUEUED, 2 * demand.wanted, _FEWEST_QUEUED)
-    cutoff = int(np.partition(scores, size)[size]) if size < len(store) else _NEVER
+    cutoff = ops.nth_lowest(scores, size) if size < len(store) else _NEVER
     cutoff = min(cutoff if demand.wanted else max(cutoff, demand.highest_score), _NEVER - 1)
-    rows = (scores <= cutoff).nonzero()[0]
-    keys, scores = store.columns["key"].gather(torch.from_numpy(rows)).numpy(), scores[rows]
-    lowest = int(scores.min()) if len(scores) else 0
-
-    order = _hashes(keys).argsort()
-    above_lowest = (scores - lowest)[order]
-    # NumPy sorts 16-bit integers by radix, in linear time.
-    narrow = above_lowest.astype(np.min_scalar_type(above_lowest.max(initial=0)))
-    order = order[narrow.argsort(kind="stable")]
+    low = ops.select(scores <= cutoff, np.array([0, len(store)]))
+    rows = low.places[: low.known_bounds.get()[1]]
+    keys, scores = store.columns["key"].gather(rows), scores.index_select(0, rows)
+    order = ops.order_victims(scores, keys)
+    queue = Queue(keys.index_select(0, order), scores.index_select(0, order))
 
     later = demand.next_time
     if demand.by_count:
+        lowest = int(queue.levels[0]) if len(rows) else 0
         later += min(demand.least_count, (lowest >> layout.TIME_BITS) + 1) << layout.TIME_BITS
-    return Queue(keys[order], scores[order], min(cutoff + 1, later))
-
-
-def _hashes(keys: np.ndarray) -> np.ndarray:
-    hashes = np.empty(len(keys), np.uint64)
-    kernels.hash_keys(len(keys), keys, hashes)
-    return hashes
+    queue.complete_below = min(cutoff + 1, later)
+    return queue

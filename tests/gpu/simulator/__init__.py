@@ -34,6 +34,5 @@ def accelerator() -> torch.device:
     _setup_privateuseone_for_python_backend(memory.DEVICE_TYPE, module)
     for part in (operators, autocast, collectives, interpreter):
         part.install()
-    if hasattr(kernels, "BACKENDS"):
-        kernels.BACKENDS[memory.DEVICE_TYPE] = kernels.BACKENDS["cuda"]
+    kernels.BACKENDS[memory.DEVICE_TYPE] = kernels.BACKENDS["cuda"]
     return torch.device(memory.DEVICE_TYPE, 0)

@@ -1,5 +1,6 @@
 """Make Triton's interpreter work in the simulated device's memory, and check every access."""
 
+import dataclasses
 import functools
 import threading
 import types
@@ -21,6 +22,7 @@ def install():
     _launch_in_place(interpreter.GridExecutor)
     _check_accesses(interpreter)
     _patch_language_once(interpreter)
+    _skip_needless_work(interpreter)
 
 
 def _launch_in_place(executor):
@@ -110,3 +112,15 @@ def _patch_language_once(interpreter):
         return for_good
 
     interpreter._patch_lang = patch_for
+
+
+def _skip_needless_work(interpreter):
+    builder, to_numpy, known = interpreter.interpreter_builder, interpreter._get_np_dtype, {}
+    # Its checks for overflow triple each integer operation, and are heeded only when debugging.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    def numpy_type(kind):
+        name = "pointer" if kind.scalar.is_ptr() else kind.scalar.name
+        return known[name] if name in known else known.setdefault(name, to_numpy(kind))
+
+    interpreter._get_np_dtype = numpy_type

@@ -14,9 +14,9 @@ from torch import nn
 from embedloom.checkpoint.frozen.tables import FrozenTables
 from embedloom.errors import InputError
 from embedloom.kernels.layout import FLOAT32, NO_ROW
+from embedloom.kernels.plans import KeySet, bounds_of
 from embedloom.nn import tables_of
 from embedloom.tables import Table
-from embedloom.tables.keyset import KeySet, bounds_of
 from embedloom.tables.lookup import STALE, Rows, addresses_in
 from embedloom.tables.ranks import Ranks
 

@@ -22,8 +22,8 @@ from embedloom.checkpoint.reading import table_named
 from embedloom.errors import InputError
 from embedloom.kernels.cpu import memory
 from embedloom.kernels.layout import FLOAT16, FLOAT32
+from embedloom.kernels.plans import bounds_of
 from embedloom.tables.ids import as_keys
-from embedloom.tables.keyset import bounds_of
 from embedloom.tables.lookup import copy_vectors
 
 _BATCH_BYTES = 8 << 20

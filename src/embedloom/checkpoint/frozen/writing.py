@@ -13,7 +13,7 @@ from embedloom.checkpoint.frozen.kernels import hash_keys
 from embedloom.checkpoint.frozen.layout import Layout, RowType, row_bytes
 from embedloom.checkpoint.frozen.sources import TableSource
 from embedloom.errors import InputError
-from embedloom.kernels.cpu.hashing import BUCKET_BITS
+from embedloom.kernels.layout import BUCKET_BITS
 
 
 class _Rows(NamedTuple):

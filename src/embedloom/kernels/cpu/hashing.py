@@ -9,8 +9,7 @@ from embedloom.kernels.cpu.jit import helper
 from embedloom.kernels.cpu.lanes import FLOATS, LANE_NUMBERS, WIDTH, WORDS, lanes, repeat
 from embedloom.kernels.cpu.pointers import instruction
 from embedloom.kernels.cpu.threads import parallel
-
-BUCKET_BITS = 10
+from embedloom.kernels.layout import BUCKET_BITS
 
 
 @helper

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from embedloom.kernels.cpu.hashing import mix64
-from embedloom.kernels.cpu.jit import helper
+from embedloom.kernels.cpu.jit import helper, kernel
 from embedloom.kernels.cpu.pointers import (
     claim,
     entry_at,
@@ -121,6 +121,17 @@ def find(
             entry = entry_at(row_address(entries, row))
             entry.count += counts[i]
             entry.last_seen = store.now
+
+
+@kernel
+def count_unknown(
+    bounds: np.ndarray, counts: np.ndarray, known: np.ndarray, sums: np.ndarray
+) -> None:
+    for table in range(len(sums)):
+        total = 0
+        for i in range(np.uint64(bounds[table]), np.uint64(bounds[table + 1])):
+            total += 0 if known[i] else counts[i]
+        sums[table] = total
 
 
 @parallel(grain=2048)

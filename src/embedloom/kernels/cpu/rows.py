@@ -23,11 +23,7 @@ from embedloom.kernels.cpu.pointers import (
     store_at,
 )
 from embedloom.kernels.cpu.threads import parallel
-from embedloom.kernels.layout import NO_ROW, NORMAL
-
-# The normal quantile as a polynomial in t = 1 - (two-sided tail)**(1/8), highest power first.
-# Square roots are exactly rounded on every device, where a logarithm is not. Part of the format.
-_QUANTILE = (75.629906, -230.984, 298.4845, -210.66223, 91.8991, -26.617914, 9.818765)
+from embedloom.kernels.layout import NO_ROW, NORMAL, QUANTILE
 
 
 @helper
@@ -36,7 +32,7 @@ def _draw(store: Any, state: Any, start: int) -> Any:
     if store.distribution == NORMAL:
         t = 1.0 - sqrt(sqrt(sqrt(1.0 - magnitude(value) * store.coverage)))
         quantile = splat(0.0)
-        for coefficient in _QUANTILE:
+        for coefficient in QUANTILE:
             quantile = (quantile + coefficient) * t
         value = with_sign_of(quantile, value)
     return value * store.scale + store.center
@@ -56,16 +52,19 @@ def create(
     stop: int,
     stores: np.ndarray,
     row_offsets: np.ndarray,
+    places: np.ndarray,
     keys: np.ndarray,
     counts: np.ndarray,
+    rows: np.ndarray,
     draw_weights: bool,
 ) -> None:
-    """Write every column of new rows. Key `i` gets row `i + row_offsets[table]`."""
+    """Write every column of new rows. The key at `places[i]` gets row `i + row_offsets[table]`."""
     store, offset = store_at(stores[table]), row_offsets[table]
     entries = open_pages(store.entries)
     for i in range(start, stop):
-        entry = entry_at(row_address(entries, i + offset))
-        entry.key, entry.count, entry.last_seen = keys[i], counts[i], store.now
+        entry, place = entry_at(row_address(entries, i + offset)), np.uint64(places[i])
+        entry.key, entry.count, entry.last_seen = keys[place], counts[place], store.now
+        rows[place] = i + offset
     for extra in range(store.num_extras):
         header = int64s(store.extras)[extra]
         pages, fill = open_pages(header), pages_at(header).fill
@@ -76,7 +75,7 @@ def create(
     if draw_weights and store.weights and not store.tiered:
         weights = open_pages(store.weights)
         for i in range(start, stop):
-            _draw_row(store, keys[i], row_address(weights, i + offset))
+            _draw_row(store, keys[places[i]], row_address(weights, i + offset))
 
 
 @parallel(grain=512)
@@ -150,10 +149,10 @@ def transfer(
 
 
 @parallel(grain=4096)
-def read_counts(
-    table: int, start: int, stop: int, stores: np.ndarray, rows: np.ndarray, counts: np.ndarray
-) -> None:
-    entries = open_pages(store_at(stores[table]).entries)
+def raise_to_one(_: int, start: int, stop: int, header: int, rows: np.ndarray) -> None:
+    pages = open_pages(header)
     for i in range(start, stop):
+        prefetch(row_address(pages, max(rows[min(i + 16, stop - 1)], 0)))
         if rows[i] != NO_ROW:
-            counts[i] = entry_at(row_address(entries, rows[i])).count
+            value = float32s(row_address(pages, rows[i]))
+            value[0] = max(value[0], np.float32(1))

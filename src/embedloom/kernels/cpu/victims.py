@@ -9,14 +9,12 @@ from embedloom.kernels.cpu.index import prefetch_entry, prefetch_slot, row_of
 from embedloom.kernels.cpu.jit import helper
 from embedloom.kernels.cpu.pointers import entry_at, int64s, open_pages, row_address, store_at
 from embedloom.kernels.cpu.threads import parallel
-from embedloom.kernels.layout import NO_ROW, TIME_BITS
-
-_MOST_COUNTED = 1 << 22
+from embedloom.kernels.layout import MOST_COUNTED, NO_ROW, TIME_BITS
 
 
 @helper
 def _score(entry: Any, by_count: bool) -> int:
-    return entry.last_seen + (min(entry.count, _MOST_COUNTED) << TIME_BITS if by_count else 0)
+    return entry.last_seen + (min(entry.count, MOST_COUNTED) << TIME_BITS if by_count else 0)
 
 
 @parallel(grain=16384)
@@ -36,7 +34,14 @@ def hash_keys(_: int, start: int, stop: int, keys: np.ndarray, hashes: np.ndarra
 
 @parallel(grain=1)
 def take_candidates(
-    _: int, number: int, __: int, queues: np.ndarray, rows: np.ndarray, places: np.ndarray
+    _: int,
+    number: int,
+    __: int,
+    queues: np.ndarray,
+    firsts: np.ndarray,
+    rows: np.ndarray,
+    places: np.ndarray,
+    counts: np.ndarray,
 ) -> None:
     """Walk one `QUEUE` for keys that still have their queued score, and note row and place."""
     queue = queues[number]
@@ -50,7 +55,7 @@ def take_candidates(
         if row != NO_ROW and scores[place] == _score(
             entry_at(row_address(entries, row)), queue.by_count != 0
         ):
-            rows[queue.first_result + taken], places[queue.first_result + taken] = row, place
+            rows[firsts[number] + taken], places[firsts[number] + taken] = row, place
             taken += 1
         place += 1
-    queue.taken = taken
+    counts[number] = taken

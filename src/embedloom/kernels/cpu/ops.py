@@ -1,0 +1,277 @@
+"""The kernels' interface on the CPU: each function makes room for results, and runs Numba code."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedloom.kernels.cpu import (
+    admission,
+    distinct,
+    hashing,
+    index,
+    memory,
+    offsets,
+    pooling,
+    updates,
+    victims,
+)
+from embedloom.kernels.cpu import rows as storage
+from embedloom.kernels.plans import KeySet, Plan, Screening, Selection, bounds_of, sizes_of
+from embedloom.kernels.transfers import Download
+
+LEAVES_TOMBSTONES = False
+MOST_COPIED_BYTES = 512 << 10  # Beyond it, a page takes memory only as it fills.
+
+_CACHE_BYTES = 8 << 20
+"""An output larger than this is written past the cache, which it would only flush."""
+_NO_SCALES = np.empty(0, np.float32)
+
+
+def _int64s(size: int) -> Tensor:
+    return memory.empty(size, dtype=torch.int64)
+
+
+def _int32s(size: int) -> Tensor:
+    return memory.empty(size, dtype=torch.int32)
+
+
+def select(mask: Tensor, bounds: np.ndarray) -> Selection:
+    places = mask.numpy().nonzero()[0]
+    cuts = places.searchsorted(bounds)
+    return Selection(
+        torch.from_numpy(places), torch.from_numpy(cuts), Download(cuts), sizes_of(cuts)
+    )
+
+
+def ramps(
+    firsts: np.ndarray, steps: np.ndarray | int, sizes: np.ndarray, device: torch.device
+) -> Tensor:
+    bounds = bounds_of(sizes)
+    slopes = steps if isinstance(steps, int) else steps.repeat(sizes)
+    origins = (firsts - steps * bounds[:-1]).repeat(sizes)
+    return torch.from_numpy(origins + slopes * np.arange(bounds[-1]))
+
+
+def group(labels: Tensor, num_labels: int) -> tuple[Tensor, Download]:
+    order = _stable_order(labels.numpy(), num_labels)
+    return torch.from_numpy(order), Download(np.bincount(labels.numpy(), minlength=num_labels))
+
+
+def _stable_order(values: np.ndarray, highest: int) -> np.ndarray:
+    # NumPy sorts 16-bit integers by radix, in linear time.
+    return values.astype(np.min_scalar_type(highest)).argsort(kind="stable")
+
+
+def hash_keys(keys: Tensor) -> Tensor:
+    hashes = np.empty(len(keys), np.uint64)
+    victims.hash_keys(len(keys), keys, hashes)
+    return torch.from_numpy(hashes.view(np.int64))
+
+
+def find_buckets(keys: Tensor) -> Tensor:
+    buckets = torch.empty_like(keys)
+    hashing.find_buckets(len(keys), keys, buckets)
+    return buckets
+
+
+def lay_out_columns(matrix: Tensor, order: np.ndarray) -> Tensor:
+    ids = _int64s(matrix.numel())
+    pooling.transpose(len(matrix), matrix.view(-1), order, ids)
+    return ids
+
+
+def deduplicate(ids: Tensor, bounds: np.ndarray, positions: bool, world: int) -> Plan:
+    size, num_tables = len(ids), len(bounds) - 1
+    scratch, loose_keys = _int32s(distinct.SLOTS_PER_ID * size), _int64s(size)
+    loose_counts, inverse, sizes = _int32s(size), _int32s(size), np.empty(num_tables, np.int64)
+    distinct.number_ids(num_tables, bounds, ids, scratch, loose_keys, loose_counts, inverse, sizes)
+
+    cuts = bounds_of(sizes)
+    num_keys = int(cuts[-1])
+    keys, counts, starts = _int64s(num_keys), _int64s(num_keys), _int32s(num_keys + 1)
+    starts.numpy()[-1] = size
+    places = _int32s(size if positions else 0)
+    distinct.pack(
+        num_tables, bounds, cuts, loose_keys, loose_counts, keys, counts, inverse, starts, places
+    )
+    return Plan(ids, bounds, KeySet(keys, counts, cuts), inverse, starts, places)
+
+
+def add_up_repeats(keys: Tensor, counts: Tensor, bounds: np.ndarray) -> tuple[KeySet, Tensor]:
+    plan = deduplicate(keys, bounds, positions=False, world=1)
+    totals = torch.zeros_like(plan.distinct.keys).index_add_(0, plan.inverse, counts)
+    return KeySet(plan.distinct.keys, totals, plan.distinct.bounds), plan.inverse
+
+
+def find(stores: np.ndarray, wanted: KeySet) -> Tensor:
+    rows = _int64s(len(wanted.keys))
+    index.find(wanted.bounds, stores, wanted.keys, wanted.counts, rows)
+    return rows
+
+
+def count_unknown(keys: KeySet, known: Tensor) -> Download:
+    sums = np.empty(len(keys.bounds) - 1, np.int64)
+    index.count_unknown(keys.bounds, keys.counts.numpy(), known.numpy(), sums)
+    return Download(sums)
+
+
+def screen(stores: np.ndarray, thresholds: np.ndarray, wanted: KeySet, rows: Tensor) -> Screening:
+    size = len(rows)
+    totals, places, verdicts = _int64s(size), _int64s(size), np.empty((3, size), bool)
+    results = totals, places, _int64s(size), verdicts
+    admission.screen(wanted.bounds, stores, thresholds, wanted.keys, wanted.counts, rows, *results)
+    return Screening(totals, places, *map(torch.from_numpy, verdicts))
+
+
+def append(
+    stores: np.ndarray,
+    sizes: np.ndarray,
+    source: KeySet,
+    new: Selection,
+    rows: Tensor,
+    draw_weights: bool,
+) -> None:
+    bounds = new.known_bounds.get()
+    shifts = sizes - bounds[:-1]
+    storage.create(
+        bounds, stores, shifts, new.places, source.keys, source.counts, rows, draw_weights
+    )
+    index.enter(bounds, stores, shifts)
+
+
+def enter(store: int, size: int, device: torch.device) -> None:
+    index.enter(size, np.array([store], np.int64), np.zeros(1, np.int64))
+
+
+def remove(stores: np.ndarray, sizes: np.ndarray, rows: Tensor, bounds: np.ndarray) -> None:
+    sources, targets = torch.empty_like(rows), torch.empty_like(rows)
+    index.erase(len(stores), bounds, stores, sizes, rows, sources, targets)
+    storage.move(bounds, stores, sources, targets)
+
+
+def locate(stores: np.ndarray, rows: Tensor, bounds: np.ndarray) -> Tensor:
+    addresses = _int64s(len(rows))
+    storage.locate(bounds, stores, rows, addresses)
+    return addresses
+
+
+def transfer(pages: int, offset: int, size: int, rows: Tensor, values: Tensor, write: bool) -> None:
+    stride = values.stride(0) * values.itemsize
+    storage.transfer(len(rows), pages, offset, size, rows, values.data_ptr(), stride, write)
+
+
+def raise_to_one(pages: int, rows: Tensor) -> None:
+    storage.raise_to_one(len(rows), pages, rows)
+
+
+def check_offsets(features: np.ndarray, device: torch.device) -> Download:
+    faulty = np.empty(len(features), bool)
+    offsets.check(features, faulty)
+    return Download(faulty)
+
+
+def read_bags(features: np.ndarray, plan: Plan, addresses: Tensor, in_stores: bool) -> None:
+    bounds = bounds_of(features["num_bags"])
+    is_large = bool(4 * features["num_bags"].dot(features["dim"]) > _CACHE_BYTES)
+    pooling.read_bags(bounds, features, bounds, plan.ids, plan.inverse, addresses, is_large)
+
+
+def sums_by_column(count: int) -> bool:
+    return count >= 2 * torch.get_num_threads()
+
+
+def sum_gradients(features: np.ndarray, plan: Plan, dims: np.ndarray, scaled: bool) -> Tensor:
+    if len(plan.positions) < len(plan.ids):
+        return _sum_columns(features, plan)
+    scales = memory.empty(len(plan.ids)) if scaled else _NO_SCALES
+    return _sum_by_key(plan, dims, _trace(features, plan, scales), scales)
+
+
+def sum_vectors(plan: Plan, dims: np.ndarray, addresses: Tensor, scale: float) -> Tensor:
+    scales = _NO_SCALES if scale == 1 else np.full(len(addresses), scale, np.float32)
+    return _sum_by_key(plan, dims, addresses, scales)
+
+
+def _trace(features: np.ndarray, plan: Plan, scales: Tensor | np.ndarray) -> Tensor:
+    sources, bounds = _int64s(len(plan.ids)), bounds_of(features["num_bags"])
+    pooling.trace_bags(bounds, features, bounds, plan.ids, sources, scales)
+    return sources
+
+
+def _sum_by_key(
+    plan: Plan, dims: np.ndarray, sources: Tensor, scales: Tensor | np.ndarray
+) -> Tensor:
+    bounds = plan.distinct.bounds
+    firsts = bounds_of(sizes_of(bounds) * dims)
+    sums = memory.empty(int(firsts[-1]))
+    outputs = sums.data_ptr() + 4 * firsts
+    pooling.sum_by_key(bounds, bounds, dims, outputs, plan.starts, plan.positions, sources, scales)
+    return sums
+
+
+def _sum_columns(features: np.ndarray, plan: Plan) -> Tensor:
+    bounds, dim = plan.distinct.bounds, int(features[0]["dim"])
+    groups = min(torch.get_num_threads(), len(features))
+    cuts = np.arange(groups + 1) * len(features) // groups
+    unseen = np.empty((groups, len(bounds) + 8), np.int64)  # No two threads share a cache line.
+    unseen[:, : len(bounds)] = bounds
+    sums = memory.empty(int(bounds[-1]) * dim)
+    pooling.sum_columns(groups, cuts, features, plan.inverse, unseen, sums.data_ptr())
+    return sums
+
+
+def sum_rows(matrix: Tensor, mask: Tensor) -> Tensor:
+    # NumPy's order of summation does not depend on the thread count.
+    return torch.from_numpy(matrix.numpy()[mask.numpy()].sum(0))
+
+
+def weight_gradients(feature: np.ndarray, plan: Plan, addresses: Tensor, result: Tensor) -> None:
+    sources = _trace(feature, plan, _NO_SCALES)
+    pooling.weight_gradients(
+        len(result), feature, plan.ids, plan.inverse, addresses, sources, result
+    )
+
+
+def copy_vectors(
+    addresses: Tensor,
+    bounds: np.ndarray,
+    dims: np.ndarray,
+    encodings: np.ndarray,
+    targets: np.ndarray,
+) -> None:
+    pooling.copy_vectors(bounds, bounds, dims, encodings, addresses, targets)
+
+
+def square_norms(matrix: Tensor) -> Tensor:
+    norms = memory.empty(len(matrix))
+    updates.square_norms(len(matrix), matrix.data_ptr(), matrix.shape[1], norms)
+    return norms
+
+
+def update(rule: str, records: np.ndarray, bounds: np.ndarray, device: torch.device) -> None:
+    getattr(updates, rule)(bounds, bounds, records)
+
+
+def score_rows(store: int, size: int, by_count: bool, device: torch.device) -> Tensor:
+    scores = _int64s(size)
+    victims.score_rows(size, store, by_count, scores)
+    return scores
+
+
+def nth_lowest(scores: Tensor, number: int) -> int:
+    return int(np.partition(scores.numpy(), number)[number])
+
+
+def order_victims(scores: Tensor, keys: Tensor) -> Tensor:
+    order = hash_keys(keys).numpy().view(np.uint64).argsort()
+    above_lowest = scores.numpy()[order]
+    above_lowest -= above_lowest.min(initial=np.iinfo(np.int64).max)
+    return torch.from_numpy(order[_stable_order(above_lowest, above_lowest.max(initial=0))])
+
+
+def take_candidates(queues: np.ndarray, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+    firsts, taken = bounds_of(queues["wanted"]), np.empty(len(queues), np.int64)
+    rows, places = _int64s(int(firsts[-1])), _int64s(int(firsts[-1]))
+    victims.take_candidates(len(queues), queues, firsts, rows, places, taken)
+    spans = map(slice, firsts.tolist(), (firsts[:-1] + taken).tolist())
+    return [(rows[span], places[span]) for span in spans]

@@ -1,0 +1,51 @@
+"""Steps on whole arrays whose results have a size that the host knows beforehand."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from embedloom.kernels.cuda.launching import constant, grid_for, kernel, launch
+from embedloom.kernels.cuda.records import block_of, segment_of
+from embedloom.kernels.plans import Selection, bounds_of, sizes_of
+from embedloom.kernels.transfers import Download
+
+
+def select(mask: Tensor, bounds: np.ndarray) -> Selection:
+    places = mask.nonzero_static(size=len(mask), fill_value=len(mask)).view(-1)
+    cuts = torch.searchsorted(places, constant(bounds, mask.device))
+    return Selection(places, cuts, Download(cuts), sizes_of(bounds))
+
+
+def group(labels: Tensor, num_labels: int) -> tuple[Tensor, Download]:
+    # A radix sort takes one pass for each byte.
+    narrow = torch.uint8 if num_labels < 1 << 8 else torch.int32
+    rising, order = labels.to(narrow).sort(stable=True)
+    edges = torch.arange(num_labels + 1, dtype=narrow, device=labels.device)
+    return order, Download(torch.searchsorted(rising, edges).diff())
+
+
+def lay_out_columns(matrix: Tensor, order: np.ndarray) -> Tensor:
+    return matrix.t().index_select(0, constant(order, matrix.device)).reshape(-1)
+
+
+def sum_rows(matrix: Tensor, mask: Tensor) -> Tensor:
+    return matrix.masked_fill(~mask[:, None], 0).sum(0)
+
+
+def ramps(
+    firsts: np.ndarray, steps: np.ndarray | int, sizes: np.ndarray, device: torch.device
+) -> Tensor:
+    bounds = bounds_of(sizes)
+    lines = constant(np.column_stack([firsts, np.broadcast_to(steps, len(sizes))]), device)
+    values = torch.empty(int(bounds[-1]), dtype=torch.int64, device=device)
+    launch(_ramps, device, grid_for(sizes), lines, constant(bounds, device), values)
+    return values
+
+
+@kernel
+def _ramps(lines: tl.tensor, bounds: tl.tensor, values: tl.tensor) -> None:
+    first, size = segment_of(bounds)
+    i, active = block_of(size)
+    line = lines + 2 * tl.program_id(1)
+    tl.store(values + first + i, tl.load(line) + i * tl.load(line + 1), mask=active)

@@ -1,0 +1,79 @@
+"""How kernels are declared and launched, and how the host's records reach them."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from embedloom.kernels import layout
+from embedloom.kernels.transfers import send
+
+LANES = tl.constexpr(128)
+"""Keys per program in a kernel that has no vectors: one for each thread of its four warps."""
+
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False, "enable_reflect_ftz": False}
+"""Each operation is rounded on its own and keeps subnormals, as on the CPU."""
+
+_TILE = 2048
+_NO_STORE = bytes(layout.STORE.itemsize)
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Declare a kernel that is compiled once for all values of its `tl.int64` arguments."""
+    numbers = [name for name, kind in function.__annotations__.items() if kind is tl.int64]
+    return triton.jit(function, do_not_specialize=numbers)
+
+
+def launch(
+    function: Any, device: torch.device, grid: tuple[int, ...], *args: Any, **shape: Any
+) -> None:
+    if all(grid):
+        with torch.get_device_module(device).device(device):
+            function[grid](*args, **shape, **OPTIONS)
+
+
+def grid_for(sizes: np.ndarray | int, block: int = LANES.value) -> tuple[int, int]:
+    """Enough programs for the longest segment, for each segment."""
+    if isinstance(sizes, int):
+        return -(-sizes // block), 1
+    return -(-int(sizes.max(initial=0)) // block), len(sizes)
+
+
+def tile_for(dims: np.ndarray | int) -> dict[str, int]:
+    """How many vectors a program takes, and a width that holds the longest."""
+    width = max(1 << (int(np.max(dims, initial=1)) - 1).bit_length(), 4)
+    return {"height": max(_TILE // width, 1), "width": width}
+
+
+def alignment_of(dims: np.ndarray, *addresses: np.ndarray) -> int:
+    """4 if vectors can be moved four elements at a time, else 1."""
+    return 1 if (functools.reduce(np.bitwise_or, addresses, 4 * dims) & 15).any() else 4
+
+
+def constant(array: np.ndarray, device: torch.device) -> Tensor:
+    """Integers or records on the device, as int64 words that no kernel changes.
+
+    The kernels of a step share most of theirs, and each upload costs about as much as a launch.
+    """
+    words = array if array.dtype.names else array.astype(np.int64, copy=False)
+    return _uploaded(
+        words.tobytes(), device, torch.get_device_module(device).current_stream(device)
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _uploaded(data: bytes, device: torch.device, _stream: Any) -> Tensor:
+    return send(np.frombuffer(data, np.int64).copy(), device)
+
+
+def headers_at(stores: np.ndarray | list[int]) -> np.ndarray:
+    """The `STORE` records at host addresses. That of 0 is all zeros."""
+    size = layout.STORE.itemsize
+    records = [ctypes.string_at(int(at), size) if at else _NO_STORE for at in stores]
+    return np.frombuffer(b"".join(records), layout.STORE)

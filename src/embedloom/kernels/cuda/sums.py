@@ -1,0 +1,142 @@
+"""Adds up the vectors of each key, with no atomics, so that a repeat gives the same bits.
+
+A key's vectors are added in the order of their positions, as on the CPU. Those of a hot key are
+first added in pieces, by a program each. Pieces are cut by the key's own count alone, and none is
+shorter than `_HOT`. So each covers a multiple of `_HOT` among the sorted positions, and the first
+such multiple names its program and the place of its sum.
+"""
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from embedloom.kernels.cuda import vectors
+from embedloom.kernels.cuda.launching import (
+    alignment_of,
+    constant,
+    grid_for,
+    kernel,
+    launch,
+    tile_for,
+)
+from embedloom.kernels.cuda.records import block_of, segment_of
+from embedloom.kernels.cuda.tracing import trace_bags
+from embedloom.kernels.plans import Plan, bounds_of, sizes_of
+
+_HOT = tl.constexpr(32)
+_PIECE = tl.constexpr(16 * 32)
+
+
+def sums_by_column(count: int) -> bool:
+    return False
+
+
+def sum_gradients(features: np.ndarray, plan: Plan, dims: np.ndarray, scaled: bool) -> Tensor:
+    align = alignment_of(features["dim"], features["vectors"], features["stride"])
+    return _sum(plan, dims, *trace_bags(features, plan.ids, scaled), align)
+
+
+def sum_vectors(plan: Plan, dims: np.ndarray, addresses: Tensor, scale: float) -> Tensor:
+    scales = None if scale == 1 else torch.full_like(addresses, scale, dtype=torch.float32)
+    return _sum(plan, dims, addresses, scales, align=1)
+
+
+def _sum(
+    plan: Plan, dims: np.ndarray, sources: Tensor, scales: Tensor | None, align: int
+) -> Tensor:
+    device, tile, sizes = sources.device, tile_for(dims), sizes_of(plan.distinct.bounds)
+    firsts = bounds_of(sizes * dims)
+    sums = sources.new_empty(int(firsts[-1]), dtype=torch.float32)
+    pieces = sums.new_empty((len(sources) // _HOT.value + 1) * tile["width"])
+    terms = sources[plan.positions], None if scales is None else scales[plan.positions]
+    shared = constant(dims, device), plan.starts, *terms, pieces.data_ptr()
+
+    grid = grid_for(sizes_of(plan.id_bounds), _HOT.value)
+    own = constant(plan.id_bounds, device), plan.positions, plan.inverse
+    launch(_sum_pieces, device, grid, *shared, *own, **tile, align=align)
+    outputs = constant(plan.distinct.bounds, device), constant(firsts, device), sums.data_ptr()
+    launch(
+        _sum_keys, device, grid_for(sizes, tile["height"]), *shared, *outputs, **tile, align=align
+    )
+    return sums
+
+
+@triton.jit
+def _last_piece(counts: tl.tensor) -> tl.tensor:
+    return (counts - _HOT) // _PIECE
+
+
+@kernel
+def _sum_pieces(
+    dims: tl.tensor,
+    starts: tl.tensor,
+    sources: tl.tensor,
+    scales: tl.tensor,
+    pieces: tl.int64,
+    id_bounds: tl.tensor,
+    positions: tl.tensor,
+    inverse: tl.tensor,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    align: tl.constexpr,
+) -> None:
+    first_id, num_ids = segment_of(id_bounds)
+    place = tl.cdiv(first_id, _HOT) + tl.program_id(0)
+    if place * _HOT < first_id + num_ids:
+        key = tl.load(inverse + tl.load(positions + place * _HOT))
+        start, stop = tl.load(starts + key), tl.load(starts + key + 1)
+        last = _last_piece(stop - start)
+        piece = tl.minimum((place * _HOT - start) // _PIECE, last)
+        at = start + piece * _PIECE
+        if (stop - start >= _HOT) & (place * _HOT - at < _HOT):
+            end, dim = tl.where(piece == last, stop, at + _PIECE), tl.load(dims + tl.program_id(1))
+            sums = tl.zeros([height, width], tl.float32)
+            while at < end:
+                k = at + tl.arange(0, height)
+                mask = vectors.tile_mask(k < end, dim, width, align)
+                terms = vectors.load(tl.load(sources + k, mask=k < end, other=0), mask, align)
+                if scales is not None:
+                    terms *= tl.load(scales + k, mask=k < end, other=0.0)[:, None]
+                sums += terms
+                at += height
+            target = (pieces + 4 * width * place).to(tl.pointer_type(tl.float32))
+            tl.store(target + tl.arange(0, width), tl.sum(sums, axis=0))
+
+
+@kernel
+def _sum_keys(
+    dims: tl.tensor,
+    starts: tl.tensor,
+    sources: tl.tensor,
+    scales: tl.tensor,
+    pieces: tl.int64,
+    bounds: tl.tensor,
+    firsts: tl.tensor,
+    outputs: tl.int64,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    align: tl.constexpr,
+) -> None:
+    dim = tl.load(dims + tl.program_id(1))
+    first, size = segment_of(bounds)
+    i, active = block_of(size, height)
+    start = tl.load(starts + first + i, mask=active, other=0)
+    counts = tl.load(starts + first + i + 1, mask=active, other=0) - start
+    is_hot = counts >= _HOT
+    lengths = tl.where(is_hot, _last_piece(counts) + 1, counts)
+    first_piece = pieces + 4 * width * tl.cdiv(start, _HOT)
+    sums, longest = tl.zeros([height, width], tl.float32), tl.max(lengths, axis=0)
+    k = longest * 0
+    while k < longest:
+        is_plain = (k < lengths) & ~is_hot
+        plain = tl.load(sources + start + k, mask=is_plain, other=0)
+        addresses = tl.where(is_hot, first_piece + k * (_PIECE // _HOT) * 4 * width, plain)
+        terms = vectors.load(addresses, vectors.tile_mask(k < lengths, dim, width, align), align)
+        if scales is not None:
+            terms *= tl.load(scales + start + k, mask=is_plain, other=1.0)[:, None]
+        sums += terms
+        k += 1
+    targets = outputs + 4 * (tl.load(firsts + tl.program_id(1)) + dim * i)
+    vectors.store(targets, sums, vectors.tile_mask(active, dim, width, align), align)

@@ -1,0 +1,20 @@
+"""Memory on any device."""
+
+import torch
+from torch import Tensor
+
+from embedloom.kernels import CPU
+from embedloom.kernels.cpu import memory as host
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device) -> Tensor:
+    if device == CPU:
+        return host.empty(*shape, dtype=dtype)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def zeroed(size: int, device: torch.device) -> Tensor:
+    """`size` zero bytes."""
+    if device == CPU:
+        return host.zeroed(size)
+    return torch.zeros(size, dtype=torch.uint8, device=device)
