@@ -205,6 +205,20 @@ def test_a_failed_start_can_be_tried_again(train, tmp_path, monkeypatch, mishap,
     assert records(tmp_path, "train", "step") == [(2,), (4,), (6,)]
 
 
+def test_init_hands_out_a_recipe_as_it_is_or_filled_in(command, tmp_path):
+    recipe = ["init", "--recipe", "recsdk-dlrm", "--out"]
+    command(*recipe, tmp_path / "copy")
+    assert (tmp_path / "copy").read_text() == (ROOT / "recipes/recsdk-dlrm.toml").read_text()
+    (tmp_path / "log").write_text("label,i1,c1\n0,5,a\n1,9,b\n")
+    command(*recipe, tmp_path / "filled", "--data", tmp_path / "log")
+    config = load_config(RankingConfig, [tmp_path / "filled"])
+    assert (config.tables.dim, config.data.columns["c1"].table) == (128, "sparse_feature")
+
+    assert "--data" in command(*recipe, tmp_path / "none", "--set", "seed=1", status=2)
+    assert "recsdk-dlrm" in command("init", "--recipe", "dlrm", status=2)
+    assert "--data or --recipe" in command("init", status=2)
+
+
 def test_init_writes_a_config_that_changes_nothing(command, train, logs, tmp_path):
     config = tmp_path / "mine.toml"
     arguments = ["init", "--data", logs / "train.csv", "--out", config, "--set", "train.epochs=2"]

@@ -1,12 +1,11 @@
 """`embedloom compare`: find where two runs first disagree."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from embedloom.cli.shared import AsJson
+from embedloom.cli.shared import AsJson, report
 from embedloom.errors import InputError
 
 
@@ -31,14 +30,14 @@ def compare(
     ] = None,
     tables: Annotated[
         list[str] | None,
-        typer.Option("--table", metavar="NAME", help="Only this table. Repeatable."),
+        typer.Option("--table", metavar="NAME", help="Only this table. May be repeated."),
     ] = None,
     stages: Annotated[
         list[str] | None,
         typer.Option(
             "--stage",
             metavar="NAME",
-            help="Only start, input, lookup, loss, gradient or update. Repeatable.",
+            help="Only start, input, lookup, loss, gradient or update. May be repeated.",
         ),
     ] = None,
     html: Annotated[
@@ -50,15 +49,16 @@ def compare(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Find where two recordings, checkpoints or Ascend dumps first differ.
+    """Find where two runs first differ.
 
-    A run's folder stands for its recording, or else its newest checkpoint. The exit status is 1 if
-    there is a difference.
+    It takes two recordings, checkpoints or Ascend dumps. A run's folder stands for its recording,
+    or else its newest checkpoint. The exit status is 1 if there is a difference.
     """
     if html is not None and (html.is_dir() or not html.parent.is_dir()):
         raise InputError(f"--html {html} must name a file in a folder that exists")
 
-    from embedloom.compare import comparing, report
+    from embedloom.compare import comparing
+    from embedloom.compare.report import as_html, as_text
 
     result = comparing.compare(
         test,
@@ -74,7 +74,7 @@ def compare(
         converter=converter,
     )
     if html is not None:
-        html.write_text(report.as_html(result), encoding="utf-8")
-    typer.echo(json.dumps(result.to_json(), allow_nan=False) if as_json else report.as_text(result))
+        html.write_text(as_html(result), encoding="utf-8")
+    report(result.to_json(), as_text(result), as_json)
     if not result.equal:
         raise typer.Exit(1)

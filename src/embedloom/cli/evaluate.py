@@ -22,7 +22,11 @@ def evaluate(
     ranks: Ranks = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a trained model on labelled data."""
+    """Measure a trained model on labelled data.
+
+    If the model is a class of someone's own, a run imports it, which runs its code. An export does
+    so only if you name it too, with `--set model.name=...`.
+    """
 
     def work() -> Result:
         from embedloom import ranking

@@ -1,11 +1,10 @@
 import enum
-import json
 import signal
 from typing import Annotated
 
 import typer
 
-from embedloom.cli.shared import AsJson, Best, TrainedModel
+from embedloom.cli.shared import AsJson, Best, TrainedModel, report
 from embedloom.errors import InputError
 from embedloom.training.signals import Stopped
 
@@ -44,8 +43,7 @@ def export(
             result = serving.export_table(run, table, out, best=best)
     finally:
         signal.signal(signal.SIGTERM, previous)
-    summary = f"{out}: {result['keys']:,} keys, {decimal(result['bytes'])}"
-    print(json.dumps(result) if as_json else summary)
+    report(result, f"{out}: {result['keys']:,} keys, {decimal(result['bytes'])}", as_json)
 
 
 def _stop(number: int, _frame: object) -> None:

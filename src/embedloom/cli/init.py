@@ -19,7 +19,10 @@ def init(
     ),
     overrides: Overrides = None,
 ) -> None:
-    """Write a config for your data, or a recipe, to edit and pass to `train --config`."""
+    """Write a config to edit and pass to `train --config`.
+
+    With --data, every key is explained and your columns are filled in.
+    """
     if out.exists():
         raise InputError(f"{out} already exists. Choose another --out")
     if recipe is not None and recipe not in _RECIPES:

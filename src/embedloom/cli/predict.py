@@ -1,4 +1,3 @@
-import json
 from typing import Annotated
 
 import typer
@@ -11,6 +10,8 @@ from embedloom.cli.shared import (
     Ranks,
     Result,
     TrainedModel,
+    column_names,
+    report,
     run_on_ranks,
 )
 
@@ -31,8 +32,12 @@ def predict(
     ranks: Ranks = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score rows with a trained model, in their order. No label is needed."""
-    columns = [name.strip() for names in keep or () for name in names.split(",") if name.strip()]
+    """Score rows with a trained model, in their order. No label is needed.
+
+    If the model is a class of someone's own, a run imports it, which runs its code. An export does
+    so only if you name it too, with `--set model.name=...`.
+    """
+    columns = column_names(keep)
 
     def work() -> Result:
         from embedloom.ranking import serving
@@ -41,4 +46,4 @@ def predict(
 
     result = run_on_ranks(context, ranks, work)
     skipped = f", {result['skipped_rows']:,} bad rows skipped" if result["skipped_rows"] else ""
-    print(json.dumps(result) if as_json else f"{out}: {result['rows']:,} rows scored{skipped}")
+    report(result, f"{out}: {result['rows']:,} rows scored{skipped}", as_json)

@@ -13,7 +13,9 @@ from embedloom.training.launch import is_rank, launch
 
 PATH_HELP = "A file, folder or glob. May be repeated."
 
-TrainedModel = Annotated[Path, typer.Argument(help="A run, one of its checkpoints, or an export.")]
+TrainedModel = Annotated[
+    Path, typer.Argument(metavar="RUN", help="A run, one of its checkpoints, or an export.")
+]
 DataPaths = Annotated[list[str], typer.Option(metavar="PATH", help=PATH_HELP)]
 Best = Annotated[bool, typer.Option("--best", help="Take the best checkpoint, not the newest.")]
 NewRun = Annotated[Path, typer.Option(metavar="RUN", help="The folder for the run.")]
@@ -49,7 +51,20 @@ def run_on_ranks(context: typer.Context, ranks: int | None, work: Callable[[], R
     return result
 
 
+def column_names(values: list[str] | None) -> list[str]:
+    """
+    >>> column_names(["user, item", "price,"])
+    ['user', 'item', 'price']
+    """
+    return [name.strip() for value in values or () for name in value.split(",") if name.strip()]
+
+
+def report(result: Result, text: str, as_json: bool) -> None:
+    """All that a command prints to stdout."""
+    print(json.dumps(result) if as_json else text)
+
+
 def print_result(result: Result, as_json: bool) -> None:
     from embedloom.training.display import describe_evaluation
 
-    print(json.dumps(result) if as_json else describe_evaluation(result))
+    report(result, describe_evaluation(result), as_json)

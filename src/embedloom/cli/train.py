@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 from embedloom.cli.shared import (
+    PATH_HELP,
     AsJson,
     ConfigFile,
     NewRun,
@@ -19,7 +20,7 @@ def train(
     context: typer.Context,
     train_path: Annotated[
         list[str],
-        typer.Option("--train", metavar="PATH", help="A file, folder or glob. May be repeated."),
+        typer.Option("--train", metavar="PATH", help=PATH_HELP),
     ],
     out: NewRun,
     eval_path: Annotated[
