@@ -49,6 +49,11 @@ def table(header, form):
         ("9 5 7 6\n3 8\n", {}),
         ("\ufeff9\t5 7\r\n\r\n3\t8 \r\n9\t6", {}),
         ("9\t5\t7\t6\n3\t8\n", {}),
+        ("9\xa05\xa07 6\n3 8\n\x1a", {}),
+        ('"9 5 7 6"\n"3 8"\n', {}),
+        ('9 "5 7 6"\n3 "8"\n', {}),
+        ("9.0 5 7.00 6\n3 8.0\n", {}),
+        (table("user;item;time", "{},0;{},0;{},5"), {}),
         ("9 6 7 5\n3 8\n", {"newest_first": True}),
         (gzip.compress(b"9 5 7 6\n3 8\n", mtime=0), {}),
         ("9 5 7 6\n3 8\n".encode("utf-16"), {}),
@@ -62,11 +67,21 @@ def test_ids_come_back_as_they_were_given(tmp_path):
     assert read(saved(tmp_path, "ann 007 7 é\nbob\n")) == {"ann": ["007", "7", "é"], "bob": []}
     extremes = [-(2**63), -1, 0, 2**63 - 1]
     assert read(saved(tmp_path, " ".join(map(str, [1, *extremes])))) == {1: extremes}
+    floats = pa.table({"user": [4.0, 4.0], "item": [1e15, 2.0], "time": [1, 2]})
+    pq.write_table(floats, tmp_path / "p")
+    assert repr(read(tmp_path / "p")) == repr({4: [10**15, 2]})
     for items in ["1", "2"], [2**64 - 1, 0]:
         column = pa.array(items, pa.uint64() if items[1] == 0 else None)
         times = pa.array([1, 2], pa.timestamp("ns"))
         pq.write_table(pa.table({"user": [4, 4], "item": column, "time": times}), tmp_path / "p")
         assert read(tmp_path / "p") == {4: items}
+
+
+def test_a_stray_word_among_numbers_is_named(tmp_path, caplog):
+    assert read(saved(tmp_path, "ann 5\nbob 6 7\n3 8\n")) == {"ann": [5], "bob": [6, 7], "3": [8]}
+    assert not caplog.text
+    assert list(read(saved(tmp_path, "1 5\n2 6 7\nTotal 3\n"))) == ["1", "2", "Total"]
+    assert "but not 'Total'" in caplog.text
 
 
 def test_lines_may_span_blocks_and_files(tmp_path):

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from embedloom.data import names
 from embedloom.data.arrow import arrow_chunk
@@ -174,13 +175,21 @@ def keys_of(ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
 
 
 def own_ids(ids: pa.ChunkedArray, keys: np.ndarray, typed: bool) -> pa.Array:
-    """Ids as they are given back. Text files have no types: there, 7 is a number and 007 text."""
-    array = ids.combine_chunks()
-    if pa.types.is_floating(array.type) or not typed:
-        as_numbers = pa.array(keys)
-        if as_numbers.cast(pa.large_string()).equals(array.cast(pa.large_string())):
-            return as_numbers
-    return array
+    """Ids as they are given back. In a text file, 7 and 7.0 are numbers, and 007 is text."""
+    array, numbers = ids.combine_chunks(), pa.array(keys)
+    if pa.types.is_floating(array.type):
+        return numbers if np.array_equal(array.to_numpy(zero_copy_only=False), keys) else array
+    if typed:
+        return array
+    digits = pc.replace_substring_regex(array.cast(pa.large_string()), r"[.,]0+$", "")
+    texts = array.filter(pc.not_equal(digits, numbers.cast(pa.large_string())))
+    if 0 < len(texts) <= max(1, len(array) // 100) < len(array) - 1:
+        log.warning(
+            "Nearly all ids are numbers, but not %s, so all come back as text. "
+            "If that is a title or a total, remove its line",
+            names.quoted(str(texts[0])),
+        )
+    return array if len(texts) else numbers
 
 
 def _numbered(count: int) -> list[str]:

@@ -13,6 +13,8 @@ from embedloom.data.formats.streams import NOT_UTF8, TextReader
 from embedloom.errors import InputError
 
 USER, HISTORY = "user_id", "history"
+_WRAPPING = r'(^|\s)"([^"]*)"|\x1a'
+"""The quotes that a CSV writer puts around words, and DOS's mark for the end of a file."""
 
 
 class LinesReader(TextReader):
@@ -34,12 +36,13 @@ class LinesReader(TextReader):
                 number += len(lines)
 
     def _decode(self, lines: list[bytes], first: int) -> Chunk:
-        numbers = [first + i for i, line in enumerate(lines) if not line.isspace()]
         try:
-            texts = pa.array([lines[number - first].strip() for number in numbers], pa.string())
+            texts = pa.array(lines, pa.string())
         except pa.ArrowInvalid:
             raise InputError(f"{self.file.name}: {NOT_UTF8}") from None
-        words = pc.ascii_split_whitespace(texts)
+        texts = pc.utf8_trim_whitespace(pc.replace_substring_regex(texts, _WRAPPING, r"\1\2"))
+        filled = pc.indices_nonzero(pc.binary_length(texts))
+        numbers, words = first + filled.to_numpy(), pc.utf8_split_whitespace(texts.take(filled))
         arrays = {USER: pc.list_element(words, 0), HISTORY: pc.list_slice(words, 1)}
         return Chunk(len(numbers), lambda row: f"line {numbers[row]}", arrays=arrays)
 
