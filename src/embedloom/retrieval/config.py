@@ -126,6 +126,7 @@ class TrainConfig(base.TrainConfig):
 
 class EvalConfig(base.EvalConfig):
     beam: Annotated[int, Field(ge=200, le=2**40)] = 400
+    """The nodes that the search keeps on each level."""
     exclude_seen: Steps = 200
     """How many of a user's latest items are left out of the ranking."""
 
