@@ -1,0 +1,62 @@
+"""The files that the pages take for granted, as small as they can be."""
+
+import gzip
+import shutil
+from pathlib import Path
+
+import torch
+
+import embedloom as el
+from embedloom import ranking
+from embedloom.checkpoint import foreign
+from embedloom.retrieval import stages, torcheasyrec
+from embedloom.retrieval.catalogue import Catalogue
+from tests.cli import runs
+from tests.retrieval import support
+
+
+def write_all(own_model):
+    """Into the current folder. `own_model` is the source of my_models.py."""
+    Path("my_models.py").write_text(own_model)
+    _click_logs()
+    _events()
+    _foreign_checkpoints()
+
+
+def _click_logs():
+    lines = runs.write_log(Path("log.csv")).read_text().splitlines()
+    log = "".join(line.rpartition(",")[0] + "\n" for line in lines)  # without the tags
+    for name in "train", "test", "other":
+        Path(f"{name}.tsv.gz").write_bytes(gzip.compress(log.replace(",", "\t").encode()))
+    row = "\t".join(["{}", *map(str, range(13)), *["05db9164"] * 26]) + "\n"
+    for folder, text in {
+        "clicks": log,
+        "logs": log.replace("label", "liked"),
+        "requests": log.replace("label", "request_id"),
+        "criteo/train": row.format(0) * 9 + row.format(1),
+        "criteo/test": row.format(0) + row.format(1),
+    }.items():
+        Path(folder).mkdir(parents=True)
+        Path(folder, "part-0").write_text(text)
+
+
+def trained_runs():
+    ranking.train("clicks", None, Path("runs/first"))
+    ranking.train("clicks", None, Path("runs/own"), overrides=["model.name=my_models:Pooled"])
+    shutil.copytree("runs/first", "runs/criteo")
+
+
+def _events():
+    walks = support.sequences(users=20) | {"buyer": ["85123A", "71053", "g0-1"]}
+    support.write_log(Path("events.csv"), walks)
+    Path("new.csv").write_text("item_id,similar\nnew,85123A|g0-1\n")
+    stages.init(Path("their/run"), data="events.csv")
+    torcheasyrec.write_tree(Catalogue.load(Path("their/run")), Path("their/tree"), ",")
+
+
+def _foreign_checkpoints():
+    table = el.Embedding(dim=16, name="input_layer__item__embedding_weights")
+    table(torch.arange(5))
+    el.save("theirs", table)
+    foreign.export_easyrec(Path("theirs"), Path("model/model.ckpt-1000-embedding"), fixed_size=True)
+    foreign.export_mxrec(Path("theirs"), Path("saved-model/sparse-model-1000"))
