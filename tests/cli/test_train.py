@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import pty
 import subprocess
@@ -217,6 +218,12 @@ def test_init_hands_out_a_recipe_as_it_is_or_filled_in(command, tmp_path):
     assert "--data" in command(*recipe, tmp_path / "none", "--set", "seed=1", status=2)
     assert "recsdk-dlrm" in command("init", "--recipe", "dlrm", status=2)
     assert "--data or --recipe" in command("init", status=2)
+    missing = tmp_path / "no/folder"
+    assert command(*recipe, missing, status=2) == f"error: {missing}: No such file or directory\n"
+
+
+def test_version(command):
+    assert command("--version") == f"embedloom {importlib.metadata.version('embedloom')}\n"
 
 
 def test_init_writes_a_config_that_changes_nothing(command, train, logs, tmp_path):

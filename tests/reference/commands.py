@@ -9,8 +9,8 @@ from embedloom.cli import app
 from tests.reference.page import Page
 
 INTRODUCTION = """\
-`python -m embedloom` is the same as `embedloom`, and every command takes `--help`. Progress goes to
-stderr and the result to stdout.
+`python -m embedloom` is the same as `embedloom`, and every command takes `--help`.
+`embedloom --version` prints the version. Progress goes to stderr and the result to stdout.
 
 | Exit status | Meaning |
 |---|---|

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import typer
 
 from embedloom.cli import checkpoint, compare, demo, evaluate, export, init, predict, train, tree
+from embedloom.cli.version import version_option
 from embedloom.errors import InputError
 from embedloom.training.signals import Stopped
 
@@ -19,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.callback()(version_option)
 app.command()(demo.demo)
 app.command()(init.init)
 app.command()(train.train)
@@ -41,7 +43,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="embedloom", obj=arguments)
     except (InputError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        file = getattr(error, "filename", None)
+        cause = f"{file}: {error.strerror}" if isinstance(error, OSError) and file else error
+        print(f"error: {cause}", file=sys.stderr)
         sys.exit(2)
     except Stopped as stopped:
         sys.exit(stopped.status)
