@@ -9,7 +9,7 @@ BENCH := PYTHONPATH=$(PEERS) $(BIN)/python -m
 # Nothing is compiled at install, so Python must keep the bytecode of the little that is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo kernels test lint wheel reference bench
+.PHONY: demo kernels test test-cpu test-simulated lint wheel reference bench
 
 demo: $(INSTALLED)
 	$(BIN)/embedloom demo
@@ -17,9 +17,15 @@ demo: $(INSTALLED)
 kernels: $(INSTALLED)
 	$(BIN)/python -m tests.compile_kernels
 
-test: kernels
+test: test-cpu test-simulated
+
+test-cpu: kernels
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile \
 		--no-loadscope-reorder --durations=10
+
+# Apart, since the simulated GPU changes torch for the whole process.
+test-simulated: $(INSTALLED)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest tests/gpu --durations=5
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
