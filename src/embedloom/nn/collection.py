@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
 
-import torch
 from torch import Tensor
 
 from embedloom.errors import InputError
 from embedloom.nn import bags
+from embedloom.nn.eager import eager
 from embedloom.nn.module import TableModule, TableOptions
 from embedloom.nn.requests import BagsRequest, Layout, MatrixRequest, Request
 from embedloom.tables import Table
@@ -72,7 +72,7 @@ class EmbeddingCollection(TableModule):
     def num_keys(self) -> int:
         return sum(table.num_keys for table in self.tables.values() if not table.is_fallback)
 
-    @torch._disable_dynamo
+    @eager
     def forward(
         self,
         input: Tensor | Mapping[str, Feature],

@@ -2,10 +2,10 @@
 
 from typing import Any, Unpack
 
-import torch
 from torch import Tensor
 
 from embedloom.nn import bags
+from embedloom.nn.eager import eager
 from embedloom.nn.module import TableModule, TableOptions
 from embedloom.nn.requests import BagsRequest, Layout, Request
 from embedloom.tables import Table
@@ -81,7 +81,7 @@ class Embedding(_OneTable):
     def __init__(self, dim: int, *, name: str, **options: Unpack[TableOptions]) -> None:
         super().__init__(dim, name, options)
 
-    @torch._disable_dynamo
+    @eager
     def forward(
         self, input: Tensor, *, read_only: bool = False, clicks: Tensor | None = None
     ) -> Tensor:
@@ -110,7 +110,7 @@ class EmbeddingBag(_OneTable):
         super().__init__(dim, name, options)
         self.mode, self.include_last_offset = bags.checked_mode(mode), include_last_offset
 
-    @torch._disable_dynamo
+    @eager
     def forward(
         self,
         input: Tensor,

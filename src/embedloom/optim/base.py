@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import copy
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
@@ -14,6 +15,7 @@ from embedloom import kernels
 from embedloom.errors import InputError
 from embedloom.kernels import layout
 from embedloom.kernels.plans import bounds_of
+from embedloom.nn.eager import eager
 from embedloom.optim.handles import Handle, find_tables
 from embedloom.tables import Column, Table, eviction
 from embedloom.tables.gradients import ready_gradients
@@ -60,7 +62,8 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
             raise InputError(f"the optimizer was given a table named {repeated[0]!r} twice")
         group = {**self.defaults, **param_group, "params": [Handle.of(t) for t in tables]}
         _check_settings(group, self.defaults)
-        super().add_param_group(group)
+        # Past torch's wrapper, which would import its compiler.
+        inspect.unwrap(torch.optim.Optimizer.add_param_group)(self, group)
         for table in tables:
             self._adopt(table, group)
 
@@ -78,7 +81,7 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         for table in self.tables.values():
             table.discard_gradients()
 
-    @torch._disable_dynamo
+    @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the collected gradients and drop them. Collective on sharded tables."""
         loss = None

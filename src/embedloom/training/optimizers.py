@@ -1,5 +1,6 @@
 """A run's dense and sparse optimizers, each on its own schedule."""
 
+import inspect
 from functools import partial
 from typing import Any
 
@@ -11,12 +12,21 @@ from embedloom.optim.clipping import clip_grad_norm_
 from embedloom.optim.schedules import WarmupDecay
 from embedloom.training.config import OptimizerConfig, RunConfig
 
+
+def _uncompiled(optimizer: type[torch.optim.Optimizer]) -> Any:
+    """torch's class, without the wrappers that spend seconds on importing its compiler."""
+    names = "add_param_group", "step", "zero_grad", "state_dict", "load_state_dict"
+    methods = {name: inspect.unwrap(getattr(optimizer, name)) for name in names}
+    methods["step"] = torch.no_grad()(methods["step"])
+    return type(optimizer.__name__, (optimizer,), methods | {"__module__": optimizer.__module__})
+
+
 _DENSE: dict[str, Any] = {
-    "sgd": torch.optim.SGD,
+    "sgd": _uncompiled(torch.optim.SGD),
     # At torch's eps, a gradient that is only rounding error moves a weight by a whole `lr`.
-    "adagrad": partial(torch.optim.Adagrad, eps=1e-6),
-    "adam": torch.optim.Adam,
-    "adamw": torch.optim.AdamW,
+    "adagrad": partial(_uncompiled(torch.optim.Adagrad), eps=1e-6),
+    "adam": _uncompiled(torch.optim.Adam),
+    "adamw": _uncompiled(torch.optim.AdamW),
 }
 _SPARSE: dict[str, Any] = {
     "sgd": optim.SGD,

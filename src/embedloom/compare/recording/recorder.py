@@ -21,6 +21,7 @@ from embedloom.compare.settings import flat_settings
 from embedloom.compare.steps import Numbers
 from embedloom.errors import InputError
 from embedloom.nn import is_parallel
+from embedloom.nn.eager import eager
 from embedloom.nn.parallel import Parallel
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -125,7 +126,7 @@ class _Recorder:
     def _watch_model(self) -> None:
         model = self._subject.model
 
-        @torch._disable_dynamo
+        @eager
         def before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
             learns = module.training and torch.is_grad_enabled()
             if module is model and learns and not backward.in_backward_pass():

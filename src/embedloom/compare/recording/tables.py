@@ -16,6 +16,7 @@ from embedloom.compare.recording.backward import in_backward_pass
 from embedloom.compare.recording.snapshot import KEY, copy_of
 from embedloom.kernels.layout import NO_ROW
 from embedloom.nn import TableModule, tables_of
+from embedloom.nn.eager import eager
 from embedloom.nn.lookup import Lookup
 from embedloom.optim import SparseOptimizer
 from embedloom.optim.base import delivered
@@ -152,7 +153,7 @@ class TorchTables(Tables):
 
     @contextlib.contextmanager
     def watched(self, wanted: Callable[[], bool], on_lookup: OnLookup) -> Iterator[None]:
-        @torch._disable_dynamo
+        @eager
         def observe(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
             # A deep copy of the model has this hook too.
             if module in self._names and module.training and not in_backward_pass() and wanted():
