@@ -1,10 +1,12 @@
-"""One rank's global random generators: torch's, NumPy's and Python's."""
+"""One rank's global random generators: torch's, its GPU's, NumPy's and Python's."""
 
 import random
 from typing import Any
 
 import numpy as np
 import torch
+
+from embedloom.kernels import BACKENDS
 
 
 def capture_random_state() -> dict[str, Any]:
@@ -14,8 +16,7 @@ def capture_random_state() -> dict[str, Any]:
         "numpy": np.random.get_state(legacy=False),
         "python": (version, np.array(words), gauss),
     }
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state()
+    state |= {kind: gpu.get_rng_state() for kind, gpu in _gpus().items() if gpu.is_initialized()}
     return state
 
 
@@ -24,5 +25,10 @@ def restore_random_state(state: dict[str, Any]) -> None:
     np.random.set_state(state["numpy"])
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
+    for kind, gpu in _gpus().items():
+        if kind in state and gpu.is_available():
+            gpu.set_rng_state(state[kind])
+
+
+def _gpus() -> dict[str, Any]:
+    return {kind: torch.get_device_module(kind) for kind in BACKENDS if kind != "cpu"}

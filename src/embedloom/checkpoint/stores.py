@@ -14,8 +14,12 @@ from embedloom.checkpoint.manifest import Delta, Part, StoredColumns
 from embedloom.checkpoint.ordering import Cut, cut_by_bucket
 from embedloom.checkpoint.parts import Batch, Span, TableReader, write_part
 from embedloom.checkpoint.tensors import Entry, Pieces, TensorFile
+from embedloom.kernels import CPU
 from embedloom.kernels.layout import NO_ROW
 from embedloom.tables import Column, Store
+
+# Each copy to or from a GPU costs a wait, so there are fewer of them.
+_GPU_CHUNK_BYTES = 8 << 20
 
 
 def entry_of(column: Column) -> Entry:
@@ -64,7 +68,7 @@ def _save_keys(root: Path, stem: str, keys: Tensor, buckets: range) -> list[Part
 
 
 def _gather(column: Column, rows: np.ndarray) -> Iterator[Tensor]:
-    buffer = _buffer(entry_of(column))
+    buffer = _buffer(entry_of(column), column.device, len(rows))
     for start in range(0, len(rows), len(buffer)):
         chunk = torch.from_numpy(rows[start : start + len(buffer)].astype(np.int64))
         yield column.gather(chunk, out=buffer[: len(chunk)])
@@ -84,7 +88,7 @@ def fill_store(store: Store, columns: Mapping[str, Column], reader: TableReader)
 
 
 def batch_bytes(store: Store) -> int | None:
-    """A store on disk takes all of a batch's columns while the rows are still in its memory."""
+    """A store with tiers takes all of a batch's columns while the rows are still in its memory."""
     return CHUNK_BYTES if store.is_tiered else None
 
 
@@ -106,7 +110,7 @@ def _fill_in_place(store: Store, columns: Mapping[str, Column], reader: TableRea
     for span in spans:
         first_rows.append(len(store))
         with reader.open(span.part) as files:
-            for keys in _chunks(files["key"], "key", entries["key"], span.rows):
+            for keys in _chunks(files["key"], "key", entries["key"], span.rows, store.device):
                 store.append(keys)
 
     def fill(placed: tuple[Span, int]) -> None:
@@ -115,31 +119,43 @@ def _fill_in_place(store: Store, columns: Mapping[str, Column], reader: TableRea
             for name in files.keys() - {"key"}:
                 _fill_column(columns[name], first_row, files[name], name, entries[name], span.rows)
 
-    in_threads(fill, zip(spans, first_rows, strict=True))
+    if store.device == CPU:
+        in_threads(fill, zip(spans, first_rows, strict=True))
+    else:  # Other threads would not write on this one's stream.
+        for placed in zip(spans, first_rows, strict=True):
+            fill(placed)
 
 
 def _fill_column(
     column: Column, row: int, file: TensorFile, name: str, entry: Entry, rows: range
 ) -> None:
-    if entry == entry_of(column) and column.pages.row_bytes == entry.nbytes:
+    if (
+        column.device == CPU
+        and entry == entry_of(column)
+        and column.pages.row_bytes == entry.nbytes
+    ):
         start = rows.start  # Laid out as in the file, so it is read in place.
         for view in column.pages.views(row, row + len(rows)):
             values = view.view(-1, entry.nbytes)
             file.read_into(name, start, values)
             start += len(values)
         return
-    for values in _chunks(file, name, entry, rows):
+    for values in _chunks(file, name, entry, rows, column.device):
         column.scatter(torch.from_numpy(np.arange(row, row + len(values))), values)
         row += len(values)
 
 
-def _chunks(file: TensorFile, name: str, entry: Entry, rows: range) -> Iterator[Tensor]:
-    buffer = _buffer(entry)
+def _chunks(
+    file: TensorFile, name: str, entry: Entry, rows: range, device: torch.device
+) -> Iterator[Tensor]:
+    buffer = _buffer(entry, device, len(rows))
     for start in rows[:: len(buffer)]:
         chunk = buffer[: rows.stop - start]
         file.read_into(name, start, chunk)
         yield chunk
 
 
-def _buffer(entry: Entry) -> Tensor:
-    return entry.empty(max(1, CHUNK_BYTES // entry.nbytes))
+def _buffer(entry: Entry, device: torch.device, most_rows: int) -> Tensor:
+    """On the host, for a column on `device`."""
+    nbytes = CHUNK_BYTES if device == CPU else _GPU_CHUNK_BYTES
+    return entry.empty(max(1, min(most_rows, nbytes // entry.nbytes)))

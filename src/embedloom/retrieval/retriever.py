@@ -11,10 +11,10 @@ import pyarrow as pa
 import torch
 
 from embedloom.errors import InputError
+from embedloom.kernels import checked_device
 from embedloom.keys import to_keys
 from embedloom.retrieval.exports import TreeExport
 from embedloom.retrieval.searcher import Searcher, checked_beam
-from embedloom.training.devices import checked_device
 
 
 class Result(NamedTuple):

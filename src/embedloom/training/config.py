@@ -124,6 +124,8 @@ class TableSettings(Section):
     """Where the rows beyond `memory_budget` are kept while the run goes."""
     memory_budget: Count | None = None
     """With `disk_folder`: the bytes of rows that each rank holds in memory, for each table."""
+    gpu_budget: Count | None = None
+    """The bytes of rows that each rank holds on its GPU, for each table. The rest are below it."""
 
     def stated(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True, exclude_none=True)

@@ -8,20 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from embedloom import kernels
 from embedloom.errors import InputError
+from embedloom.kernels import checked_device
 from embedloom.kernels.transfers import send
 from embedloom.training import ranks
 from embedloom.training.task import Rows
 
 ON_THE_CPU = "device=cpu"
 """The first override when a trained model is used: where it was trained does not matter then."""
-
-
-def checked_device(name: str | torch.device) -> torch.device:
-    if str(name) == "cpu":
-        return torch.device("cpu")
-    return kernels.checked_device(name)  # type: ignore[attr-defined]
 
 
 def take_device(name: str) -> torch.device:

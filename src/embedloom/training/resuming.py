@@ -33,7 +33,7 @@ _FREE = [
     "tables.*when_full",
     "tables.*ttl_*",
     "tables.*disk_folder",
-    "tables.*memory_budget",
+    "tables.*_budget",
     "*.lr",
     "*.warmup_steps",
     "*.decay_*",

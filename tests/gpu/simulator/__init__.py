@@ -26,7 +26,8 @@ def accelerator() -> torch.device:
     """The GPU if there is one, and otherwise the simulated device."""
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
-    assert "triton" not in sys.modules, "Triton was imported before the simulator"
+    in_time = "triton" not in sys.modules or "TRITON_INTERPRET" in os.environ
+    assert in_time, "Triton was imported before the simulator"
     os.environ["TRITON_INTERPRET"] = "1"
 
     from tests.gpu.simulator import autocast, collectives, interpreter, memory, module, operators

@@ -25,13 +25,14 @@ def install():
             _library.impl(name, functools.partial(_run, name, dtype), "AutocastPrivateUse1")
 
 
-def _run(name, dtype, *args, **kwargs):
+def _run(name, dtype, /, *args, **kwargs):
     def cast(value):
         if isinstance(value, list):
             return [cast(each) for each in value]
         eligible = (
             isinstance(value, torch.Tensor)
             and not value.is_cpu
+            and not kwargs.get("dtype")
             and value.dtype in (torch.float16, torch.bfloat16, torch.float32)
         )
         return value.to(dtype or torch.get_autocast_dtype(DEVICE_TYPE)) if eligible else value

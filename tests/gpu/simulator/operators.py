@@ -113,7 +113,7 @@ def _describe(name):
     return base, operator, operator._schema.arguments
 
 
-def _dispatch(name, *args, **kwargs):
+def _dispatch(name, /, *args, **kwargs):
     base, operator, parameters = _describe(name)
     if base in _VIEWS:
         return memory.on_cpu_kernel(operator, *args, **kwargs)

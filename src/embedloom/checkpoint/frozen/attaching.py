@@ -1,20 +1,21 @@
 """Has a model read its rows from frozen tables.
 
 Only the step from keys to rows is replaced. Pooling stays the model's own, so fp32 rows give the
-bits that they gave in training.
+bits that they gave in training. A GPU is sent the rows of each lookup's distinct keys.
 """
 
 import functools
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import nn
 
 from embedloom.checkpoint.frozen.tables import FrozenTables
 from embedloom.errors import InputError
+from embedloom.kernels import CPU
 from embedloom.kernels.layout import FLOAT32, NO_ROW
 from embedloom.kernels.plans import KeySet, bounds_of
+from embedloom.kernels.transfers import send
 from embedloom.nn import tables_of
 from embedloom.tables import Table
 from embedloom.tables.lookup import STALE, Rows, addresses_in
@@ -45,19 +46,19 @@ class _Reader(Ranks):
     def fetch(self, tables: Sequence[Table], wanted: KeySet) -> Rows:
         if len(wanted.counts):
             raise InputError(f"{self._frozen.path} is for inference only: call model.eval()")
-        frozen, bounds, copy = self._frozen, wanted.bounds, None
-        addresses = frozen.find([table.name for table in tables], wanted.keys, bounds)
-        known = frozen.known(addresses)
-        if frozen.encoding is None:
-            dims, sizes = [table.dim for table in tables], np.diff(bounds)
-            copy = frozen.decode(addresses, bounds, dims)
+        frozen, bounds, device = self._frozen, wanted.bounds, wanted.keys.device
+        addresses = frozen.find([table.name for table in tables], wanted.keys.cpu(), bounds)
+        known, encoding, copy = frozen.known(addresses), frozen.encoding, None
+        if encoding is None or device != CPU:
+            dims, sizes, encoding = [table.dim for table in tables], np.diff(bounds), FLOAT32
+            copy = send(frozen.decode(addresses, bounds, dims), device)
             starts = copy.data_ptr() + 4 * bounds_of(sizes * dims)[:-1]
-            addresses = addresses_in(starts, sizes, np.array(dims))
+            addresses = addresses_in(starts, sizes, np.array(dims), device)
         return Rows(
             addresses=addresses,
-            encodings=[FLOAT32 if frozen.encoding is None else frozen.encoding] * len(tables),
-            numbers=torch.from_numpy(np.where(known.numpy(), 0, NO_ROW)),
+            encodings=[encoding] * len(tables),
+            numbers=send(np.where(known.numpy(), 0, NO_ROW), device),
             versions=[STALE] * len(tables),
-            known=known,
+            known=send(known, device),
             copy=copy,
         )

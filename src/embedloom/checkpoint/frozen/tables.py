@@ -71,8 +71,10 @@ class FrozenTables:
     def contains(self, name: str, keys: Any) -> Tensor:
         keys = as_keys(keys)
         table_named(name, self.layout.shapes, self.path)
-        addresses = self.find([name], keys.reshape(-1).contiguous(), np.array([0, keys.numel()]))
-        return self.known(addresses).view(keys.shape)
+        addresses = self.find(
+            [name], keys.cpu().flatten().contiguous(), np.array([0, keys.numel()])
+        )
+        return self.known(addresses).view(keys.shape).to(keys.device)
 
     def find(self, names: Sequence[str], keys: Tensor, bounds: np.ndarray) -> Tensor:
         """The address of each key's row. Table `names[t]` has `keys[bounds[t]:bounds[t + 1]]`."""

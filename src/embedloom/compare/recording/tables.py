@@ -102,7 +102,10 @@ class OwnTables(Tables):
             for table, gradient in zip(tables, ready_gradients(tables), strict=True):
                 if gradient is not None:
                     live, values = gradient.rows != NO_ROW, gradient.values.view(-1, table.dim)
-                    found[table.name] = {KEY: gradient.keys[live], "weight": values[live]}
+                    found[table.name] = {
+                        KEY: gradient.keys[live].cpu(),
+                        "weight": values[live].cpu(),
+                    }
         return found
 
     def state(self, keys: dict[str, Tensor], optimizers: Sequence[Optimizer]) -> dict[str, Columns]:
@@ -116,14 +119,18 @@ def _read(lookup: Lookup) -> Iterator[Columns]:
     distinct, tables = lookup.plan.distinct, lookup.tables
     sizes, dims = distinct.sizes, [table.dim for table in tables]
     rows = [
-        torch.empty(size, dim, dtype=torch.float32, device="cpu")
+        torch.empty(size, dim, dtype=torch.float32, device=distinct.keys.device)
         for size, dim in zip(sizes, dims, strict=True)
     ]
     targets = np.array([part.data_ptr() for part in rows], np.int64)
     copy_vectors(lookup.rows.addresses, distinct.bounds, dims, lookup.rows.encodings, targets)
     parts = zip(tables, distinct.keys.split(sizes), distinct.counts.split(sizes), rows, strict=True)
     for table, keys, counts, weights in parts:
-        yield {KEY: keys.clone(), "count": counts.clone(), "weight": weights.to(table.dtype)}
+        yield {
+            KEY: copy_of(keys),
+            "count": copy_of(counts),
+            "weight": weights.to("cpu", table.dtype),
+        }
 
 
 def _gather(table: Table, keys: Tensor, optimizers: Sequence[SparseOptimizer]) -> Columns:

@@ -9,10 +9,10 @@ import torch
 
 from embedloom.checkpoint.frozen import Export
 from embedloom.data import to_batch
+from embedloom.kernels import checked_device
 from embedloom.kernels.transfers import send
 from embedloom.ranking.serving.scores import BATCH_ROWS, Logits
 from embedloom.ranking.serving.trained import open_trained, unnamed_class
-from embedloom.training.devices import checked_device
 from embedloom.training.task import Task
 
 

@@ -45,7 +45,7 @@ class Trained:
 
     def texts(self) -> dict[str, str]:
         """The files by which an export stands in for its run."""
-        settings = _without_disk_tier(self.config).model_dump(
+        settings = _without_tiers(self.config).model_dump(
             mode="json", include=_SETTINGS_FOR_SERVING, exclude_none=True
         )
         config_file = RunFolder(self.weights.root).config
@@ -68,7 +68,7 @@ def open_trained(path: Path, overrides: Sequence[str] = (), *, best: bool = Fals
         weights = Checkpoint(best_checkpoint(folder) if best else checkpoint.resolve(path))
     config = load_config(RankingConfig, [folder.config], [ON_THE_CPU, *overrides])
     if isinstance(weights, Export):
-        config = _without_disk_tier(config)
+        config = _without_tiers(config)
     return Trained(config, read_schema(folder), weights)
 
 
@@ -79,9 +79,9 @@ def unnamed_class(path: Path, name: str, remedy: str) -> InputError:
     )
 
 
-def _without_disk_tier(config: RankingConfig) -> RankingConfig:
+def _without_tiers(config: RankingConfig) -> RankingConfig:
     """An export's rows stay in its own file, and opening it writes nowhere."""
-    unset = {"disk_folder": None, "memory_budget": None}
+    unset = dict.fromkeys(["disk_folder", "memory_budget", "gpu_budget"])
     by_name = {name: own.model_copy(update=unset) for name, own in config.tables.by_name.items()}
     tables = config.tables.model_copy(update=unset | {"by_name": by_name})
     return config.model_copy(update={"tables": tables})
