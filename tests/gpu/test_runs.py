@@ -121,6 +121,15 @@ def test_a_device_that_is_not_there(command, logs, tmp_path, device):
     assert not any(tmp_path.iterdir())
 
 
+def test_a_full_gpu_gets_one_message(command, logs, tmp_path, device, monkeypatch):
+    def too_much(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Loop, "_step", too_much)
+    line = train_arguments(logs, tmp_path / "run", f"device={device.type}")
+    assert "set tables.gpu_budget" in command(*line, status=2)
+
+
 def on_gpus(*lines):
     accelerator()
     processes.commands(*lines)

@@ -12,6 +12,7 @@ from embedloom.retrieval.catalogue import KeyIndex
 from embedloom.retrieval.exports import TreeExport
 from embedloom.retrieval.histories import Histories
 from embedloom.retrieval.search import Found, search
+from embedloom.training.devices import explained_memory
 
 _NARROWEST_DEFAULT_BEAM = 400
 
@@ -19,7 +20,8 @@ _NARROWEST_DEFAULT_BEAM = 400
 class Searcher:
     def __init__(self, export: TreeExport, device: torch.device) -> None:
         self.export, self.device, self._head = export, device, export.head(device)
-        self._vectors = torch.from_numpy(export.vectors).to(device)
+        with explained_memory("It must hold the vector of every node: search on the CPU"):
+            self._vectors = torch.from_numpy(export.vectors).to(device)
         self.known = KeyIndex(np.append(export.catalogue.keys, export.removed))
 
     @torch.no_grad()

@@ -45,6 +45,14 @@ def take_device(name: str) -> torch.device:
 
 
 @contextlib.contextmanager
+def explained_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise InputError(f"the GPU is out of memory. {remedy}") from error
+
+
+@contextlib.contextmanager
 def reproducibly(device: torch.device) -> Iterator[None]:
     """Have torch add up in a fixed order: on one thread, and on a GPU without atomics."""
     with contextlib.ExitStack() as undo:

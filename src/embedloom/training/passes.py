@@ -13,7 +13,7 @@ from embedloom.errors import InputError
 from embedloom.kernels.transfers import request, send
 from embedloom.training import ranks
 from embedloom.training.config import RunConfig
-from embedloom.training.devices import reproducibly, take_device
+from embedloom.training.devices import explained_memory, reproducibly, take_device
 from embedloom.training.task import Metrics, Rows, Task
 
 
@@ -158,8 +158,9 @@ class OrderedPasses(Passes):
 
 @contextlib.contextmanager
 def open_passes(task: Task, config: RunConfig) -> Iterator[Passes]:
-    if not config.deterministic:
-        yield Passes(task, config)
-        return
-    with reproducibly(take_device(config.device)):
-        yield OrderedPasses(task, config)
+    with explained_memory("Lower train.batch_size, or set tables.gpu_budget"):
+        if not config.deterministic:
+            yield Passes(task, config)
+            return
+        with reproducibly(take_device(config.device)):
+            yield OrderedPasses(task, config)
