@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -14,6 +15,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# Whether a test compiles depends on those before it, and must not change what it reads on stderr.
+logging.getLogger("embedloom.kernels").setLevel(logging.ERROR)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """What the server of processes.py loads once for all of its children."""
 
 import gc
+import logging
 
 import pytest  # noqa: F401
 import torch
@@ -10,6 +11,7 @@ import embedloom as el
 import embedloom.ranking.serving
 import embedloom.retrieval
 
+logging.getLogger("embedloom.kernels").setLevel(logging.ERROR)  # as in conftest.py
 torch.set_num_threads(1)  # Its threads would not survive a fork.
 el.Embedding(1, name="first")(torch.arange(2))  # Numba sets itself up at the first kernel.
 gc.freeze()  # Or each child's first collection would copy every page.

@@ -1,5 +1,6 @@
 """The `embedloom` command. Each command imports its work when it runs, to keep `--help` quick."""
 
+import gc
 import logging
 import os
 import sys
@@ -36,6 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     # Without huge pages, faulting in a large batch's activations slows every step.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Imports would set off several full collections, each a walk over all of torch's objects.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
     log, handler = logging.getLogger("embedloom"), logging.StreamHandler(_Stderr())
     handler.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     log.setLevel(logging.INFO)

@@ -44,7 +44,7 @@ def describe_evaluation(record: Record) -> str:
 def _describe_training(record: Record) -> str:
     return (
         "loss {loss:.4f}, lr {dense_lr:.2g}/{sparse_lr:.2g}, {rows_per_second:,.0f} rows/s, "
-        "{keys:,} keys, ".format_map(record)
+        "{keys:,} keys, peak memory ".format_map(record)
     ) + decimal(record["peak_memory_bytes"])
 
 

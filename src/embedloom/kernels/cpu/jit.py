@@ -1,17 +1,22 @@
 """How every Numba function in the project is compiled and cached."""
 
-import contextlib
 import functools
 import inspect
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import xxhash
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, NullCache
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
+from numba.core.runtime import rtsys
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+log = logging.getLogger(__name__)
 
 # Without Numba's runtime a kernel cannot allocate, and pays for no reference counts.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -20,14 +25,18 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrap
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
     compiled = numba.njit(**_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):  # No folder is writable: compile in each process.
+    try:
         compiled._cache = _FolderCache(function)
+    except RuntimeError:  # No folder is writable.
+        compiled._cache = _NoCache()
     return cast(Function, compiled)
 
 
 def helper(function: Function) -> Function:
     """Compile a function that only kernels call. It is inlined into them."""
-    compiler = numba.njit(**_OPTIONS, forceinline=True, no_cpython_wrapper=True)
+    compiler = numba.njit(
+        **_OPTIONS, forceinline=True, no_cpython_wrapper=True, pipeline_class=_HelperCompiler
+    )
     return cast(Function, compiler(function))
 
 
@@ -38,9 +47,49 @@ class _FolderCache(FunctionCache):
         folders = Path(__file__).parent, Path(inspect.getfile(self._py_func)).parent
         return signature, codegen.magic_tuple(), *map(_digest, folders)
 
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba would first import all that it needs to compile, which takes over half a second.
+        rtsys.initialize(context)
+        with self._guard_against_spurious_io_errors():
+            if (loaded := self._load_overload(signature, context)) is not None:
+                return loaded
+        _say_once("Compiling kernels for this processor. Later runs will find them ready")
+        return None
+
+
+class _NoCache(NullCache):
+    def load_overload(self, signature: Any, context: Any) -> None:
+        _say_once("Compiling kernels. To keep them, set NUMBA_CACHE_DIR to a writable folder")
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    log.warning(message)
+
 
 @functools.cache
 def _digest(folder: Path) -> str:
     sources = (path.read_bytes() for path in sorted(folder.glob("*.py")))
     compiled = (source for source in sources if b"numba" in source or b".jit " in source)
     return xxhash.xxh3_64_hexdigest(b"".join(compiled))
+
+
+class _HelperCompiler(Compiler):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.state.library = _HelperLibrary(self.state.targetctx.codegen(), "helper")
+
+
+class _HelperLibrary(JITCodeLibrary):
+    """Optimized and made into machine code only as part of a kernel, not at each level of calls."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+        self._get_module_for_linking()  # Numba keeps this copy for the callers.
+        for function in self._final_module.functions:
+            if not function.is_declaration:
+                function.linkage = "available_externally"
+        super()._finalize_final_module()
