@@ -36,3 +36,14 @@ def tables_on_the_gpu(device, monkeypatch):
 
     monkeypatch.setattr(Table, "move_to", lambda table, _: move(table, device))
     monkeypatch.setattr(TableModule, "__call__", call_across)
+
+
+def pytest_collection_modifyitems(items):
+    """The interpreter has time to try each optimizer with two dims, one in each place."""
+
+    def is_kept(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        return "dim" not in given or (given["dim"], given["place"]) in [(8, "gpu"), (33, "host")]
+
+    if _DEVICE.type != "cuda":
+        items[:] = [i for i in items if i.path.name != "test_contract.py" or is_kept(i)]

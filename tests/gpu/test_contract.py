@@ -4,7 +4,10 @@
 import pytest
 
 from tests.nn.test_contract import *  # noqa: F403
-from tests.nn.test_refusals import test_a_bad_lookup_changes_nothing
+from tests.nn.test_refusals import (
+    test_a_bad_lookup_changes_nothing,
+    test_offsets_that_should_include_the_last,
+)
 from tests.optim.test_rules import test_ftrl_drives_weights_to_zero
 from tests.tables.test_limits import (
     test_a_full_table_can_raise,
@@ -24,3 +27,8 @@ pytestmark = [
 @pytest.fixture(params=["gpu", "host"])
 def place(request):
     return {} if request.param == "gpu" else {"gpu_budget": 1}
+
+
+@pytest.fixture
+def steps(device):
+    return range if device.type == "cuda" else lambda count: range(-(-count // 4))

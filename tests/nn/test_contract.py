@@ -15,6 +15,12 @@ def place(request, tmp_path):
     return {} if request.param == "memory" else {"disk_folder": tmp_path, "memory_budget": 1}
 
 
+@pytest.fixture
+def steps():
+    """Triton's interpreter is slow, and takes fewer."""
+    return range
+
+
 def backward_both(ours, theirs):
     assert_close(ours, theirs)
     gradient = torch.randn_like(theirs)
@@ -31,10 +37,10 @@ def test_every_int64_is_a_key_with_a_row_of_its_own(place):
 
 @pytest.mark.parametrize("dim", [1, 7, 8, 33])
 @pytest.mark.parametrize("rule", RULES)
-def test_training(place, rule, dim):
+def test_training(place, steps, rule, dim):
     table, oracle = el.Embedding(dim, name="t", **place), Oracle(dim, "t")
     optimizer = getattr(el.optim, rule)(table, lr=0.1)
-    for _ in range(6):
+    for _ in steps(6):
         for shape in (3, 4), (9,):  # Two lookups, one update.
             ids = some_ids(*shape, among=60)
             backward_both(table(ids), oracle(ids))
@@ -45,11 +51,11 @@ def test_training(place, rule, dim):
 
 @pytest.mark.parametrize("padding_idx", [None, -1])
 @pytest.mark.parametrize(("mode", "weighted"), [("sum", False), ("sum", True), ("mean", False)])
-def test_bags(place, mode, weighted, padding_idx):
+def test_bags(place, steps, mode, weighted, padding_idx):
     table = el.EmbeddingBag(11, name="t", mode=mode, padding_idx=padding_idx, **place)
     oracle, optimizer = Oracle(11, "t", padding_idx), el.optim.SGD(table, lr=0.5)
     offsets = torch.tensor([0, 0, 1, 9, 9, 30, 30])
-    for _ in range(3):
+    for _ in steps(3):
         ids, values = some_ids(30, among=12), torch.rand(30)
         ours, theirs = (values.clone().requires_grad_() if weighted else None for _ in range(2))
         backward_both(table(ids, offsets, ours), oracle.pool(ids, offsets, theirs, mode))
@@ -61,12 +67,12 @@ def test_bags(place, mode, weighted, padding_idx):
 
 
 @pytest.mark.parametrize("shared", [{}, {"c3": "c0", "c7": "c0"}])
-def test_a_matrix_of_ids(place, shared):
+def test_a_matrix_of_ids(place, steps, shared):
     features = [f"c{n}" for n in range(9)]
     tables = el.EmbeddingCollection(features, 12, tables=shared, **place)
     oracles = {name: Oracle(12, name) for name in tables.tables}
     optimizer = el.optim.Adagrad(tables, lr=0.1)
-    for _ in range(3):
+    for _ in steps(3):
         ids = some_ids(9, 17).t()
         columns = [oracles[shared.get(f, f)](ids[:, n]) for n, f in enumerate(features)]
         backward_both(tables(ids), torch.stack(columns, 1))
@@ -127,10 +133,10 @@ def test_evaluation_changes_nothing(place, read_only):
     ],
     ids=str,
 )
-def test_limits(place, limits):
+def test_limits(place, steps, limits):
     table, oracle = el.Embedding(5, name="t", **limits, **place), Oracle(5, "t", **limits)
     optimizer = el.optim.Adam(table, lr=0.1)
-    for _ in range(25):
+    for _ in steps(25):
         ids = some_ids(12, among=50)
         backward_both(table(ids), oracle(ids))
         optimizer.step()

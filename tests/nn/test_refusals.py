@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -71,3 +73,24 @@ def test_mistakes_with_optimizers_speak_up():
         table(IDS).sum().backward()
     with pytest.warns(UserWarning, match="no gradient for any table"):
         el.optim.SGD(el.Embedding(4, name="u")).step()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_a_gpu_that_is_not_there():
+    table = el.Embedding(4, name="t")
+    rows = table(IDS)
+    for ask in lambda: table.to("cuda"), lambda: el.Embedding(4, name="u", device="cuda:0"):
+        with pytest.raises(el.InputError, match=r"cannot use cuda.*(no NVIDIA GPU|without CUDA)"):
+            ask()
+    with pytest.raises(el.InputError, match="not on 'meta'"):
+        torch.nn.Sequential(table).to("meta")
+    assert torch.equal(table(IDS), rows)
+    assert "embedloom.kernels.cuda" not in sys.modules
+
+
+@pytest.mark.parametrize("offsets", [[], [0, 2], [0, 4, 3], [1, 3]])
+def test_offsets_that_should_include_the_last(offsets):
+    table = el.EmbeddingBag(4, name="t", include_last_offset=True)
+    with pytest.raises(el.InputError, match="offsets"):
+        table(IDS, torch.tensor(offsets, dtype=torch.int64))
+    assert table(IDS, torch.tensor([0, 3, 3])).shape == (2, 4)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 import threading
 import types
 
@@ -124,3 +125,22 @@ def _skip_needless_work(interpreter):
         return known[name] if name in known else known.setdefault(name, to_numpy(kind))
 
     interpreter._get_np_dtype = numpy_type
+
+    # A third of its time goes into making the same types and shapes over and over.
+    core, blocks, tensors = interpreter.tl.core, {}, {}
+    make_block, make_tensor = core.block_type.__init__, core.tensor.__init__
+
+    def block(self, element, shape):
+        key = element.name, *map(operator.index, getattr(shape, "values", shape))
+        if key not in blocks:
+            make_block(self, element, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, handle, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    core.block_type.__init__, core.tensor.__init__ = block, tensor

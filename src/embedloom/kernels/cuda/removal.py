@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from embedloom.kernels.cuda.records import (
     EXTRAS,
     INDEX,
     KEY,
+    NO_ROW,
     NUM_EXTRAS,
     ROW_BYTES,
     STORE_WORDS,
@@ -26,7 +26,7 @@ from embedloom.kernels.cuda.records import (
     row_address,
     segment_of,
 )
-from embedloom.kernels.cuda.rows import copy_bytes
+from embedloom.kernels.cuda.rows import copy_bytes, units_for
 from embedloom.kernels.plans import sizes_of
 
 _TIERED = field(layout.STORE, "tiered")
@@ -34,13 +34,23 @@ _TIERED = field(layout.STORE, "tiered")
 
 def remove(stores: np.ndarray, sizes: np.ndarray, rows: Tensor, bounds: np.ndarray) -> None:
     """A store has as many holes below its new size as it has surviving rows beyond it."""
-    device, grid = rows.device, grid_for(sizes_of(bounds))
-    tables = [constant(part, device) for part in (headers_at(stores), sizes, bounds)]
+    device, grid, headers = rows.device, grid_for(sizes_of(bounds)), headers_at(stores)
+    tables = [constant(part, device) for part in (headers, sizes, bounds)]
     is_hole = torch.zeros_like(rows, dtype=torch.bool)
     survives = torch.ones_like(is_hole)
     launch(_erase, device, grid, *tables, rows, is_hole, survives)
-    holes = is_hole.nonzero_static(size=len(rows)).view(-1)
-    launch(_move, device, grid, *tables, rows, holes, survives, survives.cumsum(0))
+    holes, targets = (
+        is_hole.nonzero_static(size=len(rows)).view(-1),
+        torch.full_like(rows, layout.NO_ROW),
+    )
+    launch(_repoint, device, grid, *tables, rows, holes, survives, survives.cumsum(0), targets)
+
+    slot_bytes = 4 * headers["dim"]  # No attached column is wider.
+    weight_bytes = np.where(headers["encoding"] == layout.FLOAT32, slot_bytes, slot_bytes // 2)
+    tile = units_for(np.concatenate([[layout.ENTRY.itemsize], slot_bytes, weight_bytes]))
+    num_columns = 2 + int(headers["num_extras"].max())
+    grid_of_columns = *grid_for(sizes_of(bounds), tile["height"]), num_columns
+    launch(_move, device, grid_of_columns, *tables, targets, **tile)
 
 
 @kernel
@@ -67,7 +77,7 @@ def _erase(
 
 
 @kernel
-def _move(
+def _repoint(
     stores: tl.tensor,
     sizes: tl.tensor,
     bounds: tl.tensor,
@@ -75,7 +85,9 @@ def _move(
     holes: tl.tensor,
     survives: tl.tensor,
     ranks: tl.tensor,
+    all_targets: tl.tensor,
 ) -> None:
+    """Pair the survivors with the holes, in order, and point their slots there."""
     store = stores + tl.program_id(1) * STORE_WORDS
     first, size = segment_of(bounds)
     if has_work(size) & (tl.load(store + INDEX) != 0):
@@ -86,20 +98,31 @@ def _move(
         sources = tl.load(sizes + tl.program_id(1)) + i
         keys = tl.load(entries_of(store, sources, moves) + KEY, mask=moves, other=0)
         tl.store(slot_of(store, keys, sources, moves), word_for(keys, targets), mask=moves)
-        _copy_column(tl.load(store + ENTRIES), sources, targets, moves)
-        if (tl.load(store + WEIGHTS) != 0) & (tl.load(store + _TIERED) == 0):
-            _copy_column(tl.load(store + WEIGHTS), sources, targets, moves)
-        extra = tl.load(store + NUM_EXTRAS)
-        while extra > 0:
-            extra -= 1
-            _copy_column(tl.load(int64s(tl.load(store + EXTRAS)) + extra), sources, targets, moves)
+        tl.store(all_targets + first + i, targets, mask=moves)
 
 
-@triton.jit
-def _copy_column(
-    pages: tl.tensor, sources: tl.tensor, targets: tl.tensor, active: tl.tensor
+@kernel
+def _move(
+    stores: tl.tensor,
+    sizes: tl.tensor,
+    bounds: tl.tensor,
+    all_targets: tl.tensor,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    unit: tl.constexpr,
 ) -> None:
-    size = tl.load(int64s(pages) + ROW_BYTES)
-    copy_bytes(
-        row_address(pages, targets, active), row_address(pages, sources, active), size, active
-    )
+    """The grid's third axis is the column: entries, weights, and then the attached ones."""
+    store, column = stores + tl.program_id(1) * STORE_WORDS, tl.program_id(2)
+    is_attached = (column >= 2) & (column - 2 < tl.load(store + NUM_EXTRAS))
+    attached = tl.load(int64s(tl.load(store + EXTRAS)) + column - 2, mask=is_attached)
+    has_weights = (column == 1) & (tl.load(store + _TIERED) == 0)
+    pages = tl.where(is_attached, attached, tl.where(has_weights, tl.load(store + WEIGHTS), 0))
+    pages = tl.where(column == 0, tl.load(store + ENTRIES), pages)
+    first, size = segment_of(bounds)
+    if has_work(size, height) & (pages != 0):
+        i, active = block_of(size, height)
+        targets = tl.load(all_targets + first + i, mask=active, other=NO_ROW)
+        moves = targets != NO_ROW
+        sources = row_address(pages, tl.load(sizes + tl.program_id(1)) + i, moves)
+        row_bytes = tl.load(int64s(pages) + ROW_BYTES)
+        copy_bytes(row_address(pages, targets, moves), sources, row_bytes, moves, width, unit)

@@ -7,45 +7,49 @@ import triton.language as tl
 from torch import Tensor
 
 from embedloom.kernels import layout
-from embedloom.kernels.cuda.launching import constant, grid_for, headers_at, kernel, launch
+from embedloom.kernels.cuda.launching import (
+    constant,
+    grid_for,
+    headers_at,
+    kernel,
+    launch,
+    tile_for,
+)
 from embedloom.kernels.cuda.records import (
     NO_ROW,
     STORE_WORDS,
     WEIGHTS,
-    any_of,
     block_of,
     field,
     float32s,
     row_address,
     segment_of,
 )
+from embedloom.kernels.cuda.vectors import tile_mask
 from embedloom.kernels.plans import sizes_of
 
 _DEFAULT_ROW = field(layout.STORE, "default_row")
-_UNITS = tl.constexpr(16)
+
+
+def units_for(sizes: np.ndarray, *offsets: int) -> dict[str, int]:
+    """The tile of `copy_bytes`. It moves 4 bytes at a time if all is aligned for that, else 2."""
+    unit = 2 if (np.append(sizes, offsets).astype(np.int64) % 4).any() else 4
+    return {**tile_for(sizes // unit), "unit": unit}
 
 
 @triton.jit
-def copy_bytes(targets: tl.tensor, sources: tl.tensor, size: tl.tensor, active: tl.tensor) -> None:
-    """Sizes and addresses are even, since no element is smaller than 16 bits."""
-    if any_of(active & ((targets | sources | size) & 3 != 0)):
-        _copy_units(targets, sources, size // 2, active, tl.int16)
-    else:
-        _copy_units(targets, sources, size // 4, active, tl.int32)
-
-
-@triton.jit
-def _copy_units(
-    targets: tl.tensor, sources: tl.tensor, count: tl.tensor, active: tl.tensor, unit: tl.constexpr
+def copy_bytes(
+    targets: tl.tensor,
+    sources: tl.tensor,
+    size: tl.tensor,
+    active: tl.tensor,
+    width: tl.constexpr,
+    unit: tl.constexpr,
 ) -> None:
-    written = targets.to(tl.pointer_type(unit))[:, None]
-    read = sources.to(tl.pointer_type(unit))[:, None]
-    done = count * 0
-    while done < count:
-        j = done + tl.arange(0, _UNITS)[None, :]
-        mask = active[:, None] & (j < count)
-        tl.store(written + j, tl.load(read + j, mask=mask), mask=mask)
-        done += _UNITS
+    pointer: tl.constexpr = tl.pointer_type(tl.int32 if unit == 4 else tl.int16)
+    j, mask = tl.arange(0, width)[None, :], tile_mask(active, size // unit, width, 1)
+    values = tl.load(sources.to(pointer)[:, None] + j, mask=mask)
+    tl.store(targets.to(pointer)[:, None] + j, values, mask=mask)
 
 
 def locate(stores: np.ndarray, rows: Tensor, bounds: np.ndarray) -> Tensor:
@@ -70,8 +74,9 @@ def _locate(
 
 def transfer(pages: int, offset: int, size: int, rows: Tensor, values: Tensor, write: bool) -> None:
     outside = values.data_ptr(), values.stride(0) * values.itemsize
-    grid = grid_for(len(rows))
-    launch(_transfer, rows.device, grid, pages, offset, size, rows, len(rows), *outside, int(write))
+    tile = units_for(np.array([size]), offset, *outside)
+    grid, given = grid_for(len(rows), tile["height"]), (pages, offset, size, rows, len(rows))
+    launch(_transfer, rows.device, grid, *given, *outside, int(write), **tile)
 
 
 @kernel
@@ -84,12 +89,15 @@ def _transfer(
     values: tl.int64,
     stride: tl.int64,
     write: tl.int64,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    unit: tl.constexpr,
 ) -> None:
-    i, active = block_of(count)
+    i, active = block_of(count, height)
     stored = row_address(pages, tl.load(rows + i, mask=active, other=0), active) + offset
     outside = values + i * stride
     targets, sources = tl.where(write != 0, stored, outside), tl.where(write != 0, outside, stored)
-    copy_bytes(targets, sources, size.to(tl.int64), active)
+    copy_bytes(targets, sources, size, active, width, unit)
 
 
 def raise_to_one(pages: int, rows: Tensor) -> None:
