@@ -6,10 +6,15 @@ WHEELS := .venv/wheels
 PEERS := .venv-peers
 BENCH := PYTHONPATH=$(PEERS) $(BIN)/python -m
 
+# A GPU machine often has its torch and Triton, and no network. Then they are used as they are.
+HAS_TRITON := $(shell $(PYTHON) -c 'import importlib.util as u; print(u.find_spec("triton") or "")')
+GPU_SETUP := $(if $(HAS_TRITON),,$(INSTALLED))
+ON_GPU := PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(if $(HAS_TRITON),$(PYTHON),$(BIN)/python)
+
 # Nothing is compiled at install, so Python must keep the bytecode of the little that is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo kernels test test-cpu test-simulated lint wheel reference bench
+.PHONY: demo kernels test test-cpu test-simulated test-gpu lint wheel reference bench bench-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/embedloom demo
@@ -26,6 +31,10 @@ test-cpu: kernels
 # Apart, since the simulated GPU changes torch for the whole process.
 test-simulated: $(INSTALLED)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest tests/gpu --durations=5
+
+test-gpu: $(GPU_SETUP)
+	$(ON_GPU) -c 'import torch; exit(0 if torch.cuda.is_available() else "torch finds no GPU")'
+	$(ON_GPU) -m pytest tests/gpu --numprocesses=auto --maxprocesses=4 --durations=5
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -46,6 +55,9 @@ bench: $(INSTALLED) $(PEERS)/.installed
 	$(BENCH) benchmarks.scale
 	$(BENCH) benchmarks.growth
 	$(BENCH) benchmarks.limits
+
+bench-gpu: $(GPU_SETUP)
+	$(ON_GPU) -m benchmarks.gpu
 
 # uv installs in a fifth of pip's time. pip fetches torch, so that its settings choose the build.
 # A CUDA build of torch pins its own Triton, and a CPU build gets the oldest that we support.

@@ -14,7 +14,7 @@ import embedloom as el
 from benchmarks.workload import Step, ratios, scatter, spread, time_in_turns
 from embedloom.kernels import checked_device
 
-TABLES, ROWS, ALPHA = 10, 1 << 20, 1.05
+TABLES, ROWS, ALPHA = 10, (1 << 24) // 10, 1.05
 PUBLISHED = {"SGD": (1.92, 0.96), "Adam": (2.19, 1.35)}
 """Milliseconds of DynamicEmb and of TorchRec on an H100, as NVIDIA reports them."""
 

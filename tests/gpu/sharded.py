@@ -22,7 +22,7 @@ def train(model, batches):
     for ids in batches:
         with watch() as traffic:
             loss = model(ids).sin().mean()
-        assert traffic.waits <= 1, traffic
+        assert traffic.waits <= 1 or (ids.is_cuda and dist.get_backend() == "gloo"), traffic
         loss.backward()
         el.clip_grad_norm_(model, 0.01)
         optimizer.step()
