@@ -79,7 +79,11 @@ def test_mistakes_with_optimizers_speak_up():
 def test_a_gpu_that_is_not_there():
     table = el.Embedding(4, name="t")
     rows = table(IDS)
-    for ask in lambda: table.to("cuda"), lambda: el.Embedding(4, name="u", device="cuda:0"):
+    for ask in (
+        table.cuda,
+        lambda: torch.nn.Sequential(table).to("cuda"),
+        lambda: el.Embedding(4, name="u", device="cuda:0"),
+    ):
         with pytest.raises(el.InputError, match=r"cannot use cuda.*(no NVIDIA GPU|without CUDA)"):
             ask()
     with pytest.raises(el.InputError, match="not on 'meta'"):

@@ -116,18 +116,12 @@ class TableModule(torch.nn.Module):
         dtype = tables[0].anchor.dtype
         return outputs if dtype == torch.float32 else [output.to(dtype) for output in outputs]
 
-    def to(self, *args: Any, **kwargs: Any) -> Self:
-        device = torch._C._nn._parse_to(*args, **kwargs)[0]
-        if device is not None:
-            checked_device(device)  # Before torch fails in words of its own.
-        return super().to(*args, **kwargs)
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         tables = list(self.tables.values())
         home = self.device
         try:
             for table in tables:
-                _follow(table, fn(table.anchor.detach()))
+                _follow(table, fn)
         except BaseException:
             for table in tables:  # One kernel serves them all, so they stay together.
                 table.move_to(home)
@@ -167,8 +161,14 @@ class TableModule(torch.nn.Module):
         return super().__getstate__() | passing
 
 
-def _follow(table: Table, anchor: Tensor) -> None:
+def _follow(table: Table, convert: Callable[[Tensor], Tensor]) -> None:
     """Give a table the dtype and device that `.to()` would give its anchor."""
+    try:
+        anchor = convert(table.anchor.detach())
+    except (AssertionError, RuntimeError) as error:
+        if "CUDA" in str(error) or "NVIDIA" in str(error):
+            checked_device("cuda")  # It names the cause, if there is no GPU to move to.
+        raise
     if anchor.dtype != table.anchor.dtype:
         stored = anchor.dtype if anchor.dtype in ENCODINGS else torch.float32
         with table.lock:
