@@ -35,7 +35,8 @@ class Stack(nn.Sequential):
 
     def _unpacked(self, width: int) -> tuple[Form, list[Tensor]]:
         """Nothing, unless the kernels can do all that calling the layers would."""
-        form, weights = [], []
+        form: list[tuple[bool, bool]] = []
+        weights: list[Tensor] = []
         if hooks._has_any_global_hook():
             return [], []
         for layer in self:

@@ -93,5 +93,9 @@ class LiveDisplay(PlainDisplay):
         self._progress.stop()
 
 
+def shows_bar() -> bool:
+    return sys.stderr.isatty()
+
+
 def open_display(total_steps: int) -> PlainDisplay:
-    return LiveDisplay(total_steps) if sys.stderr.isatty() else PlainDisplay()
+    return LiveDisplay(total_steps) if shows_bar() else PlainDisplay()

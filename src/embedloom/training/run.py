@@ -51,7 +51,7 @@ def fit(
         saver.restore(state)
         if prepare is not None:
             prepare()
-        last_step = _expected_last_step(config, state, train_data)
+        last_step = _expected_last_step(config, state, train_data) if shows_bar() else 0
         with (
             _occupied(folder, {folder.config.name: to_toml(config), **files}),
             open_reports(folder, config.train, state.step, last_step) as report,

@@ -35,8 +35,9 @@ def _repeat(builder: Any, value: Any, width: int) -> Any:
     return _shuffle(builder, first, first, [0] * width)
 
 
-def _rows(builder: Any, first: Any, stride: Any, count: Any, most: int) -> list[Any]:
+def _rows(builder: Any, matrix: Any, count: Any, most: int) -> list[Any]:
     """The addresses of `most` rows. The last of `count` stands in for those beyond it."""
+    first, stride = cgutils.unpack_tuple(builder, matrix)
     last = builder.sub(count, _I64(1))
     numbers = (call_llvm(builder, "llvm.smin.i64", _I64, _I64(n), last) for n in range(most))
     return [builder.add(first, builder.mul(number, stride)) for number in numbers]
@@ -75,12 +76,13 @@ class _Vectors:
             call_llvm(self._builder, f"llvm.masked.store.{self._suffix}", ir.VoidType(), *arguments)
 
 
-def _sums(builder: Any, width: int, rows: Any, depth: Any, *operands: Any) -> list[Any]:
-    (left, left_row), (right, right_step), (ahead, ahead_step) = (
-        cgutils.unpack_tuple(builder, operand) for operand in operands
-    )
+def _sums(
+    builder: Any, width: int, rows: Any, depth: Any, left: Any, right: Any, ahead: Any
+) -> list[Any]:
+    right, right_step = cgutils.unpack_tuple(builder, right)
+    ahead, ahead_step = cgutils.unpack_tuple(builder, ahead)
     vectors = _Vectors(builder, width)
-    starts = _rows(builder, left, left_row, rows, ROWS)
+    starts = _rows(builder, left, rows, ROWS)
     sums = [cgutils.alloca_once_value(builder, vectors.zeros) for _ in starts]
 
     def add_term(index: Any) -> None:
@@ -117,10 +119,7 @@ def tile_product(width: int) -> Any:
     def product(builder: Any, shape: Any, left: Any, right: Any, ahead: Any, *ending: Any) -> None:
         rows, columns, depth = cgutils.unpack_tuple(builder, shape)
         *matrices, relu = ending
-        outs, addends, gates = (
-            _rows(builder, *cgutils.unpack_tuple(builder, matrix), rows, ROWS)
-            for matrix in matrices
-        )
+        outs, addends, gates = (_rows(builder, matrix, rows, ROWS) for matrix in matrices)
         gated = cgutils.is_not_null(builder, gates[0])
         for out, gate in zip(outs, gates, strict=True):
             for address in out, builder.select(gated, gate, out):
@@ -161,7 +160,7 @@ def tile_product(width: int) -> Any:
 def _transpose_block(builder: Any, out: Any, source: Any, rows: Any, columns: Any) -> None:
     """Write a whole square, from as much of one as the source has."""
     partial, whole = _Vectors(builder, BLOCK, columns), _Vectors(builder, BLOCK)
-    starts = _rows(builder, *cgutils.unpack_tuple(builder, source), rows, BLOCK)
+    starts = _rows(builder, source, rows, BLOCK)
     values = [partial.load(start) for start in starts]
     for bit in 1, 2, 4:  # Each round exchanges one bit of the row's number with the column's.
         low = [n ^ bit | BLOCK if n & bit else n for n in range(BLOCK)]
@@ -170,7 +169,7 @@ def _transpose_block(builder: Any, out: Any, source: Any, rows: Any, columns: An
             _shuffle(builder, values[n & ~bit], values[n | bit], high if n & bit else low)
             for n in range(BLOCK)
         ]
-    targets = _rows(builder, *cgutils.unpack_tuple(builder, out), _I64(BLOCK), BLOCK)
+    targets = _rows(builder, out, _I64(BLOCK), BLOCK)
     for target, value in zip(targets, values, strict=True):
         whole.store(target, value)
 
