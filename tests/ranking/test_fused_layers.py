@@ -15,8 +15,8 @@ from embedloom.ranking.stacks import Stack
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
+def _fused_at_any_size(monkeypatch):
+    monkeypatch.setattr("embedloom.ranking.stacks.outruns_torch", lambda terms, dtype: True)
 
 
 @pytest.fixture(params=["own kernel", "torch"])
@@ -24,6 +24,7 @@ def _each_means(request, monkeypatch):
     monkeypatch.setattr(products, "_OWN_KERNEL", request.param == "own kernel")
     monkeypatch.setattr(products, "_HAS_BFLOAT16", request.param == "torch")
     monkeypatch.setattr(products, "_FEWEST_OWN_TERMS", 1)
+    monkeypatch.setattr(products, "_FEWEST_OWN_ROWS", 1)
 
 
 def assert_near(actual, expected, share=1e-5):

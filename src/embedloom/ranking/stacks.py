@@ -8,11 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
-from embedloom.kernels.dense.products import converted, gated, product
+from embedloom.kernels.dense.products import converted, gated, outruns_torch, product
 from embedloom.ranking.fusing import fused_dtype, plain_gradients
-
-_FEWEST_ROWS, _FEWEST_TERMS = 64, 1 << 22
-"""Below these, Python costs more than fusing saves."""
 
 Form = Sequence[tuple[bool, bool]]
 """For each linear layer, whether it has a bias and whether a ReLU follows it."""
@@ -26,10 +23,10 @@ class Stack(nn.Sequential):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if fused_dtype(input) and input.ndim == 2 and len(input) >= _FEWEST_ROWS:
+        if (dtype := fused_dtype(input)) and input.ndim == 2:
             form, weights = self._unpacked(input.shape[1])
-            is_large = len(input) * sum(weight.numel() for weight in weights) >= _FEWEST_TERMS
-            if is_large and (dtype := fused_dtype(input, *weights)):
+            terms = len(input) * sum(weight.numel() for weight in weights)
+            if weights and outruns_torch(terms, dtype) and fused_dtype(*weights):
                 return _FusedStack.apply(form, dtype, input, *weights)
         return super().forward(input)
 

@@ -9,6 +9,7 @@ from embedloom import compare
 from embedloom.errors import InputError
 from embedloom.training import ranks
 from embedloom.training.config import RunConfig
+from embedloom.training.display import shows_bar
 from embedloom.training.loop import Loop
 from embedloom.training.optimizers import Optimizers
 from embedloom.training.passes import open_passes
@@ -99,7 +100,7 @@ def _recording(
 
 
 def _expected_last_step(config: RunConfig, state: RunState, data: Source) -> int:
-    """For the progress bar only."""
+    """For the progress bar only, since it takes a pass over the data."""
     train = config.train
     if train.steps and not train.epochs:
         return train.steps

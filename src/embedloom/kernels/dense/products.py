@@ -10,10 +10,19 @@ from embedloom.kernels.dense.tiles import PROCESSOR
 # torch's float32 products come from MKL, which is tuned for Intel's processors and leaves AVX-512
 # unused on AMD's. Only those have SSE4a.
 _OWN_KERNEL = bool(PROCESSOR.get("sse4a") and PROCESSOR.get("avx2"))
-_FEWEST_OWN_TERMS = 1 << 22
+_FEWEST_OWN_TERMS, _FEWEST_OWN_ROWS = 1 << 22, 64
 _HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and (
     torch.ops.mkldnn._is_mkldnn_bf16_supported()
 )
+
+
+def outruns_torch(terms: int, dtype: torch.dtype) -> bool:
+    """Whether layers of so many multiplications gain more here than the calls from Python cost."""
+    if dtype == torch.bfloat16 and not _HAS_BFLOAT16:
+        return terms >= 1 << 18
+    if dtype == torch.float32 and _OWN_KERNEL and PROCESSOR.get("avx512f"):
+        return terms >= 1 << 24
+    return terms >= 1 << 27
 
 
 def product(
@@ -35,7 +44,8 @@ def product(
         return converted(exact, torch.bfloat16)
     out = _empty(len(left), right.shape[1], dtype=left.dtype)
     terms = left.numel() * right.shape[1]
-    if _OWN_KERNEL and left.dtype == torch.float32 and terms >= _FEWEST_OWN_TERMS:
+    is_large = terms >= _FEWEST_OWN_TERMS and len(left) >= _FEWEST_OWN_ROWS
+    if _OWN_KERNEL and left.dtype == torch.float32 and is_large:
         panels.multiply(left, right, out, bias, relu, gate)
         return out
     if bias is None:
