@@ -21,6 +21,7 @@ class History:
         self.folder = Path(folder)
 
     def path(self, step: int) -> Path:
+        """The folder for that step's checkpoint, whether or not it has been saved."""
         return self.folder / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
@@ -28,6 +29,7 @@ class History:
         return [step for step in self._begun() if (self.path(step) / MANIFEST).exists()]
 
     def newest(self) -> Path | None:
+        """The folder of the last save that finished, if any did."""
         steps = self.steps()
         return self.path(steps[-1]) if steps else None
 

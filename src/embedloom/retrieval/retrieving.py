@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import re
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,8 +10,6 @@ from typing import Any
 
 import pyarrow as pa
 import torch
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from embedloom.data import names, open_writer
 from embedloom.data.files import Paths
@@ -27,6 +24,7 @@ from embedloom.retrieval.searcher import Searcher, checked_beam
 from embedloom.training import ranks
 from embedloom.training.devices import take_device
 from embedloom.training.evaluation import next_together
+from embedloom.training.results import refuse_overwriting, row_progress
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config
 from embedloom.training.signals import StopRequest
@@ -34,7 +32,6 @@ from embedloom.training.signals import StopRequest
 log = logging.getLogger(__name__)
 
 RESULT_COLUMNS = "recall_ids", "recall_scores"
-_SECONDS_BETWEEN_LINES = 5.0
 _PROFILED_BATCHES = 4
 # How the log of the fit was laid out says nothing about this input, and no row is lost unasked.
 _FRESH_SETTINGS = ("data.layout=", "data.skip_bad_rows=false")
@@ -67,7 +64,7 @@ def retrieve(
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(open_writer(out)) if ranks.rank() == 0 else None
         stop = stack.enter_context(StopRequest())
-        advance = stack.enter_context(_progress())
+        advance = stack.enter_context(row_progress())
         end_batch = stack.enter_context(_profiled(profile, searcher.device))
         batches, started = _batches(reader, batch_size), time.perf_counter()
         while (batch := next_together(batches, stop)) is not None:
@@ -121,8 +118,7 @@ def _open_input(
         raise InputError(f"a column named {taken[0]} cannot be kept: the result has that name")
     export = searcher.export
     files = Files(data, config)
-    if out.exists() and any(Path(file.path).resolve() == out.resolve() for file in files.files):
-        raise InputError(f"{out} is among the input files, and would be replaced")
+    refuse_overwriting(out, data)
     if users is not None and not export.users.columns:
         log.warning("--users is left out: the model was trained without user features")
         users = None
@@ -134,25 +130,6 @@ def _batches(reader: RequestReader, size: int) -> Iterator[Requests]:
     for part in reader:
         for start in range(0, len(part.histories), size):
             yield part.cut(start, start + size)
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[Callable[[int, int | None], None]]:
-    """A bar on a terminal, and a line now and then anywhere else."""
-    live = sys.stderr.isatty() and ranks.rank() == 0
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
-    task, last_line = bar.add_task("users", total=None), time.monotonic()
-
-    def advance(rows: int, total: int | None) -> None:
-        nonlocal last_line
-        bar.update(task, completed=rows, total=total)
-        if not live and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
-            log.info("%s rows done", f"{rows:,}")
-
-    with bar if live else contextlib.nullcontext():
-        yield advance
 
 
 @contextlib.contextmanager

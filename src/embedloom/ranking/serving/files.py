@@ -1,7 +1,6 @@
 """What `embedloom predict` and `embedloom eval` do. All ranks call these."""
 
 import contextlib
-import logging
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,12 +8,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import fs
 
 from embedloom.checkpoint.files import PathLike
 from embedloom.checkpoint.frozen import Export
 from embedloom.data import Batch, Dataset, open_writer
-from embedloom.data.files import Paths, find_files
+from embedloom.data.files import Paths
 from embedloom.data.names import canonical
 from embedloom.errors import InputError
 from embedloom.ranking.serving.scores import BATCH_ROWS, Logits
@@ -23,11 +21,8 @@ from embedloom.ranking.task import ClickTask
 from embedloom.training import evaluation, ranks
 from embedloom.training.devices import take_device
 from embedloom.training.passes import Passes, open_passes
+from embedloom.training.results import refuse_overwriting, row_progress
 from embedloom.training.signals import StopRequest
-
-log = logging.getLogger(__name__)
-
-_SECONDS_BETWEEN_LINES = 5.0
 
 
 def predict(
@@ -46,23 +41,21 @@ def predict(
     trained = _open(run, ["data.skip_bad_rows=false", *overrides], best)
     keep, writes = list(dict.fromkeys(keep)), ranks.rank() == 0
     data = Dataset(data_path, trained.schema, trained.config.data, labels=False, keep=keep)
-    _check_not_input(Path(out), data_path)
+    refuse_overwriting(Path(out), data_path)
 
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(open_writer(out)) if writes else None
         _, passes = stack.enter_context(_loaded(trained))
         stop = stack.enter_context(StopRequest())
+        advance = stack.enter_context(row_progress())
         batches = stack.enter_context(data.batches(BATCH_ROWS))
         rows, started = 0, time.perf_counter()
-        last_line = started
         while (batch := evaluation.next_together(batches, stop)) is not None:
             scores = _scores(passes, batch)
             if writer:
                 writer.write(_result(batch.kept, scores))
             rows += len(batch)
-            if time.perf_counter() - last_line > _SECONDS_BETWEEN_LINES:
-                last_line = time.perf_counter()
-                log.info("%s rows scored", f"{rows:,}")
+            advance(rows, None)
         if writer and not rows:
             nothing = pa.table({name: pa.nulls(0) for name in keep}) if keep else None
             writer.write(_result(nothing, np.empty(0, np.float32)))
@@ -118,9 +111,3 @@ def _result(kept: pa.Table | None, scores: np.ndarray) -> pa.Table:
     if kept is None:
         return pa.table({"score": scores})
     return kept.append_column("score", pa.array(scores))
-
-
-def _check_not_input(out: Path, data_path: Paths) -> None:
-    for file in find_files(data_path) if out.exists() else ():
-        if isinstance(file.system, fs.LocalFileSystem) and out.samefile(file.path):
-            raise InputError(f"{out} is among the input files, and would be replaced")
