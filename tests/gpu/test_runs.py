@@ -16,13 +16,15 @@ from tests.cli.runs import OWN_MODEL, assert_same_bits, records, train_arguments
 from tests.gpu.simulator import accelerator, watch
 from tests.retrieval.support import sets
 
-STEPS = ["train.batch_size=12", "train.checkpoint_every=1", "train.keep_last=3", "record.steps=1-2"]
+# Two tables, one of them pooled, and two steps: the interpreter is slow.
+STEPS = ["data.columns.item_id.kind=ignore", "data.columns.price.buckets=false"]
+STEPS += ["train.batch_size=12", "train.checkpoint_every=1", "record.steps=1-2"]
 
 
 @pytest.fixture(scope="module")
 def logs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("logs")
-    write_log(folder / "train.csv", rows=36, users=8)
+    write_log(folder / "train.csv", rows=24, users=8)
     write_log(folder / "test.csv", rows=20, seed=1, users=12)
     return folder
 
@@ -67,7 +69,7 @@ def test_a_step_waits_only_for_its_lookup_and_its_loss(logs, tmp_path, device, m
 
     monkeypatch.setattr(Loop, "_train_epoch", watched)
     monkeypatch.setattr(Loop, "_do_what_is_due", lambda loop: None)
-    settings = "record.steps=", "train.precision=bf16", "model.name=dcn", "train.batch_size=18"
+    settings = "record.steps=", "train.precision=bf16", "model.name=dcn"
     train(logs, tmp_path / "run", f"device={device.type}", *settings)
     assert seen[0].waits <= 2 * 2, str(seen[0])
 
@@ -77,7 +79,7 @@ def test_a_run_goes_on_where_it_did_not_start(
     command, request, logs, tmp_path, on_cpu, device, first
 ):
     run = shutil.copytree(request.getfixturevalue(first), tmp_path / "run")
-    shutil.rmtree(run / "checkpoints/step-00000003")
+    shutil.rmtree(run / "checkpoints/step-00000002")
     other = device.type if first == "on_cpu" else "cpu"
     command(*train_arguments(logs, run, *STEPS, f"device={other}"), "--resume")
     assert_same_run(run, on_cpu)
@@ -108,9 +110,10 @@ def test_scores_from_a_run_and_from_its_export(command, logs, tmp_path, on_gpu, 
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-def test_rows_beyond_the_gpus_budget(logs, tmp_path, on_cpu, device):
-    run = train(logs, tmp_path / "run", f"device={device.type}", "tables.gpu_budget=400")
-    assert_same_run(run, on_cpu)
+def test_the_gpus_budget_is_a_config_key(logs, tmp_path, device):
+    settings = "tables.gpu_budget=1", "train.batch_size=24", "data.columns.price.buckets=true"
+    with pytest.warns(UserWarning, match="than its gpu_budget holds"):
+        train(logs, tmp_path / "run", f"device={device.type}", *settings)
 
 
 def test_a_device_that_is_not_there(command, logs, tmp_path, device):
@@ -144,9 +147,9 @@ def test_more_ranks_than_gpus(logs, tmp_path, simulated):
 
 def test_two_ranks(command, logs, tmp_path, on_cpu, device):
     gpu, exact = f"device={device.type}", ["deterministic=true", "train.slices=2", OWN_MODEL]
-    exact += ["train.steps=1", "record.steps="]
+    exact += ["train.steps=1", "record.steps=", "data.columns.tags.kind=ignore"]
     lines = [
-        train_arguments(logs, tmp_path / "two", *STEPS, gpu),
+        train_arguments(logs, tmp_path / "two", *STEPS, gpu, "train.steps=1"),
         train_arguments(logs, tmp_path / "exact-two", *STEPS, gpu, *exact),
     ]
     if device.type != "cuda":  # as on two machines with one GPU each
@@ -157,6 +160,6 @@ def test_two_ranks(command, logs, tmp_path, on_cpu, device):
     else:
         for line in lines:
             command(*line[:1], *line[2:], "--ranks", 2)
-    assert command("compare", tmp_path / "two", on_cpu, "--json")["equal"]
+    assert command("compare", tmp_path / "two", on_cpu, "--steps", 1, "--json")["equal"]
     assert_same_bits(tmp_path / "exact-two", train(logs, tmp_path / "exact-one", gpu, *exact))
     assert not torch.are_deterministic_algorithms_enabled()

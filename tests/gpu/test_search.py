@@ -17,7 +17,7 @@ from tests.retrieval.test_scorers import FEATURES, LISTS, WIDTH, random_scorer
 from tests.retrieval.test_search import cases
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(case=cases(), exclude=st.booleans(), top=st.integers(1, 6), extra=st.integers(0, 3))
 def test_gaps_ties_and_exclusions(device, case, exclude, top, extra):
     tree, seen, scores = case

@@ -139,6 +139,11 @@ def test_kernels_follow_addresses_from_any_thread(device):
     assert torch.equal(results[0], values * 2)
 
 
+def test_a_kernel_sees_pinned_memory_after_the_copies_before_it(device):
+    pinned = torch.arange(8.0, device=device).to("cpu", non_blocking=True)
+    assert double_at(pinned.data_ptr(), device, 8).tolist() == list(range(0, 16, 2))
+
+
 def test_what_is_undefined_is_poison(simulated):
     assert torch.empty(3, device=simulated).isnan().all()
     values = torch.ones(4, device=simulated)

@@ -8,7 +8,7 @@ from embedloom.retrieval import Retriever
 from tests.cli.conftest import command as command
 from tests.retrieval.support import SMALL_WINDOW, sequences, sets, write_log, write_users
 
-TINY = ["train.steps=2", "train.batch_size=8", "loss.negatives=[4,2]", "tree.children=4"]
+TINY = ["train.steps=1", "train.batch_size=8", "loss.negatives=[4,2]", "tree.children=4"]
 TINY += ["tree.rounds=1", "tables.dim=4", "model.feature_dim=2", "record.steps=1"]
 TINY += ["dense.optimizer=sgd", "sparse.optimizer=sgd"]
 

@@ -29,6 +29,8 @@ def accelerator() -> torch.device:
     in_time = "triton" not in sys.modules or "TRITON_INTERPRET" in os.environ
     assert in_time, "Triton was imported before the simulator"
     os.environ["TRITON_INTERPRET"] = "1"
+    # A GPU's bits owe nothing to the host's threads, and autograd's thread would keep its own.
+    torch.set_num_threads(1)
 
     from tests.gpu.simulator import autocast, collectives, interpreter, memory, module, operators
 

@@ -92,14 +92,9 @@ def _check(access, pointers, mask):
     width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
     if int(np.bitwise_or.reduce(addresses, axis=None)) % width:
         raise RuntimeError(f"misaligned address in a {access} of {width} bytes")
-    if (stray := memory.heap.first_stray(addresses, width)) is not None:
-        raise RuntimeError(f"illegal memory access: a {access} of {width} bytes at {stray:#x}")
-
-    def touches(pinned):
-        block = memory.block_of(pinned)
-        return ((addresses >= block.start) & (addresses < block.start + block.size)).any()
-
-    streams.finish_copies(touches)
+    blocks = memory.heap.blocks_at(addresses, width, access)
+    if pinned := [block for block in blocks if block in memory.heap.pinned]:
+        streams.finish_copies(lambda tensor: memory.block_of(tensor).start in pinned)
 
 
 def _patch_language_once(interpreter):

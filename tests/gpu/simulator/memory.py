@@ -21,7 +21,7 @@ _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 class _Heap:
     def __init__(self):
         self.lock = threading.Lock()
-        self.starts, self.ends = [], []
+        self.starts, self.ends, self.pinned = [], [], set()
         # The garbage collector frees at any moment, also under the lock, so frees are queued.
         self.freed = collections.deque()
         # Freed memory is held for a while, or a stale address would soon be valid again.
@@ -34,6 +34,8 @@ class _Heap:
             at = bisect.bisect(self.starts, block.start)
             self.starts.insert(at, block.start)
             self.ends.insert(at, block.start + block.size)
+            if block.pinned:
+                self.pinned.add(block.start)
             self.live_bytes += 0 if block.pinned else block.size
             self.peak_bytes = max(self.peak_bytes, self.live_bytes)
 
@@ -42,23 +44,26 @@ class _Heap:
             start, device_bytes, raw = self.freed.popleft()
             at = bisect.bisect_left(self.starts, start)
             del self.starts[at], self.ends[at]
+            self.pinned.discard(start)
             self.live_bytes -= device_bytes
             self.quarantine.append(raw)
             self.quarantined += raw.nbytes
         while self.quarantined > _QUARANTINE_BYTES:
             self.quarantined -= self.quarantine.popleft().nbytes
 
-    def first_stray(self, addresses, width):
-        """One of the addresses at which `width` bytes are not within a live block, or None."""
+    def blocks_at(self, addresses, width, access):
+        """The starts of the live blocks that hold `width` bytes at each of the addresses."""
+        found = []
         with self.lock:
             self.collect()
             while addresses.size:
                 lowest = int(addresses.min())
                 at = bisect.bisect(self.starts, lowest) - 1
                 if at < 0 or lowest + width > self.ends[at]:
-                    return lowest
+                    raise RuntimeError(f"illegal {access} of {width} bytes at {lowest:#x}")
+                found.append(self.starts[at])
                 addresses = addresses[addresses > self.ends[at] - width]
-        return None
+        return found
 
 
 heap = _Heap()
