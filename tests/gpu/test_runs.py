@@ -124,6 +124,18 @@ def test_a_device_that_is_not_there(command, logs, tmp_path, device):
     assert not any(tmp_path.iterdir())
 
 
+def test_a_gpus_run_on_a_machine_without_one(command, logs, tmp_path, on_gpu, simulated):
+    run = shutil.copytree(on_gpu, tmp_path / "run")
+    config = run / "config.toml"
+    config.write_text(config.read_text().replace(f'"{simulated.type}"', '"cuda"'))
+    (trained,) = records(run, "eval", "logloss")[-1]
+    evaluated = command("eval", run, "--data", logs / "test.csv", "--json")
+    assert evaluated["logloss"] == pytest.approx(trained, abs=1e-5)
+    message = command(*train_arguments(logs, run), "--resume", status=2)
+    assert "cannot use cuda" in message
+    assert "--set device=cpu" in message
+
+
 def test_a_full_gpu_gets_one_message(command, logs, tmp_path, device, monkeypatch):
     def too_much(*_):
         raise torch.OutOfMemoryError
