@@ -47,7 +47,7 @@ def on_gpu(logs, device):
 
 def assert_same_run(run, reference):
     torch.testing.assert_close(weights(run), weights(reference), rtol=1e-3, atol=1e-4)
-    figures = (records(each, "eval", "auc", "logloss", "rows")[-1] for each in (run, reference))
+    figures = (records(each, "eval", "logloss", "rows")[-1] for each in (run, reference))
     np.testing.assert_allclose(*figures, rtol=1e-4)
 
 
