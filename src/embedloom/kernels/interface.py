@@ -103,8 +103,8 @@ class Kernels(Protocol):
     ) -> None:
         """Write each bag's vector. Rows that are `in_stores` are aligned as their dim allows."""
 
-    def sums_by_column(self, count: int) -> bool:
-        """Whether `sum_gradients` needs no positions for `count` columns with a table each."""
+    def needs_positions(self, id_bounds: np.ndarray) -> bool:
+        """Whether `sum_gradients` wants a plan with positions for tables with so many ids."""
 
     def sum_gradients(
         self, features: np.ndarray, plan: Plan, dims: np.ndarray, scaled: bool

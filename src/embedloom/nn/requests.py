@@ -46,12 +46,15 @@ class Request(abc.ABC):
     """Per-sample weights, by sorted feature."""
     scaled = False
     """Whether some id counts for other than 1 in its bag."""
-    needs_positions = True
-    """Whether gradients are summed key by key. Otherwise they are summed column by column."""
 
     def __init__(self, features: Layout) -> None:
         self.layout, self.device = features, features.tables[0].device
         self.ops, self.world = kernels.on(self.device), features.tables[0].ranks.world
+
+    @property
+    def needs_positions(self) -> bool:
+        """Whether the backward pass must know where each key occurs."""
+        return self.ops.needs_positions(self.id_bounds)
 
     def _check_device(self, tensor: Tensor | None, what: str) -> None:
         if tensor is not None and tensor.device != self.device:
@@ -91,8 +94,6 @@ class MatrixRequest(Request):
         self.features = records = features.template.copy()
         records["first_id"] = np.arange(columns) * self._batch
         records["num_ids"] = records["num_bags"] = self._batch
-        own_tables = columns == len(features.tables)
-        self.needs_positions = not (own_tables and self.ops.sums_by_column(columns))
 
     def new_outputs(self) -> list[Tensor]:
         shape = self._batch, len(self.features), self.layout.dims[0]

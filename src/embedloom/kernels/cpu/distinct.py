@@ -10,13 +10,23 @@ from embedloom.kernels.cpu.pointers import address_of, prefetch
 from embedloom.kernels.cpu.threads import parallel
 
 SLOTS_PER_ID = 4
-_SLOTS_IN_CACHE = 1 << 16
+_FIRST_SLOTS = 1 << 15
+_BLOCK = 1024
 
 
 @helper
-def _home(key: int, capacity: Any) -> Any:
+def _home(key: int, slots: np.ndarray) -> Any:
     # The low half of the hash: the high bits choose the rank, so they are alike on an owner.
-    return (mix64(key) & np.uint64(0xFFFFFFFF)) * capacity >> np.uint64(32)
+    return (mix64(key) & np.uint64(0xFFFFFFFF)) * np.uint64(len(slots)) >> np.uint64(32)
+
+
+@helper
+def _probe(slot: Any, key: int, slots: np.ndarray, keys: np.ndarray) -> Any:
+    """From `slot` on, the one that has the key's place among `keys`, or else an empty one."""
+    one = np.uint64(1)  # Unsigned indices spare Numba's check for negative ones.
+    while slots[slot] >= 0 and keys[np.uint64(slots[slot])] != key:
+        slot = slot + one if slot + one < np.uint64(len(slots)) else np.uint64(0)
+    return slot
 
 
 @parallel(grain=1)
@@ -33,30 +43,31 @@ def number_ids(
     sizes: np.ndarray,
 ) -> None:
     """Number one table's ids from 0. Its keys and counts land where its ids start."""
-    first, last = np.uint64(id_bounds[table]), np.uint64(id_bounds[table + 1])
-    one = np.uint64(1)  # Unsigned indices spare Numba's check for negative ones.
-    slots = scratch[SLOTS_PER_ID * id_bounds[table] : SLOTS_PER_ID * id_bounds[table + 1]]
-    capacity = np.uint64(len(slots))
-    for i in range(capacity):
-        slots[i] = -1
-    end = first
-    for i in range(first, last):
-        if capacity > _SLOTS_IN_CACHE:
-            coming = ids[min(i + np.uint64(16), last - one)]
-            prefetch(address_of(slots) + 4 * np.int64(_home(coming, capacity)))
-        key = ids[i]
-        slot = _home(key, capacity)
-        while slots[slot] >= 0 and keys[np.uint64(slots[slot])] != key:
-            slot = slot + one if slot + one < capacity else np.uint64(0)
-        if slots[slot] < 0:
-            slots[slot] = end
-            keys[end] = key
-            counts[end] = 0
-            end += one
-        place = np.uint64(slots[slot])
-        counts[place] += 1
-        inverse[i] = place - first
-    sizes[table] = end - first
+    first, last = id_bounds[table], id_bounds[table + 1]
+    room = scratch[SLOTS_PER_ID * first : SLOTS_PER_ID * last]
+    keys, counts, slots, size = keys[first:last], counts[first:last], room[:0], 0
+    for start in range(first, last, _BLOCK):
+        block = range(np.uint64(start), np.uint64(min(start + _BLOCK, last)))
+        # The hash set grows with the distinct keys, and so stays in the cache if it can.
+        if len(slots) < min(len(room), 3 * (size + _BLOCK)):
+            slots = room[: max(_FIRST_SLOTS, 4 * len(slots))]
+            for slot in range(np.uint64(len(slots))):
+                slots[slot] = -1
+            for place in range(np.uint64(size)):
+                slots[_probe(_home(keys[place], slots), keys[place], slots, keys)] = place
+        for i in block:  # Until an id has its number, `inverse` holds its home.
+            inverse[i] = home = _home(ids[i], slots)
+            prefetch(address_of(slots) + 4 * np.int64(home))
+        for i in block:
+            slot = _probe(np.uint64(np.uint32(inverse[i])), ids[i], slots, keys)
+            if slots[slot] < 0:
+                slots[slot] = size
+                keys[np.uint64(size)], counts[np.uint64(size)] = ids[i], 0
+                size += 1
+            inverse[i] = slots[slot]
+        for i in block:
+            counts[np.uint64(inverse[i])] += 1
+    sizes[table] = size
 
 
 @parallel(grain=1)
@@ -83,9 +94,11 @@ def pack(
         counts[packed] = cursors[loose]
         starts[packed] = cursors[loose] = start
         start += counts[packed]
-    for i in range(np.uint64(first_id), np.uint64(id_bounds[table + 1])):
-        if len(positions):
+    own = range(np.uint64(first_id), np.uint64(id_bounds[table + 1]))
+    if len(positions):
+        for i in own:
             loose = np.uint64(first_id + inverse[i])
             positions[np.uint64(cursors[loose])] = i
             cursors[loose] += 1
+    for i in own:
         inverse[i] += first_key

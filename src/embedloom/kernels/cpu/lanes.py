@@ -8,13 +8,17 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
 
+from embedloom.kernels.cpu.jit import helper
 from embedloom.kernels.cpu.pointers import call_llvm, instruction
 
 WIDTH = 8
+PAIR = 2 * WIDTH
+"""The float32 values in a cache line."""
 FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 WORDS = ir.VectorType(ir.IntType(32), WIDTH)
 LANE_NUMBERS = WORDS(list(range(WIDTH)))
@@ -153,3 +157,17 @@ def stream(builder: Any, address: Any, value: Any) -> None:
 @instruction(types.void())
 def finish_streaming(builder: Any) -> None:
     builder.fence("seq_cst")
+
+
+def by_dim(body: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile the helper `body(dim, *args)` once more for rows of one cache line.
+
+    For rows that short, the loops over a row cost more than the work, unless `dim` is a constant.
+    """
+    compiled = helper(body)
+
+    def choose(dim: int, *args: Any) -> Any:
+        return compiled(np.int64(PAIR), *args) if dim == PAIR else compiled(dim, *args)
+
+    choose.__qualname__ = f"{body.__module__}.{body.__qualname__}.by_dim"
+    return helper(choose)

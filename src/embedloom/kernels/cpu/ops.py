@@ -1,5 +1,7 @@
 """The kernels' interface on the CPU: each function makes room for results, and runs Numba code."""
 
+import functools
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from embedloom.kernels.cpu import (
     memory,
     offsets,
     pooling,
+    sums,
     updates,
     victims,
 )
@@ -110,9 +113,9 @@ def find(stores: np.ndarray, wanted: KeySet) -> Tensor:
 
 
 def count_unknown(keys: KeySet, known: Tensor) -> Download:
-    sums = np.empty(len(keys.bounds) - 1, np.int64)
-    index.count_unknown(keys.bounds, keys.counts.numpy(), known.numpy(), sums)
-    return Download(sums)
+    totals = np.empty(len(keys.bounds) - 1, np.int64)
+    index.count_unknown(keys.bounds, keys.counts.numpy(), known.numpy(), totals)
+    return Download(totals)
 
 
 def screen(stores: np.ndarray, thresholds: np.ndarray, wanted: KeySet, rows: Tensor) -> Screening:
@@ -176,15 +179,40 @@ def read_bags(features: np.ndarray, plan: Plan, addresses: Tensor, in_stores: bo
     pooling.read_bags(bounds, features, bounds, plan.ids, plan.inverse, addresses, is_large)
 
 
-def sums_by_column(count: int) -> bool:
-    return count >= 2 * torch.get_num_threads()
+def needs_positions(id_bounds: np.ndarray) -> bool:
+    # A thread that walks a table's bags does the work of several that gather by key.
+    threads = torch.get_num_threads()
+    return threads > 4 and bool(threads * sizes_of(id_bounds).max() > 4 * id_bounds[-1])
 
 
 def sum_gradients(features: np.ndarray, plan: Plan, dims: np.ndarray, scaled: bool) -> Tensor:
-    if len(plan.positions) < len(plan.ids):
-        return _sum_columns(features, plan)
-    scales = memory.empty(len(plan.ids)) if scaled else _NO_SCALES
-    return _sum_by_key(plan, dims, _trace(features, plan, scales), scales)
+    if len(plan.positions):
+        scales = memory.empty(len(plan.ids)) if scaled else _NO_SCALES
+        return _sum_by_key(plan, dims, _trace(features, plan, scales), scales)
+    result, outputs = _room_for_sums(plan, dims)
+    nothing, threads = _minus_zeros(int(dims.max())), torch.get_num_threads()
+    key_bounds, address = plan.distinct.bounds, nothing.ctypes.data
+    if len(dims) >= 2 * threads and _is_large_matrix(features, dims):
+        cuts = np.arange(threads + 1) * len(features) // threads
+        unseen = np.empty((threads, len(key_bounds) + 8), np.int64)  # A cache line apart.
+        unseen[:, : len(key_bounds)] = key_bounds
+        sums.sum_by_row(threads, cuts, features, plan.inverse, unseen, result.data_ptr(), address)
+    else:
+        parts, firsts = -(-threads // len(dims)), features["first_id"].searchsorted(plan.id_bounds)
+        arguments = features, firsts, key_bounds, outputs, plan.ids, plan.inverse, address
+        sums.sum_by_table(parts * len(dims), parts, *arguments)
+    return result
+
+
+def _is_large_matrix(features: np.ndarray, dims: np.ndarray) -> bool:
+    """Whether the gradients are long vectors, side by side in memory, each for its own table."""
+    height, dim, stride = features[0]["num_bags"], dims[0], features[0]["stride"]
+    return bool(
+        len(features) == len(dims)
+        and 64 < 4 * dim < stride
+        and height * stride > _CACHE_BYTES
+        and ((features["num_bags"] == height) & (dims == dim) & (features["offsets"] == 0)).all()
+    )
 
 
 def sum_vectors(plan: Plan, dims: np.ndarray, addresses: Tensor, scale: float) -> Tensor:
@@ -194,30 +222,30 @@ def sum_vectors(plan: Plan, dims: np.ndarray, addresses: Tensor, scale: float) -
 
 def _trace(features: np.ndarray, plan: Plan, scales: Tensor | np.ndarray) -> Tensor:
     sources, bounds = _int64s(len(plan.ids)), bounds_of(features["num_bags"])
-    pooling.trace_bags(bounds, features, bounds, plan.ids, sources, scales)
+    sums.trace_bags(bounds, features, bounds, plan.ids, sources, scales)
     return sources
 
 
 def _sum_by_key(
     plan: Plan, dims: np.ndarray, sources: Tensor, scales: Tensor | np.ndarray
 ) -> Tensor:
-    bounds = plan.distinct.bounds
-    firsts = bounds_of(sizes_of(bounds) * dims)
-    sums = memory.empty(int(firsts[-1]))
-    outputs = sums.data_ptr() + 4 * firsts
-    pooling.sum_by_key(bounds, bounds, dims, outputs, plan.starts, plan.positions, sources, scales)
-    return sums
+    result, outputs = _room_for_sums(plan, dims)
+    bounds, nothing = plan.distinct.bounds, _minus_zeros(int(dims.max(initial=0)))
+    terms = plan.starts, plan.positions, sources, scales, nothing.ctypes.data
+    sums.sum_by_key(bounds, bounds, dims, outputs, *terms)
+    return result
 
 
-def _sum_columns(features: np.ndarray, plan: Plan) -> Tensor:
-    bounds, dim = plan.distinct.bounds, int(features[0]["dim"])
-    groups = min(torch.get_num_threads(), len(features))
-    cuts = np.arange(groups + 1) * len(features) // groups
-    unseen = np.empty((groups, len(bounds) + 8), np.int64)  # No two threads share a cache line.
-    unseen[:, : len(bounds)] = bounds
-    sums = memory.empty(int(bounds[-1]) * dim)
-    pooling.sum_columns(groups, cuts, features, plan.inverse, unseen, sums.data_ptr())
-    return sums
+def _room_for_sums(plan: Plan, dims: np.ndarray) -> tuple[Tensor, np.ndarray]:
+    """A vector for each key, and the address of each table's first."""
+    firsts = bounds_of(sizes_of(plan.distinct.bounds) * dims)
+    result = memory.empty(int(firsts[-1]))
+    return result, result.data_ptr() + 4 * firsts
+
+
+@functools.cache
+def _minus_zeros(dim: int) -> np.ndarray:
+    return np.full(dim, -0.0, np.float32)
 
 
 def sum_rows(matrix: Tensor, mask: Tensor) -> Tensor:

@@ -15,6 +15,9 @@ from embedloom.kernels.cpu.jit import helper
 LINE = 64
 """Bytes in a cache line."""
 
+AHEAD = 32
+"""How far ahead to prefetch where most ids repeat, so that few of them miss the cache."""
+
 _I32 = ir.IntType(32)
 
 

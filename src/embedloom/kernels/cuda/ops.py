@@ -11,7 +11,7 @@ from embedloom.kernels.cuda.index import count_unknown, enter, find, screen
 from embedloom.kernels.cuda.pooling import copy_vectors, read_bags
 from embedloom.kernels.cuda.removal import remove
 from embedloom.kernels.cuda.rows import locate, raise_to_one, transfer
-from embedloom.kernels.cuda.sums import sum_gradients, sum_vectors, sums_by_column
+from embedloom.kernels.cuda.sums import needs_positions, sum_gradients, sum_vectors
 from embedloom.kernels.cuda.tracing import weight_gradients
 from embedloom.kernels.cuda.updates import square_norms, update
 from embedloom.kernels.cuda.victims import nth_lowest, order_victims, score_rows, take_candidates

@@ -29,8 +29,8 @@ _HOT = tl.constexpr(32)
 _PIECE = tl.constexpr(16 * 32)
 
 
-def sums_by_column(count: int) -> bool:
-    return False
+def needs_positions(id_bounds: np.ndarray) -> bool:
+    return True
 
 
 def sum_gradients(features: np.ndarray, plan: Plan, dims: np.ndarray, scaled: bool) -> Tensor:
