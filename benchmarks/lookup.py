@@ -71,9 +71,11 @@ class Contender:
 def _as_input(ids: Tensor) -> Any:
     rows, _, ids_per_bag = ids.shape
     if ids_per_bag == 1:
-        return ids[..., 0]
+        return ids[..., 0].contiguous()
     offsets = torch.arange(rows) * ids_per_bag
-    return {name: (ids[:, place].reshape(-1), offsets) for place, name in enumerate(COLUMNS)}
+    return {
+        name: (ids[:, place].contiguous().view(-1), offsets) for place, name in enumerate(COLUMNS)
+    }
 
 
 @functools.cache

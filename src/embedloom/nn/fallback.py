@@ -64,4 +64,4 @@ def _with_key_zero(wanted: KeySet, counts: np.ndarray) -> KeySet:
 def fallback_gradient(sums: Tensor, dim: int, borrowers: Tensor) -> Gradient:
     total = kernels.on(sums.device).sum_rows(sums.view(-1, dim), borrowers)
     row = borrowers.any().long().view(1) + NO_ROW  # It takes no update unless a key has read it.
-    return Gradient(torch.zeros_like(row), total, row, STALE)
+    return Gradient.of(torch.zeros_like(row), row, total, STALE)

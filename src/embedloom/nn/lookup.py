@@ -32,9 +32,8 @@ class Lookup:
             self.rows = copy_rows(self.rows, self.plan.distinct.bounds, self.request.layout.dims)
         elif not any(self.learning):
             return self.forward()
-        for table in self.tables:
-            if table.limits.drops_keys:
-                table.readers.add(self)
+        for table in self.request.layout.dropping:
+            table.readers.add(self)
         anchor = self.tables[self.learning.index(True)].anchor if any(self.learning) else None
         return _LookupFunction.apply(self, anchor, *weights)
 
@@ -61,13 +60,12 @@ class Lookup:
             given = [zero.expand(shape) if g is None else g for g, shape in pairs]
         _alive = request.point_at(cast(Sequence[Tensor], given))
         if any(learning):
-            dims = request.layout.dims
-            sums = request.ops.sum_gradients(request.features, plan, np.array(dims), request.scaled)
-            self._collect(gradients.by_table(sums, plan.distinct, dims), learning)
+            dims = np.array(request.layout.dims)
+            sums = request.ops.sum_gradients(request.features, plan, dims, request.scaled)
+            self._collect(sums, learning)
         self.finished = True
-        for table in self.tables:
-            if table.limits.drops_keys:
-                table.readers.discard(self)
+        for table in request.layout.dropping:
+            table.readers.discard(self)
         return [
             self._weight_gradient(feature) if is_wanted else None
             for feature, is_wanted in zip(request.weights, wanted, strict=True)
@@ -76,11 +74,10 @@ class Lookup:
     def keys_of(self, table: Table) -> Tensor:
         return self.plan.distinct.keys.split(self.plan.distinct.sizes)[self.tables.index(table)]
 
-    def _collect(self, sums: Sequence[Tensor], learning: list[bool]) -> None:
-        sizes = self.plan.distinct.sizes
-        keys = self.plan.distinct.keys.split_with_sizes(sizes)
-        rows = self.rows.numbers.split_with_sizes(sizes)
-        parts = zip(keys, sums, rows, self.rows.versions, strict=True)
+    def _collect(self, values: Tensor, learning: list[bool]) -> None:
+        distinct, dims = self.plan.distinct, self.request.layout.dims
+        sums = gradients.Sums(distinct.keys, self.rows.numbers, values, distinct.bounds, dims)
+        parts = sums.by_table(self.rows.versions)
         with self.tables[0].lock:
             for table, learns, part in zip(self.tables, learning, parts, strict=True):
                 if not learns:
@@ -91,14 +88,14 @@ class Lookup:
                         "give it to one from embedloom.optim, or freeze it",
                         stacklevel=1,
                     )
-                table.pending.append(gradients.Gradient(*part))
+                table.pending.append(part)
                 if len(table.pending) >= _MOST_PENDING and not table.ranks.ordered:
                     gradients.merge([table.pending], [table.dim])
             for number, borrowers in self.rows.borrowers.items():
                 fallback = self.tables[number].fallback
                 if fallback is not None and learning[number]:
                     fallback.pending.append(
-                        fallback_gradient(sums[number], fallback.dim, borrowers)
+                        fallback_gradient(parts[number].values, fallback.dim, borrowers)
                     )
 
     def _weight_gradient(self, feature: int) -> Tensor:

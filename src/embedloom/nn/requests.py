@@ -22,6 +22,7 @@ class Layout:
         self.tables = list(dict.fromkeys(feature_tables))
         self.has_fallback = any(table.fallback is not None for table in self.tables)
         self.has_padding = any(table.padding_idx is not None for table in self.tables)
+        self.dropping = [table for table in self.tables if table.limits.drops_keys]
         self.dims = [table.dim for table in self.tables]
         numbers = {table: number for number, table in enumerate(self.tables)}
         table_numbers = np.array([numbers[table] for table in feature_tables], np.int64)

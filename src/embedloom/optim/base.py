@@ -4,6 +4,7 @@ import abc
 import contextlib
 import copy
 import inspect
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
@@ -23,6 +24,8 @@ from embedloom.tables.gradients import ready_gradients
 Group = dict[str, Any]
 SlotSpecs = dict[str, tuple[tuple[int, ...], float]]
 """Each slot's shape for one key, and the value that it starts at."""
+
+_PAGES_ADDRESS = operator.attrgetter("pages.address")
 
 
 class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
@@ -99,35 +102,28 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
     def _update(self, tables: list[Table], loss_scale: torch.Tensor | None) -> None:
         launches: dict[torch.device, tuple[list[tuple[Any, ...]], list[int]]] = {}
         settings: dict[tuple[int, int], tuple[float, ...]] = {}
-        gradients = ready_gradients(tables)
+        gradients = zip(self._grouped_tables(), ready_gradients(tables), strict=True)
+        work = [(*pair, gradient) for pair, gradient in gradients if gradient is not None]
         # First, since a full disk must stop the step before it has changed anything.
-        work = [
-            (group, table, gradient, table.store.resident(gradient.rows))
-            for (group, table), gradient in zip(self._grouped_tables(), gradients, strict=True)
-            if gradient is not None
-        ]
-        for group, table, gradient, rows in work:
+        frames = {
+            t: t.store.resident(gradient.rows) for _, t, gradient in work if t.store.is_tiered
+        }
+        for group, table, gradient in work:
+            store, name = table.store, table.name
             if loss_scale is not None:
-                gradient.values.mul_(loss_scale.double().reciprocal().float().to(table.device))
-            step = self._steps[table.name] = self._steps[table.name] + 1
-            if (id(group), step) not in settings:
-                settings[id(group), step] = (*self._settings(group, step), 0, 0, 0, 0)[:5]
-            if table.store.changes:
-                table.store.changes.note_changed(gradient.rows)
-            slots = [column.pages.address for column in self.slots[table.name].values()]
-            records, sizes = launches.setdefault(table.device, ([], []))
-            records.append(
-                (
-                    table.store.address,
-                    gradient.keys.data_ptr(),
-                    rows.data_ptr(),
-                    gradient.values.data_ptr(),
-                    *(*slots, 0, 0)[:2],
-                    table.clock,
-                    *settings[id(group), step],
-                )
-            )
-            sizes.append(gradient.keys.numel())
+                gradient.values.mul_(loss_scale.double().reciprocal().float().to(store.device))
+            step = self._steps[name] = self._steps[name] + 1
+            if (rates := settings.get((id(group), step))) is None:
+                rates = settings[id(group), step] = (*self._settings(group, step), 0, 0, 0, 0)[:5]
+            if store.changes:
+                store.changes.note_changed(gradient.rows)
+            keys, rows, values = gradient.addresses
+            if store.is_tiered:
+                rows = frames[table].data_ptr()
+            slots = [*map(_PAGES_ADDRESS, self.slots[name].values()), 0, 0]
+            records, sizes = launches.setdefault(store.device, ([], []))
+            records.append((store.address, keys, rows, values, *slots[:2], table.clock, *rates))
+            sizes.append(gradient.size)
         for device, (records, sizes) in launches.items():
             updates = np.array(records, layout.UPDATE)
             kernels.on(device).update(self._rule, updates, bounds_of(sizes), device)

@@ -51,8 +51,7 @@ def _limited(tables: Sequence[Table]) -> list[list[Table]]:
 
 def _enforce(tables: list[Table], expire: bool) -> None:
     ranks = tables[0].ranks
-    for table in tables:
-        table.settle()
+    stores.settle([store for table in tables for store in table.stores])
     in_flight = _keys_in_flight(tables, ranks)
     demands = [_demand(table, keys) for table, keys in zip(tables, in_flight, strict=True)]
     # A queue made while keys are spared lacks them, and one made before does not spare them.
@@ -74,7 +73,7 @@ def _drop_queues(tables: list[Table]) -> None:
 
 def _keys_in_flight(tables: list[Table], ranks: Ranks) -> list[Tensor | None]:
     """The keys of lookups whose backward pass is still to come, on any rank."""
-    own = [[reader.keys_of(table) for reader in table.readers] for table in tables]
+    own = [[r.keys_of(table) for r in table.readers] if table.readers else [] for table in tables]
     counts = _sum_over(ranks, [len(parts) for parts in own])
     none = torch.empty(0, dtype=torch.int64, device=tables[0].device)
     return [
@@ -113,7 +112,7 @@ def _expire(tables: list[Table], demands: list[Demand]) -> None:
 
 
 def _trim(tables: list[Table], demands: list[Demand], ranks: Ranks) -> None:
-    sizes = _sum_over(ranks, [[table.num_keys, len(table.waiting or ())] for table in tables])
+    sizes = _sum_over(ranks, [[len(table.store), len(table.waiting or ())] for table in tables])
     crowded, full = [], []
     for table, demand, (num_keys, num_waiting) in zip(tables, demands, sizes, strict=True):
         limits = table.limits

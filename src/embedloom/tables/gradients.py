@@ -1,8 +1,10 @@
 """Gradients that wait for a step: one vector per distinct key."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from embedloom import kernels
 from embedloom.kernels.layout import NO_ROW
-from embedloom.kernels.plans import KeySet, bounds_of, sizes_of
+from embedloom.kernels.plans import bounds_of, sizes_of
 from embedloom.tables.lookup import STALE, addresses_in
 from embedloom.tables.planning import make_plan
 
@@ -19,25 +21,70 @@ if TYPE_CHECKING:
     from embedloom.tables.table import Table
 
 
+class Sums:
+    """Several tables' gradients, end to end. A step needs no views, so those are made on demand."""
+
+    def __init__(
+        self, keys: Tensor, rows: Tensor, values: Tensor, bounds: np.ndarray, dims: list[int]
+    ) -> None:
+        self._keys, self._rows, self._values, self._dims = keys, rows, values, dims
+        self._sizes: list[int] = sizes_of(bounds).tolist()
+
+    @cached_property
+    def views(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """Each table's keys, rows and values."""
+        keys, rows = (part.split_with_sizes(self._sizes) for part in (self._keys, self._rows))
+        values = self._values.split_with_sizes(list(map(operator.mul, self._sizes, self._dims)))
+        return list(zip(keys, rows, values, strict=True))
+
+    def by_table(self, versions: list[int]) -> list["Gradient"]:
+        keys, rows, values = self._keys.data_ptr(), self._rows.data_ptr(), self._values.data_ptr()
+        gradients = []
+        for number, (size, dim) in enumerate(zip(self._sizes, self._dims, strict=True)):
+            gradients.append(Gradient(self, number, size, (keys, rows, values), versions[number]))
+            keys, rows, values = keys + 8 * size, rows + 8 * size, values + 4 * dim * size
+        return gradients
+
+
 @dataclass(slots=True)
 class Gradient:
     """One table's share of a backward pass."""
 
-    keys: Tensor
-    values: Tensor
-    """`dim` float32 values for each key, flat."""
-    rows: Tensor
-    """-1 for a key that takes no update."""
+    _sums: Sums
+    _number: int
+    size: int
+    addresses: tuple[int, int, int]
+    """Of the keys, the rows and the values."""
     version: int
     """The store's version when `rows` were found."""
 
+    @staticmethod
+    def of(keys: Tensor, rows: Tensor, values: Tensor, version: int) -> "Gradient":
+        bounds, dim = np.array([0, len(keys)]), len(values) // max(len(keys), 1)
+        return Sums(keys, rows, values, bounds, [dim]).by_table([version])[0]
+
+    @property
+    def keys(self) -> Tensor:
+        return self._sums.views[self._number][0]
+
+    @property
+    def rows(self) -> Tensor:
+        """-1 for a key that takes no update."""
+        return self._sums.views[self._number][1]
+
+    @rows.setter
+    def rows(self, rows: Tensor) -> None:
+        self._sums.views[self._number] = self.keys, rows, self.values
+        self.addresses = self.addresses[0], rows.data_ptr(), self.addresses[2]
+
+    @property
+    def values(self) -> Tensor:
+        """`dim` float32 values for each key, flat."""
+        return self._sums.views[self._number][2]
+
     def to(self, device: torch.device) -> "Gradient":
-        keys, values, rows = (part.to(device) for part in (self.keys, self.values, self.rows))
-        return Gradient(keys, values, rows, self.version)
-
-
-def by_table(sums: Tensor, keys: KeySet, dims: list[int]) -> Sequence[Tensor]:
-    return sums.split_with_sizes((sizes_of(keys.bounds) * dims).tolist())
+        keys, rows, values = (part.to(device) for part in (self.keys, self.rows, self.values))
+        return Gradient.of(keys, rows, values, self.version)
 
 
 def live_vectors(
@@ -45,7 +92,7 @@ def live_vectors(
 ) -> tuple[Tensor, Tensor, np.ndarray]:
     """The keys that take an update, the addresses of their vectors, and each list's bounds."""
     gradients, lengths = [g for parts in lists for g in parts], [len(parts) for parts in lists]
-    sizes = np.array([len(gradient.keys) for gradient in gradients], np.int64)
+    sizes = np.array([gradient.size for gradient in gradients], np.int64)
     starts = np.array([gradient.values.data_ptr() for gradient in gradients], np.int64)
     addresses = addresses_in(starts, sizes, np.repeat(dims, lengths), device)
     none = addresses[:0]
@@ -63,10 +110,8 @@ def combine(
     """Add up the vectors of each table's equal keys, in the order given."""
     plan = make_plan(keys, bounds)
     sums = kernels.on(keys.device).sum_vectors(plan, np.array(dims), addresses, scale)
-    distinct, sizes = plan.distinct, plan.distinct.sizes
-    rows = torch.zeros_like(distinct.keys).split(sizes)
-    parts = zip(distinct.keys.split(sizes), by_table(sums, distinct, dims), rows, strict=True)
-    return [Gradient(*part, STALE) for part in parts]
+    keys, bounds = plan.distinct.keys, plan.distinct.bounds
+    return Sums(keys, torch.zeros_like(keys), sums, bounds, dims).by_table([STALE] * len(dims))
 
 
 def merge(lists: Sequence[list[Gradient]], dims: list[int]) -> None:

@@ -24,7 +24,7 @@ def addresses_of(stores: Stores) -> np.ndarray:
 
 def find(stores: Stores, wanted: KeySet) -> Tensor:
     """Each key's row in its store, or -1. Keys that are found are counted."""
-    _settle(stores)
+    settle(stores)
     rows = kernels.on(wanted.keys.device).find(addresses_of(stores), wanted)
     if len(wanted.counts) and _are_tracked(stores):
         _note_changed(stores, rows.masked_fill(wanted.counts == 0, NO_ROW), wanted.bounds)
@@ -33,7 +33,7 @@ def find(stores: Stores, wanted: KeySet) -> Tensor:
 
 def screen(stores: Stores, thresholds: np.ndarray, wanted: KeySet, rows: Tensor) -> Screening:
     """Find and count, in waiting stores, the keys whose `rows` are -1."""
-    _settle(stores)
+    settle(stores)
     found = kernels.on(rows.device).screen(addresses_of(stores), thresholds, wanted, rows)
     if _are_tracked(stores):
         counted = (rows == NO_ROW) & (wanted.counts > 0)
@@ -66,7 +66,7 @@ def remove(stores: Stores, rows: Tensor, bounds: np.ndarray) -> None:
         store.note_removed(stop - start)
 
 
-def _settle(stores: Stores) -> None:
+def settle(stores: Stores) -> None:
     for store in stores:
         if store is not None and store.backlog:
             store.settle()

@@ -261,8 +261,9 @@ class Table:
         self.pending, self.delivered = [], []
 
     def _stamp(self) -> None:
-        for store in self.stores:
-            store.header["now"] = self._now if self.limits.ttl_seconds else self._clock
+        self.store.header["now"] = now = self._now if self.limits.ttl_seconds else self._clock
+        if self.waiting is not None:
+            self.waiting.header["now"] = now
 
     def __getstate__(self) -> dict[str, Any]:
         if self.ranks.world > 1:

@@ -78,27 +78,38 @@ def pack(
     id_bounds: np.ndarray,
     key_bounds: np.ndarray,
     loose_keys: np.ndarray,
-    cursors: np.ndarray,
+    loose_counts: np.ndarray,
     keys: np.ndarray,
+    counts: np.ndarray,
+    inverse: np.ndarray,
+) -> None:
+    """Close the gaps between tables."""
+    first_id, first_key = id_bounds[table], key_bounds[table]
+    for number in range(key_bounds[table + 1] - first_key):
+        loose, packed = np.uint64(first_id + number), np.uint64(first_key + number)
+        keys[packed], counts[packed] = loose_keys[loose], loose_counts[loose]
+    for i in range(np.uint64(first_id), np.uint64(id_bounds[table + 1])):
+        inverse[i] += first_key
+
+
+@parallel(grain=1)
+def list_positions(
+    _: int,
+    table: int,
+    __: int,
+    id_bounds: np.ndarray,
+    key_bounds: np.ndarray,
     counts: np.ndarray,
     inverse: np.ndarray,
     starts: np.ndarray,
     positions: np.ndarray,
 ) -> None:
-    """Close the gaps between tables, and list each key's positions if there is room for them."""
-    first_id, first_key = id_bounds[table], key_bounds[table]
-    start = first_id
-    for number in range(key_bounds[table + 1] - first_key):
-        loose, packed = np.uint64(first_id + number), np.uint64(first_key + number)
-        keys[packed] = loose_keys[loose]
-        counts[packed] = cursors[loose]
-        starts[packed] = cursors[loose] = start
-        start += counts[packed]
-    own = range(np.uint64(first_id), np.uint64(id_bounds[table + 1]))
-    if len(positions):
-        for i in own:
-            loose = np.uint64(first_id + inverse[i])
-            positions[np.uint64(cursors[loose])] = i
-            cursors[loose] += 1
-    for i in own:
-        inverse[i] += first_key
+    """Each key's cursor runs from its start to its end, which is the next key's start."""
+    cursors, start = starts[1:], id_bounds[table]
+    for key in range(np.uint64(key_bounds[table]), np.uint64(key_bounds[table + 1])):
+        cursors[key] = start
+        start += counts[key]
+    for i in range(np.uint64(id_bounds[table]), np.uint64(id_bounds[table + 1])):
+        number = np.uint64(inverse[i])
+        positions[np.uint64(cursors[number])] = i
+        cursors[number] += 1

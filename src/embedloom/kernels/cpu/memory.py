@@ -16,9 +16,12 @@ import torch
 _HUGE_PAGE = 2 << 20
 _SMALLEST_RECYCLED = 128 << 10
 _MOST_IDLE_BYTES = 512 << 20
-_NUMPY_TYPES = {torch.float32: np.float32, torch.int64: np.int64, torch.int32: np.int32}
+_CPU = torch.device("cpu")
 
-_idle: dict[int, collections.deque[np.ndarray]] = collections.defaultdict(collections.deque)
+FLOAT32, INT64, INT32 = map(np.dtype, ("f4", "i8", "i4"))
+_NUMPY_TYPES = {torch.float32: FLOAT32, torch.int64: INT64, torch.int32: INT32}
+
+_idle: dict[int, collections.deque[memoryview]] = collections.defaultdict(collections.deque)
 
 
 def zeroed(size: int) -> torch.Tensor:
@@ -37,19 +40,25 @@ def zeroed(size: int) -> torch.Tensor:
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Like `torch.empty`, on memory that is likely mapped already."""
+    if math.prod(shape) * dtype.itemsize < _SMALLEST_RECYCLED or dtype not in _NUMPY_TYPES:
+        return torch.empty(shape, dtype=dtype, device=_CPU)
+    return torch.from_numpy(empty_array(*shape, dtype=_NUMPY_TYPES[dtype]))
+
+
+def empty_array(*shape: int, dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
-    if size < _SMALLEST_RECYCLED or dtype not in _NUMPY_TYPES:
-        return torch.empty(shape, dtype=dtype, device="cpu")
+    if size < _SMALLEST_RECYCLED:
+        return np.empty(shape, dtype)
     capacity = 1 << (size - 1).bit_length()
     try:
         block = _idle[capacity].pop()
     except IndexError:
         _trim()
-        block = zeroed(capacity).numpy()
-    array = np.ndarray(shape, _NUMPY_TYPES[dtype], block)
-    # torch holds `array` for as long as any tensor shares its memory.
+        block = zeroed(capacity).numpy().data
+    # Over a memoryview, `array` is the base of all its views, and tensors hold it too.
+    array = np.frombuffer(block, dtype, math.prod(shape))
     weakref.finalize(array, _idle[capacity].append, block).atexit = False
-    return torch.from_numpy(array)
+    return array.reshape(shape)
 
 
 def _trim() -> None:

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, from_numpy
 
 from embedloom.kernels.cpu import (
     admission,
@@ -27,23 +27,22 @@ MOST_COPIED_BYTES = 512 << 10  # Beyond it, a page takes memory only as it fills
 
 _CACHE_BYTES = 8 << 20
 """An output larger than this is written past the cache, which it would only flush."""
+_NONE = from_numpy(np.empty(0, np.int32))
 _NO_SCALES = np.empty(0, np.float32)
 
 
-def _int64s(size: int) -> Tensor:
-    return memory.empty(size, dtype=torch.int64)
+def _int64s(size: int) -> np.ndarray:
+    return memory.empty_array(size, dtype=memory.INT64)
 
 
-def _int32s(size: int) -> Tensor:
-    return memory.empty(size, dtype=torch.int32)
+def _int32s(size: int) -> np.ndarray:
+    return memory.empty_array(size, dtype=memory.INT32)
 
 
 def select(mask: Tensor, bounds: np.ndarray) -> Selection:
     places = mask.numpy().nonzero()[0]
     cuts = places.searchsorted(bounds)
-    return Selection(
-        torch.from_numpy(places), torch.from_numpy(cuts), Download(cuts), sizes_of(cuts)
-    )
+    return Selection(from_numpy(places), from_numpy(cuts), Download(cuts), sizes_of(cuts))
 
 
 def ramps(
@@ -52,12 +51,12 @@ def ramps(
     bounds = bounds_of(sizes)
     slopes = steps if isinstance(steps, int) else steps.repeat(sizes)
     origins = (firsts - steps * bounds[:-1]).repeat(sizes)
-    return torch.from_numpy(origins + slopes * np.arange(bounds[-1]))
+    return from_numpy(origins + slopes * np.arange(bounds[-1]))
 
 
 def group(labels: Tensor, num_labels: int) -> tuple[Tensor, Download]:
     order = _stable_order(labels.numpy(), num_labels)
-    return torch.from_numpy(order), Download(np.bincount(labels.numpy(), minlength=num_labels))
+    return from_numpy(order), Download(np.bincount(labels.numpy(), minlength=num_labels))
 
 
 def _stable_order(values: np.ndarray, highest: int) -> np.ndarray:
@@ -68,7 +67,7 @@ def _stable_order(values: np.ndarray, highest: int) -> np.ndarray:
 def hash_keys(keys: Tensor) -> Tensor:
     hashes = np.empty(len(keys), np.uint64)
     victims.hash_keys(len(keys), keys, hashes)
-    return torch.from_numpy(hashes.view(np.int64))
+    return from_numpy(hashes.view(np.int64))
 
 
 def find_buckets(keys: Tensor) -> Tensor:
@@ -79,25 +78,26 @@ def find_buckets(keys: Tensor) -> Tensor:
 
 def lay_out_columns(matrix: Tensor, order: np.ndarray) -> Tensor:
     ids = _int64s(matrix.numel())
-    pooling.transpose(len(matrix), matrix.view(-1), order, ids)
-    return ids
+    pooling.transpose(matrix.shape[0], matrix.numpy().reshape(-1), order, ids)
+    return from_numpy(ids)
 
 
 def deduplicate(ids: Tensor, bounds: np.ndarray, positions: bool, world: int) -> Plan:
-    size, num_tables = len(ids), len(bounds) - 1
+    size, num_tables = ids.numel(), len(bounds) - 1
     scratch, loose_keys = _int32s(distinct.SLOTS_PER_ID * size), _int64s(size)
     loose_counts, inverse, sizes = _int32s(size), _int32s(size), np.empty(num_tables, np.int64)
     distinct.number_ids(num_tables, bounds, ids, scratch, loose_keys, loose_counts, inverse, sizes)
 
     cuts = bounds_of(sizes)
     num_keys = int(cuts[-1])
-    keys, counts, starts = _int64s(num_keys), _int64s(num_keys), _int32s(num_keys + 1)
-    starts.numpy()[-1] = size
-    places = _int32s(size if positions else 0)
-    distinct.pack(
-        num_tables, bounds, cuts, loose_keys, loose_counts, keys, counts, inverse, starts, places
-    )
-    return Plan(ids, bounds, KeySet(keys, counts, cuts), inverse, starts, places)
+    keys, counts = _int64s(num_keys), _int64s(num_keys)
+    distinct.pack(num_tables, bounds, cuts, loose_keys, loose_counts, keys, counts, inverse)
+    found, starts, places = KeySet(from_numpy(keys), from_numpy(counts), cuts), _NONE, _NONE
+    if positions:
+        starts, places = from_numpy(_int32s(num_keys + 1)), from_numpy(_int32s(size))
+        starts.numpy()[0] = 0
+        distinct.list_positions(num_tables, bounds, cuts, counts, inverse, starts, places)
+    return Plan(ids, bounds, found, from_numpy(inverse), starts, places)
 
 
 def add_up_repeats(keys: Tensor, counts: Tensor, bounds: np.ndarray) -> tuple[KeySet, Tensor]:
@@ -107,9 +107,9 @@ def add_up_repeats(keys: Tensor, counts: Tensor, bounds: np.ndarray) -> tuple[Ke
 
 
 def find(stores: np.ndarray, wanted: KeySet) -> Tensor:
-    rows = _int64s(len(wanted.keys))
+    rows = _int64s(wanted.keys.numel())
     index.find(wanted.bounds, stores, wanted.keys, wanted.counts, rows)
-    return rows
+    return from_numpy(rows)
 
 
 def count_unknown(keys: KeySet, known: Tensor) -> Download:
@@ -123,7 +123,7 @@ def screen(stores: np.ndarray, thresholds: np.ndarray, wanted: KeySet, rows: Ten
     totals, places, verdicts = _int64s(size), _int64s(size), np.empty((3, size), bool)
     results = totals, places, _int64s(size), verdicts
     admission.screen(wanted.bounds, stores, thresholds, wanted.keys, wanted.counts, rows, *results)
-    return Screening(totals, places, *map(torch.from_numpy, verdicts))
+    return Screening(*map(from_numpy, (totals, places, *verdicts)))
 
 
 def append(
@@ -147,15 +147,15 @@ def enter(store: int, size: int, device: torch.device) -> None:
 
 
 def remove(stores: np.ndarray, sizes: np.ndarray, rows: Tensor, bounds: np.ndarray) -> None:
-    sources, targets = torch.empty_like(rows), torch.empty_like(rows)
+    sources, targets = _int64s(bounds[-1].item()), _int64s(bounds[-1].item())
     index.erase(len(stores), bounds, stores, sizes, rows, sources, targets)
     storage.move(bounds, stores, sources, targets)
 
 
 def locate(stores: np.ndarray, rows: Tensor, bounds: np.ndarray) -> Tensor:
-    addresses = _int64s(len(rows))
+    addresses = _int64s(rows.numel())
     storage.locate(bounds, stores, rows, addresses)
-    return addresses
+    return from_numpy(addresses)
 
 
 def transfer(pages: int, offset: int, size: int, rows: Tensor, values: Tensor, write: bool) -> None:
@@ -186,8 +186,8 @@ def needs_positions(id_bounds: np.ndarray) -> bool:
 
 
 def sum_gradients(features: np.ndarray, plan: Plan, dims: np.ndarray, scaled: bool) -> Tensor:
-    if len(plan.positions):
-        scales = memory.empty(len(plan.ids)) if scaled else _NO_SCALES
+    if plan.positions.numel():
+        scales = memory.empty_array(len(plan.ids), dtype=memory.FLOAT32) if scaled else _NO_SCALES
         return _sum_by_key(plan, dims, _trace(features, plan, scales), scales)
     result, outputs = _room_for_sums(plan, dims)
     nothing, threads = _minus_zeros(int(dims.max())), torch.get_num_threads()
@@ -217,18 +217,16 @@ def _is_large_matrix(features: np.ndarray, dims: np.ndarray) -> bool:
 
 def sum_vectors(plan: Plan, dims: np.ndarray, addresses: Tensor, scale: float) -> Tensor:
     scales = _NO_SCALES if scale == 1 else np.full(len(addresses), scale, np.float32)
-    return _sum_by_key(plan, dims, addresses, scales)
+    return _sum_by_key(plan, dims, addresses.numpy(), scales)
 
 
-def _trace(features: np.ndarray, plan: Plan, scales: Tensor | np.ndarray) -> Tensor:
+def _trace(features: np.ndarray, plan: Plan, scales: np.ndarray) -> np.ndarray:
     sources, bounds = _int64s(len(plan.ids)), bounds_of(features["num_bags"])
     sums.trace_bags(bounds, features, bounds, plan.ids, sources, scales)
     return sources
 
 
-def _sum_by_key(
-    plan: Plan, dims: np.ndarray, sources: Tensor, scales: Tensor | np.ndarray
-) -> Tensor:
+def _sum_by_key(plan: Plan, dims: np.ndarray, sources: np.ndarray, scales: np.ndarray) -> Tensor:
     result, outputs = _room_for_sums(plan, dims)
     bounds, nothing = plan.distinct.bounds, _minus_zeros(int(dims.max(initial=0)))
     terms = plan.starts, plan.positions, sources, scales, nothing.ctypes.data
@@ -250,7 +248,7 @@ def _minus_zeros(dim: int) -> np.ndarray:
 
 def sum_rows(matrix: Tensor, mask: Tensor) -> Tensor:
     # NumPy's order of summation does not depend on the thread count.
-    return torch.from_numpy(matrix.numpy()[mask.numpy()].sum(0))
+    return from_numpy(matrix.numpy()[mask.numpy()].sum(0))
 
 
 def weight_gradients(feature: np.ndarray, plan: Plan, addresses: Tensor, result: Tensor) -> None:
@@ -283,7 +281,7 @@ def update(rule: str, records: np.ndarray, bounds: np.ndarray, device: torch.dev
 def score_rows(store: int, size: int, by_count: bool, device: torch.device) -> Tensor:
     scores = _int64s(size)
     victims.score_rows(size, store, by_count, scores)
-    return scores
+    return from_numpy(scores)
 
 
 def nth_lowest(scores: Tensor, number: int) -> int:
@@ -294,7 +292,7 @@ def order_victims(scores: Tensor, keys: Tensor) -> Tensor:
     order = hash_keys(keys).numpy().view(np.uint64).argsort()
     above_lowest = scores.numpy()[order]
     above_lowest -= above_lowest.min(initial=np.iinfo(np.int64).max)
-    return torch.from_numpy(order[_stable_order(above_lowest, above_lowest.max(initial=0))])
+    return from_numpy(order[_stable_order(above_lowest, above_lowest.max(initial=0))])
 
 
 def take_candidates(queues: np.ndarray, device: torch.device) -> list[tuple[Tensor, Tensor]]:
@@ -302,4 +300,4 @@ def take_candidates(queues: np.ndarray, device: torch.device) -> list[tuple[Tens
     rows, places = _int64s(int(firsts[-1])), _int64s(int(firsts[-1]))
     victims.take_candidates(len(queues), queues, firsts, rows, places, taken)
     spans = map(slice, firsts.tolist(), (firsts[:-1] + taken).tolist())
-    return [(rows[span], places[span]) for span in spans]
+    return [(from_numpy(rows[span]), from_numpy(places[span])) for span in spans]

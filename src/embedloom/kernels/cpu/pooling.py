@@ -18,7 +18,14 @@ from embedloom.kernels.cpu.lanes import (
     stream,
     total,
 )
-from embedloom.kernels.cpu.pointers import AHEAD, LINE, prefetch, prefetch_bytes, rows_ahead
+from embedloom.kernels.cpu.pointers import (
+    AHEAD,
+    LINE,
+    address_of,
+    prefetch,
+    prefetch_bytes,
+    rows_ahead,
+)
 from embedloom.kernels.cpu.threads import parallel
 from embedloom.kernels.layout import FLOAT32
 
@@ -138,13 +145,14 @@ def weight_gradients(
         gradients[i] = 0 if is_padding(feature, ids[position]) else total(products)
 
 
-@parallel(grain=128)
+@parallel(grain=256)
 def transpose(
     _: int, start: int, stop: int, matrix: np.ndarray, columns: np.ndarray, ids: np.ndarray
 ) -> None:
     """Lay the columns of a flat matrix end to end, in the order given."""
     width = len(columns)
     height = len(matrix) // width
+    prefetch_bytes(address_of(matrix) + 8 * width * start, 8 * width * (stop - start))
     for place in range(width):
         column = columns[place]
         for row in range(start, stop):
