@@ -22,6 +22,7 @@ def install():
 
     _launch_in_place(interpreter.GridExecutor)
     _check_accesses(interpreter)
+    _keep_comparisons_boolean(interpreter)
     _patch_language_once(interpreter)
     _skip_needless_work(interpreter)
 
@@ -95,6 +96,19 @@ def _check(access, pointers, mask):
     blocks = memory.heap.blocks_at(addresses, width, access)
     if pinned := [block for block in blocks if block in memory.heap.pinned]:
         streams.finish_copies(lambda tensor: memory.block_of(tensor).start in pinned)
+
+
+def _keep_comparisons_boolean(interpreter):
+    """It types one as its operands, so a broadcast makes integers, which 3.9 refuses as a mask."""
+    builder, compute = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.binary_op
+
+    def binary_op(self, left, right, operation):
+        result = compute(self, left, right, operation)
+        if result.data.dtype == np.bool_:
+            result.dtype = interpreter.tl.int1
+        return result
+
+    builder.binary_op = binary_op
 
 
 def _patch_language_once(interpreter):
