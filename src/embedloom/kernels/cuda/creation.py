@@ -60,7 +60,8 @@ def append(
 ) -> None:
     device, headers = rows.device, headers_at(stores)
     tables, firsts = constant(headers, device), constant(sizes, device)
-    tile = tile_for(headers["dim"])
+    align = alignment_of(headers["dim"])
+    tile = tile_for(headers["dim"], align)
     launch(
         _create,
         device,
@@ -68,7 +69,7 @@ def append(
         *(tables, firsts, new.bounds, new.places, source.keys, source.counts, rows),
         int(draw_weights),
         **tile,
-        align=alignment_of(headers["dim"]),
+        align=align,
         narrow=bool(headers["encoding"].any()),
     )
     enter_rows(tables, firsts, new.bounds, int(new.most.max()), len(stores))

@@ -20,7 +20,8 @@ LANES = tl.constexpr(128)
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False, "enable_reflect_ftz": False}
 """Each operation is rounded on its own and keeps subnormals, as on the CPU."""
 
-_TILE = 2048
+_TILES = {1: 1024, 4: 2048}
+"""Elements per program, by alignment. Moved one by one, more would leave few registers."""
 _NO_STORE = bytes(layout.STORE.itemsize)
 
 
@@ -45,10 +46,10 @@ def grid_for(sizes: np.ndarray | int, block: int = LANES.value) -> tuple[int, in
     return -(-int(sizes.max(initial=0)) // block), len(sizes)
 
 
-def tile_for(dims: np.ndarray | int) -> dict[str, int]:
+def tile_for(dims: np.ndarray | int, align: int = 1) -> dict[str, int]:
     """How many vectors a program takes, and a width that holds the longest."""
     width = max(1 << (int(np.max(dims, initial=1)) - 1).bit_length(), 4)
-    return {"height": max(_TILE // width, 1), "width": width}
+    return {"height": max(_TILES[align] // width, 1), "width": width}
 
 
 def alignment_of(dims: np.ndarray, *addresses: np.ndarray) -> int:

@@ -33,14 +33,16 @@ def read_bags(features: np.ndarray, plan: Plan, addresses: Tensor, in_stores: bo
     device, is_pooled = addresses.device, features["offsets"] != 0
     for function, given, own in (_expand, (), ~is_pooled), (_pool, (plan.ids,), is_pooled):
         if len(chosen := features[own]):
-            dims, tile = chosen["dim"], tile_for(chosen["dim"])
+            dims = chosen["dim"]
+            align = alignment_of(dims, chosen["vectors"], chosen["stride"]) if in_stores else 1
+            tile = tile_for(dims, align)
             launch(
                 function,
                 device,
                 grid_for(chosen["num_bags"], tile["height"]),
                 *(constant(chosen, device), *given, plan.inverse, addresses),
                 **tile,
-                align=alignment_of(dims, chosen["vectors"], chosen["stride"]) if in_stores else 1,
+                align=align,
                 narrow=bool(chosen["encoding"].any()),
             )
 

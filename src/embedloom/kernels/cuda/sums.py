@@ -46,7 +46,7 @@ def sum_vectors(plan: Plan, dims: np.ndarray, addresses: Tensor, scale: float) -
 def _sum(
     plan: Plan, dims: np.ndarray, sources: Tensor, scales: Tensor | None, align: int
 ) -> Tensor:
-    device, tile, sizes = sources.device, tile_for(dims), sizes_of(plan.distinct.bounds)
+    device, tile, sizes = sources.device, tile_for(dims, align), sizes_of(plan.distinct.bounds)
     firsts = bounds_of(sizes * dims)
     sums = sources.new_empty(int(firsts[-1]), dtype=torch.float32)
     pieces = sums.new_empty((len(sources) // _HOT.value + 1) * tile["width"])

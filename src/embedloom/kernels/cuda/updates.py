@@ -45,7 +45,8 @@ def update(rule: str, records: np.ndarray, bounds: np.ndarray, device: torch.dev
     if rule == "ftrl":  # A schedule may start or end at a rate of 0, and the rule divides by it.
         bounds = np.append(0, (sizes_of(bounds) * (records["a"] != 0)).cumsum())
     headers = headers_at(records["store"])
-    tile = tile_for(headers["dim"])
+    align = alignment_of(headers["dim"], records["gradients"])
+    tile = tile_for(headers["dim"], align)
     launch(
         _update,
         device,
@@ -53,7 +54,7 @@ def update(rule: str, records: np.ndarray, bounds: np.ndarray, device: torch.dev
         *(constant(part, device) for part in (headers, records, bounds)),
         rule=rule,
         **tile,
-        align=alignment_of(headers["dim"], records["gradients"]),
+        align=align,
         narrow=bool(headers["encoding"].any()),
     )
 
