@@ -30,7 +30,7 @@ def tables_on_the_gpu(device, monkeypatch):
     move, call = Table.move_to, TableModule.__call__
 
     def call_across(module, *args, **kwargs):
-        assert module.device == device
+        assert all(table.device == device for table in module.tables.values())
         args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to(device), (args, kwargs))
         return tree_map_only(torch.Tensor, torch.Tensor.cpu, call(module, *args, **kwargs))
 

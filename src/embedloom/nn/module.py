@@ -75,7 +75,7 @@ class TableModule(torch.nn.Module):
             anchors[f"anchor{number or ''}"] = table.anchor
 
     @property
-    def device(self) -> torch.device:
+    def _device(self) -> torch.device:
         return next(iter(self._prefixes)).device
 
     def _request_for(self, ids: Any) -> Request:
@@ -118,7 +118,7 @@ class TableModule(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         tables = list(self.tables.values())
-        home = self.device
+        home = self._device
         try:
             for table in tables:
                 _follow(table, fn)

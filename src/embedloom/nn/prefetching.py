@@ -88,7 +88,7 @@ class _Planner(threading.Thread):
 
     def __init__(self, work: Work) -> None:
         super().__init__(name="embedloom-prefetch")
-        self._work = [(module, ids, _in_callers_stream(module.device)) for module, ids in work]
+        self._work = [(module, ids, _in_callers_stream(module._device)) for module, ids in work]
         self._plans: list[tuple[TableModule, Plan]] = []
         self.start()
 
@@ -97,7 +97,7 @@ class _Planner(threading.Thread):
         for module, ids, stream in self._work:
             # The lookup itself will say what is wrong.
             with stream, contextlib.suppress(InputError):
-                request = module._request_for(_moved(ids, module.device))
+                request = module._request_for(_moved(ids, module._device))
                 plan = make_plan(
                     request.ids, request.id_bounds, request.needs_positions, request.world
                 )
