@@ -43,16 +43,18 @@ def output_and_gradients(function, inputs, weights, upstream):
     return output, *torch.autograd.grad(output, wanted, upstream.to(output.dtype))
 
 
+@pytest.mark.parametrize("skip_zeros", [False, True])
 @pytest.mark.parametrize("turned", [(0, 0), (0, 1), (1, 0), (1, 1)])
 @pytest.mark.parametrize(
     "shape", [(1, 1, 1), (7, 13, 5), (6, 4, 64), (101, 2051, 37), (50, 1024, 131), (300, 3, 1)]
 )
-def test_a_product_matches_torch_and_writes_only_its_result(shape, turned):
+def test_a_product_matches_torch_and_writes_only_its_result(shape, turned, skip_zeros):
     rows, terms, columns = shape
     left, right = (
         torch.randn(size[::-1]).T if is_turned else torch.randn(size)
         for size, is_turned in zip([(rows, terms), (terms, columns)], turned, strict=True)
     )
+    left[torch.rand(rows, terms) < torch.rand(rows, 1) * 1.5 - 0.3] = 0  # from none to all
     bias, gate = torch.randn(columns), torch.randn(rows, columns).relu()
     exact = left.double() @ right.double()
     for ending, expected in [
@@ -61,7 +63,7 @@ def test_a_product_matches_torch_and_writes_only_its_result(shape, turned):
         ((None, False, gate), exact * (gate > 0)),
     ]:
         room = torch.full((rows + 2, columns), torch.nan)
-        panels.multiply(left, right, room[1:-1], *ending)
+        panels.multiply(left, right, room[1:-1], *ending, skip_zeros=skip_zeros)
         assert_near([room[1:-1]], [expected])
         assert room[[0, -1]].isnan().all()
 
@@ -83,10 +85,10 @@ def test_the_tile_for_avx512_is_right_on_any_processor():
 
 def stacks():
     bare = Stack(nn.Linear(301, 90, bias=False), nn.Linear(90, 301))
-    frozen = mlp([301, 130, 70, 9])
+    frozen = mlp([301, 130, 170, 9])
     frozen[0].requires_grad_(False)
     frozen[2].weight.requires_grad_(False)
-    return {"mlp": mlp([301, 130, 70, 9]), "without ReLU": bare, "partly frozen": frozen}
+    return {"mlp": mlp([301, 130, 170, 9]), "without ReLU": bare, "partly frozen": frozen}
 
 
 @pytest.mark.usefixtures("_each_means")
@@ -130,7 +132,7 @@ def test_a_stack_calls_hooks_and_foreign_layers_and_refuses_wrong_widths():
     stack, rows, seen = stacks()["mlp"], torch.randn(123, 301), []
     with stack[2].register_forward_hook(lambda *call: seen.append(call[2].shape)):
         stack(rows)
-    assert seen == [(123, 70)]
+    assert seen == [(123, 170)]
     assert_close(stack[:2](rows), stack[0](rows).relu())
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         stack(rows[:, 1:])
@@ -192,8 +194,9 @@ def test_tracing_and_function_transforms_see_plain_operators():
 def test_the_kernels_give_the_same_bits_on_any_number_of_threads():
     def results():
         torch.manual_seed(1)
-        left, right, out = torch.randn(200, 1500), torch.randn(1500, 90), torch.empty(200, 90)
-        panels.multiply(left, right, out, None, False, None)
+        left, right, out = torch.randn(200, 1500), torch.randn(1500, 90), torch.empty(2, 200, 90)
+        panels.multiply(left, right, out[0], None, False, None)
+        panels.multiply(left.relu(), right, out[1], None, False, None, skip_zeros=True)
         inputs = [torch.randn(200, *shape, requires_grad=True) for shape in [(24,), (20, 24)]]
         return out, output_and_gradients(DotInteraction(20), inputs, [], torch.randn(200, 234))
 

@@ -76,10 +76,11 @@ class _FusedStack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, form: Form, dtype: torch.dtype, *inputs: Tensor) -> Tensor:
         hidden, *weights = (converted(tensor, dtype) for tensor in inputs)
-        kept = []
+        kept, after_relu = [], False
         for weight, bias, relu in _layers(form, weights):
             kept += [hidden, weight]
-            hidden = product(hidden, weight.T, bias, relu=relu)
+            hidden = product(hidden, weight.T, bias, relu=relu, after_relu=after_relu)
+            after_relu = relu
         ctx.form = form
         ctx.save_for_backward(*inputs, *kept, hidden if form[-1][1] else None)
         return hidden
@@ -96,10 +97,11 @@ class _FusedStack(torch.autograd.Function):
         found: list[Tensor | None] = []
         for number in reversed(range(len(form))):
             hidden, weight = kept[2 * number : 2 * number + 2]
-            if form[number][0]:
+            has_bias, relu = form[number]
+            if has_bias:
                 found.append(gradient.sum(0) if wanted.pop() else None)
-            found.append(product(gradient.T, hidden) if wanted.pop() else None)
+            found.append(product(gradient.T, hidden, after_relu=relu) if wanted.pop() else None)
             if any(wanted):
-                follows_relu = number > 0 and form[number - 1][1]
-                gradient = product(gradient, weight, gate=hidden if follows_relu else None)
+                gate = hidden if number > 0 and form[number - 1][1] else None
+                gradient = product(gradient, weight, gate=gate, after_relu=relu)
         return None, None, gradient if wanted.pop() else None, *reversed(found)

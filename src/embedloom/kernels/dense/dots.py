@@ -13,7 +13,8 @@ from embedloom.kernels.cpu import lanes, memory
 from embedloom.kernels.cpu.jit import helper
 from embedloom.kernels.cpu.pointers import LINE, copy_bytes, float32s
 from embedloom.kernels.cpu.threads import parallel
-from embedloom.kernels.dense.tiles import NOTHING, ROWS, tile_product, transpose
+from embedloom.kernels.dense.tiles import ROWS, tile_product, transpose
+from embedloom.kernels.dense.vectors import NOTHING
 
 _WIDTH = 16
 _TASKS_PER_THREAD = 8

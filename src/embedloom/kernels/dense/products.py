@@ -5,11 +5,13 @@ from torch import Tensor
 
 from embedloom.kernels.cpu import memory
 from embedloom.kernels.dense import panels
-from embedloom.kernels.dense.tiles import PROCESSOR
+from embedloom.kernels.dense.panels import PROCESSOR
 
 # torch's float32 products come from MKL, which is tuned for Intel's processors and leaves AVX-512
 # unused on AMD's. Only those have SSE4a.
 _OWN_KERNEL = bool(PROCESSOR.get("sse4a") and PROCESSOR.get("avx2"))
+# With AVX-512, a row of 64 sums is too few registers to keep the multipliers busy.
+_SKIPPING_PAYS = not PROCESSOR.get("avx512f")
 _FEWEST_OWN_TERMS, _FEWEST_OWN_ROWS = 1 << 22, 64
 _HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and (
     torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -32,21 +34,26 @@ def product(
     *,
     relu: bool = False,
     gate: Tensor | None = None,
+    after_relu: bool = False,
 ) -> Tensor:
     """`left @ right + bias`, with 0 where `gate`, or with `relu` the result, is not positive.
 
     Each of `left` and `right` is contiguous, or its transpose is. The others are contiguous.
+    `after_relu` says that about half of `left` is zero.
     """
     if left.dtype == torch.bfloat16 and not _HAS_BFLOAT16:
         # The same sums as bfloat16 instructions make. torch's stand-in is 6 to 100 times slower.
         bias, gate = (tensor if tensor is None else _widened(tensor) for tensor in (bias, gate))
-        exact = product(_widened(left), _widened(right), bias, relu=relu, gate=gate)
+        exact = product(
+            _widened(left), _widened(right), bias, relu=relu, gate=gate, after_relu=after_relu
+        )
         return converted(exact, torch.bfloat16)
     out = _empty(len(left), right.shape[1], dtype=left.dtype)
     terms = left.numel() * right.shape[1]
     is_large = terms >= _FEWEST_OWN_TERMS and len(left) >= _FEWEST_OWN_ROWS
     if _OWN_KERNEL and left.dtype == torch.float32 and is_large:
-        panels.multiply(left, right, out, bias, relu, gate)
+        skip_zeros = after_relu and _SKIPPING_PAYS and min(right.shape) >= 128
+        panels.multiply(left, right, out, bias, relu, gate, skip_zeros=skip_zeros)
         return out
     if bias is None:
         torch.mm(left, right, out=out)
