@@ -53,6 +53,7 @@ bench: $(INSTALLED) $(PEERS)/.installed
 	$(BENCH) benchmarks.lookup
 	$(BENCH) benchmarks.lookup --tuned-allocator
 	$(BENCH) benchmarks.scale
+	$(BENCH) benchmarks.prefetching
 	$(BENCH) benchmarks.growth
 	$(BENCH) benchmarks.limits
 
