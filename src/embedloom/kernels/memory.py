@@ -18,3 +18,9 @@ def zeroed(size: int, device: torch.device) -> Tensor:
     if device == CPU:
         return host.zeroed(size)
     return torch.zeros(size, dtype=torch.uint8, device=device)
+
+
+def touch(block: Tensor) -> None:
+    """Prepare zeroed bytes that kernels will read before they write them."""
+    if block.is_cpu:
+        host.touch(block)

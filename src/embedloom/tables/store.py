@@ -193,6 +193,8 @@ class Store:
 
     def _follow(self, column: Column) -> Column:
         column.pages.reserve(len(self))
+        for block in column.pages.views(0, self._size):
+            memory.touch(block)
         self._extras.append((weakref.ref(column), column.pages))
         self._link()
         self._room = 0
@@ -263,6 +265,7 @@ class Store:
     def _use_index(self, empty: Tensor) -> None:
         # The entries hold every key, so the old index is freed before the new one is written.
         self._index, self._tombstones = empty, 0
+        memory.touch(empty)
         self.header["index"], self.header["index_slots"] = empty.data_ptr(), len(empty) // 8
         if self._size:
             kernels.on(self.device).enter(self.address, self._size, self.device)

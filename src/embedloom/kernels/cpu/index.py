@@ -11,10 +11,12 @@ import numpy as np
 from embedloom.kernels.cpu.hashing import mix64
 from embedloom.kernels.cpu.jit import helper, kernel
 from embedloom.kernels.cpu.pointers import (
+    BURST,
     claim,
     entry_at,
     open_pages,
     prefetch,
+    prefetch_rows,
     row_address,
     store_at,
     uint64s,
@@ -102,17 +104,18 @@ def find(
     """Find each key's row. Given counts, the keys must be distinct; those above 0 mark it seen."""
     store = store_at(stores[table])
     slots, capacity, entries = uint64s(store.index), store.index_slots, open_pages(store.entries)
-    for i in range(start, min(start + _AHEAD, stop)):
-        prefetch_slot(store, keys[i])
     # First guess by the tag alone, so that all the entries are on their way before one is read.
-    for i in range(start, stop):
-        prefetch_slot(store, keys[min(i + _AHEAD, stop - 1)])
-        tag = _tag(keys[i])
-        slot = _home(tag, capacity)
-        while slots[slot] != 0 and slots[slot] >> _HALF != tag:
-            slot = _next(slot, capacity)
-        rows[i] = _row_in(slots[slot])
-        prefetch(row_address(entries, max(rows[i], 0)))
+    for burst in range(start - 2 * BURST, stop, BURST):
+        for i in range(burst + 2 * BURST, min(burst + 3 * BURST, stop)):
+            prefetch_slot(store, keys[np.uint64(i)])
+        first, last = max(burst, start), min(burst + BURST, stop)
+        for i in range(first, last):
+            tag = _tag(keys[np.uint64(i)])
+            slot = _home(tag, capacity)
+            while slots[slot] != 0 and slots[slot] >> _HALF != tag:
+                slot = _next(slot, capacity)
+            rows[np.uint64(i)] = _row_in(slots[slot])
+        prefetch_rows(entries, rows, first, last)
     for i in range(start, stop):
         row = rows[i]
         if row != NO_ROW and entry_at(row_address(entries, row)).key != keys[i]:
@@ -140,12 +143,14 @@ def enter(table: int, start: int, stop: int, stores: np.ndarray, row_offsets: np
     store = store_at(stores[table])
     slots, capacity, entries = uint64s(store.index), store.index_slots, open_pages(store.entries)
     first, last = start + row_offsets[table], stop + row_offsets[table]
-    for row in range(first, last):
-        prefetch_slot(store, entry_at(row_address(entries, min(row + _AHEAD, last - 1))).key)
-        key = entry_at(row_address(entries, row)).key
-        slot = _home(_tag(key), capacity)
-        while slots[slot] != 0 or not claim(store.index + 8 * slot, _word(key, row)):
-            slot = _next(slot, capacity)
+    for burst in range(first - 2 * BURST, last, BURST):
+        for row in range(burst + 2 * BURST, min(burst + 3 * BURST, last)):
+            prefetch_slot(store, entry_at(row_address(entries, row)).key)
+        for row in range(max(burst, first), min(burst + BURST, last)):
+            key = entry_at(row_address(entries, row)).key
+            slot = _home(_tag(key), capacity)
+            while slots[slot] != 0 or not claim(store.index + 8 * slot, _word(key, row)):
+                slot = _next(slot, capacity)
 
 
 @parallel(grain=1)

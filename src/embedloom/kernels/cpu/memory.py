@@ -38,6 +38,14 @@ def zeroed(size: int) -> torch.Tensor:
     return torch.from_numpy(block[start : start + size])
 
 
+def touch(block: torch.Tensor) -> None:
+    """Write to each huge page of zeroed bytes.
+
+    One that is read first is shared, and the write that follows may break it into small pages.
+    """
+    block.numpy()[::_HUGE_PAGE] = 0
+
+
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Like `torch.empty`, on memory that is likely mapped already."""
     if math.prod(shape) * dtype.itemsize < _SMALLEST_RECYCLED or dtype not in _NUMPY_TYPES:

@@ -15,6 +15,12 @@ from embedloom.kernels.cpu.jit import helper
 LINE = 64
 """Bytes in a cache line."""
 
+BURST = 8
+"""Far-flung rows are prefetched this many at a time, two bursts before they are needed.
+
+A prefetch holds up what follows until its page is found. In a tight loop those searches overlap.
+"""
+
 AHEAD = 32
 """How far ahead to prefetch where most ids repeat, so that few of them miss the cache."""
 
@@ -118,6 +124,13 @@ def open_pages(address: int) -> tuple[int, int, int]:
 def row_address(pages: tuple[int, int, int], row: int) -> int:
     directory, shift, row_bytes = pages
     return int64s(directory)[row >> shift] + (row & ((1 << shift) - 1)) * row_bytes
+
+
+@helper
+def prefetch_rows(pages: tuple[int, int, int], rows: Any, start: int, stop: int) -> None:
+    """Ask for the first cache line of each of `rows[start:stop]`, which may be -1."""
+    for i in range(start, stop):
+        prefetch(row_address(pages, max(rows[np.uint64(i)], 0)))
 
 
 @helper

@@ -20,6 +20,7 @@ from embedloom.kernels.cpu.lanes import (
 )
 from embedloom.kernels.cpu.pointers import (
     AHEAD,
+    BURST,
     LINE,
     address_of,
     prefetch,
@@ -43,6 +44,10 @@ def _stream_bags(
     vectors, stride, first_id = feature.vectors, feature.stride, feature.first_id
     encoding, final = feature.encoding, len(inverse) - 1
     for bag in range(first, last):
+        if dim > PAIR and bag % BURST == 0:
+            far = first_id + bag + AHEAD + BURST
+            for i in range(far, min(far + BURST, final)):
+                prefetch(_row_at(i, inverse, addresses))
         coming = _row_at(min(first_id + bag + AHEAD, final), inverse, addresses)
         row, vector = _row_at(first_id + bag, inverse, addresses), vectors + bag * stride
         for j in range(0, dim, PAIR):

@@ -68,7 +68,7 @@ def create(
     for extra in range(store.num_extras):
         header = int64s(store.extras)[extra]
         pages, fill = open_pages(header), pages_at(header).fill
-        for i in range(start, stop if fill != 0 else min(stop, store.clean_from - offset)):
+        for i in range(start, stop):  # Zeros too: see `memory.touch`.
             values = float32s(row_address(pages, i + offset))
             for j in range(pages[2] // 4):
                 values[j] = fill

@@ -20,12 +20,14 @@ from embedloom.kernels.cpu.lanes import (
     with_sign_of,
 )
 from embedloom.kernels.cpu.pointers import (
+    BURST,
+    LINE,
     float32s,
     int64s,
     open_pages,
     prefetch_bytes,
+    prefetch_rows,
     row_address,
-    rows_ahead,
     store_at,
 )
 from embedloom.kernels.cpu.threads import parallel
@@ -49,25 +51,29 @@ def _rule(apply: Callable[..., None]) -> Callable[..., None]:
         weights = open_pages(target.weights)
         firsts = open_pages(update.first_slot or target.weights)
         seconds = open_pages(update.second_slot or target.weights)
-        rows, ahead = int64s(update.rows), rows_ahead(weights[2])
-        seed = target.seed ^ mix64(update.step)
+        columns = weights, firsts, seconds
+        in_use = 1 + (update.first_slot != 0) + (update.second_slot != 0)
+        rows, seed = int64s(update.rows), target.seed ^ mix64(update.step)
         first, last = start - bounds[table], stop - bounds[table]
-        for i in range(first - ahead, last):
-            coming = max(rows[min(i + ahead, last - 1)], 0)
-            prefetch_bytes(row_address(weights, coming), weights[2])
-            if update.first_slot:
-                prefetch_bytes(row_address(firsts, coming), firsts[2])
-            if update.second_slot:
-                prefetch_bytes(row_address(seconds, coming), seconds[2])
-            if i >= first and rows[i] != NO_ROW:
-                noise = seed if encoding == FLOAT32 else row_state(seed, int64s(update.keys)[i])
-                compiled(
-                    settings,
-                    (row_address(weights, rows[i]), dim, encoding, noise),
-                    update.gradients + 4 * dim * i,
-                    row_address(firsts, rows[i]),
-                    row_address(seconds, rows[i]),
-                )
+        for burst in range(first - 2 * BURST, last, BURST):
+            far, end = burst + 2 * BURST, min(burst + 3 * BURST, last)
+            for column in range(in_use):
+                prefetch_rows(columns[column], rows, far, end)
+            for i in range(max(burst, first), min(burst + BURST, last)):
+                if 4 * dim > LINE:  # The rest of a longer row follows.
+                    coming = max(rows[min(i + BURST, last - 1)], 0)
+                    for column in range(in_use):
+                        pages = columns[column]
+                        prefetch_bytes(row_address(pages, coming) + LINE, pages[2] - LINE)
+                if rows[i] != NO_ROW:
+                    noise = seed if encoding == FLOAT32 else row_state(seed, int64s(update.keys)[i])
+                    compiled(
+                        settings,
+                        (row_address(weights, rows[i]), dim, encoding, noise),
+                        update.gradients + 4 * dim * i,
+                        row_address(firsts, rows[i]),
+                        row_address(seconds, rows[i]),
+                    )
 
     update_rows.__qualname__ = f"update_by_{apply.__name__}"
     return parallel(grain=512)(update_rows)
