@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from benchmarks import workload
+from benchmarks import results, workload
 from benchmarks.table_peers import tune_allocator
 from benchmarks.workload import COLUMN_SIZES, COLUMNS, ratios, spread
 from embedloom.data import Batch, Column, Schema
@@ -123,8 +123,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--steps", type=int, default=1, help="in each round")
     parser.add_argument(
-        "--tuned-allocator", action="store_true", help="make malloc keep its memory"
+        "--tuned-allocator", action="store_true", help="huge pages, and malloc keeps its memory"
     )
+    results.add_option(parser)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     if options.tuned_allocator:
@@ -134,7 +135,10 @@ def main() -> None:
     makers = {"Embedloom": embedloom_step, "TorchRec": torchrec_step, "MLPs": mlps_step}
     steps = {name: make(batches, config) for name, make in makers.items()}
     times = workload.time_in_turns(steps, options.rounds, options.steps)
-    print(f"{len(batches[0])} rows, {config.train.precision}, {torch.get_num_threads()} threads")
+    title = f"DLRM step, {len(batches[0])} rows, {config.train.precision}"
+    title += ", tuned" if options.tuned_allocator else ""
+    results.record(options.json, title, times)
+    print(f"{title}, {torch.get_num_threads()} threads")
     for name, values in times.items():
         print(f"{name}: {spread(values)} ms")
     print(f"TorchRec over Embedloom: {spread(ratios(times['TorchRec'], times['Embedloom']))}")

@@ -7,8 +7,8 @@ from embedloom.kernels.cpu import memory
 from embedloom.kernels.dense import panels
 from embedloom.kernels.dense.panels import PROCESSOR
 
-# torch's float32 products come from MKL, which is tuned for Intel's processors and leaves AVX-512
-# unused on AMD's. Only those have SSE4a.
+# torch's float32 products come from MKL, which is at its best on Intel's processors and not on
+# AMD's. Only those have SSE4a.
 _OWN_KERNEL = bool(PROCESSOR.get("sse4a") and PROCESSOR.get("avx2"))
 # With AVX-512, a row of 64 sums is too few registers to keep the multipliers busy.
 _SKIPPING_PAYS = not PROCESSOR.get("avx512f")
