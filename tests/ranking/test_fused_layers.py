@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from embedloom.kernels.cpu.jit import kernel
 from embedloom.kernels.dense import panels, products, tiles
+from embedloom.ranking.crossing import multiply_add
 from embedloom.ranking.interaction import DotInteraction
 from embedloom.ranking.layers import mlp
 from embedloom.ranking.stacks import Stack
@@ -208,3 +209,17 @@ def test_the_kernels_give_the_same_bits_on_any_number_of_threads():
     finally:
         torch.set_num_threads(threads)
     assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("twice", [False, True])
+def test_a_cross_layers_sum_matches_torch(twice):
+    inputs = torch.randn(2, 1100, 500).unbind()
+    first, second = (tensor.clone().requires_grad_() for tensor in inputs)
+
+    def gradients(function):
+        output = function(first, first, second)
+        found = torch.autograd.grad(output.square().sum(), [first, second], create_graph=twice)
+        return torch.autograd.grad(found[0].sum(), [first, second]) if twice else (output, *found)
+
+    assert is_fused(multiply_add(first, first, second))
+    assert_near(gradients(multiply_add), gradients(lambda a, b, c: a + b * c))

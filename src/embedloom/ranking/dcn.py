@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from embedloom.data import Batch
+from embedloom.ranking.crossing import multiply_add
 from embedloom.ranking.features import Features
 from embedloom.ranking.layers import Logit, linear, mlp
 from embedloom.ranking.stacks import Stack
@@ -31,5 +32,5 @@ class DCNv2(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         crossed = inputs = torch.cat([batch.numbers, self.features(batch).flatten(1)], dim=1)
         for cross in self.crosses:
-            crossed = torch.addcmul(crossed, inputs, cross(crossed))
+            crossed = multiply_add(crossed, inputs, cross(crossed))
         return self.logit(self.top(crossed))

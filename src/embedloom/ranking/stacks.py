@@ -41,7 +41,7 @@ class Stack(nn.Sequential):
                 return [], []
             if type(layer) is nn.ReLU and form:
                 form[-1] = form[-1][0], True
-            elif type(layer) is nn.Linear and layer.weight.shape[1] == width:
+            elif type(layer) is nn.Linear and _takes(layer, width):
                 weight, bias = layer.weight, layer.bias
                 width = len(weight)
                 form.append((bias is not None, False))
@@ -49,6 +49,11 @@ class Stack(nn.Sequential):
             else:
                 return [], []
         return form, weights
+
+
+def _takes(layer: nn.Linear, width: int) -> bool:
+    shape, bias = layer.weight.shape, layer.bias
+    return shape[1:] == (width,) and (bias is None or bias.shape == shape[:1])
 
 
 def _has_hooks(layer: nn.Module) -> bool:
