@@ -7,7 +7,7 @@ the left matrix in its core's cache, and runs the panels past them.
 import math
 
 import torch
-from llvmlite import binding
+from numba.core.registry import cpu_target
 from torch import Tensor
 
 from embedloom.kernels.cpu import memory
@@ -16,9 +16,10 @@ from embedloom.kernels.dense import skipping
 from embedloom.kernels.dense.tiles import BLOCK, ROWS, copy_block, tile_product, transpose
 from embedloom.kernels.dense.vectors import NOTHING, part_of
 
-PROCESSOR = binding.get_host_cpu_features()
+FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+"""Those of the processor that Numba compiles for, as in +avx2."""
 
-_WIDTH = 64 if PROCESSOR.get("avx512f") else 16
+_WIDTH = 64 if "+avx512f" in FEATURES else 16
 _ROWS_IN_TASK = 8 * ROWS
 _TASKS_PER_THREAD = 8
 

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from embedloom.kernels.cpu import memory
 from embedloom.kernels.dense import panels
-from embedloom.kernels.dense.panels import PROCESSOR
+from embedloom.kernels.dense.panels import FEATURES
 
 # torch's float32 products come from MKL, which is at its best on Intel's processors and not on
 # AMD's. Only those have SSE4a.
-_OWN_KERNEL = bool(PROCESSOR.get("sse4a") and PROCESSOR.get("avx2"))
+_OWN_KERNEL = "+sse4a" in FEATURES and "+avx2" in FEATURES
 # With AVX-512, a row of 64 sums is too few registers to keep the multipliers busy.
-_SKIPPING_PAYS = not PROCESSOR.get("avx512f")
+_SKIPPING_PAYS = "+avx512f" not in FEATURES
 _FEWEST_OWN_TERMS, _FEWEST_OWN_ROWS = 1 << 22, 64
 _HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and (
     torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -22,7 +22,7 @@ def outruns_torch(terms: int, dtype: torch.dtype) -> bool:
     """Whether layers of so many multiplications gain more here than the calls from Python cost."""
     if dtype == torch.bfloat16 and not _HAS_BFLOAT16:
         return terms >= 1 << 18
-    if dtype == torch.float32 and _OWN_KERNEL and PROCESSOR.get("avx512f"):
+    if dtype == torch.float32 and _OWN_KERNEL and "+avx512f" in FEATURES:
         return terms >= 1 << 24
     return terms >= 1 << 27
 
