@@ -25,7 +25,7 @@ def sum_dense_gradients(run):
 
 def sum_row_gradients(run):
     for gradient in run.model.item.table.pending:
-        gradient.values *= dist.get_world_size()
+        gradient.values.mul_(dist.get_world_size())
 
 
 def nudge_rank_1(run):
