@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import pytest
@@ -89,7 +90,24 @@ def test_a_gpu_that_is_not_there():
     with pytest.raises(el.InputError, match="not on 'meta'"):
         torch.nn.Sequential(table).to("meta")
     assert torch.equal(table(IDS), rows)
-    assert "embedloom.kernels.cuda" not in sys.modules
+
+
+WITHOUT_TRITON = """
+import sys
+sys.modules["triton"] = None  # so that importing it fails
+import torch, embedloom as el
+
+table = el.Embedding(4, name="t")
+table(torch.tensor([1])).sum().backward()
+el.optim.SGD(table, lr=1.0).step()
+table.cuda()
+"""
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_a_machine_without_a_gpu_needs_no_triton():
+    ended = subprocess.run([sys.executable, "-c", WITHOUT_TRITON], capture_output=True, text=True)
+    assert "InputError: cannot use cuda" in ended.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize("offsets", [[], [0, 2], [0, 4, 3], [1, 3]])

@@ -41,6 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     log, handler = logging.getLogger("embedloom"), logging.StreamHandler(_Stderr())
     handler.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    callers_level = log.level
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
@@ -54,6 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(stopped.status)
     finally:
         log.removeHandler(handler)
+        log.setLevel(callers_level)
 
 
 class _Stderr:

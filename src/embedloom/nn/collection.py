@@ -23,6 +23,7 @@ class EmbeddingCollection(TableModule):
     `tables` names the table of a feature; by default it has the feature's name. `dim` and `mode`
     hold for all, or are given by feature. `table_options` overrides options by table name.
 
+    >>> import torch
     >>> columns = EmbeddingCollection(["user", "item", "seen"], dim=8, tables={"seen": "item"})
     >>> columns(torch.tensor([[1, 20, 30]])).shape
     torch.Size([1, 3, 8])

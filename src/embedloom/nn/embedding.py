@@ -73,6 +73,7 @@ class _OneTable(TableModule):
 class Embedding(_OneTable):
     """A vector for each int64 id, with no collisions and no size to choose.
 
+    >>> import torch
     >>> item = Embedding(dim=4, name="item")
     >>> item(torch.tensor([[7, -1], [2**62, 7]])).shape, item.num_keys
     (torch.Size([2, 2, 4]), 3)
@@ -93,6 +94,7 @@ class Embedding(_OneTable):
 class EmbeddingBag(_OneTable):
     """The sum or mean of the vectors of each bag of ids. An empty bag gives zeros.
 
+    >>> import torch
     >>> tags = EmbeddingBag(dim=4, name="tags", mode="sum")
     >>> tags(torch.tensor([5, 9, 5]), offsets=torch.tensor([0, 2, 2])).shape
     torch.Size([3, 4])
