@@ -1,8 +1,12 @@
 """Where compiled kernels are kept."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
+
+import embedloom
 
 PROGRAM = """
 from embedloom.kernels.cpu.jit import helper, kernel
@@ -41,3 +45,30 @@ def test_it_runs_where_nothing_can_be_written(tmp_path):
     printed, [notice] = run(tmp_path)
     assert printed == ["42", "1.0", "0"]
     assert "NUMBA_CACHE_DIR" in notice
+
+
+FILLING = """
+from embedloom.kernels.cpu.threads import parallel
+
+@parallel(grain=1)
+def fill(_, start, stop, out):
+    out[start] = {}
+"""
+FILL = """
+import numpy as np
+from embedloom.keys.filling import fill
+
+out = np.zeros(1, int)
+fill(1, out)
+print(*out)
+"""
+
+
+def test_a_changed_kernel_is_compiled_again(tmp_path):
+    package = tmp_path / "embedloom"
+    left_out = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(embedloom.__file__).parent, package, ignore=left_out)
+    (tmp_path / "program.py").write_text(FILL)
+    for value in "1", "22":
+        (package / "keys/filling.py").write_text(FILLING.format(value))
+        assert run(tmp_path)[0] == [value]

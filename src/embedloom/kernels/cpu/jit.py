@@ -1,8 +1,8 @@
 """How every Numba function in the project is compiled and cached."""
 
 import functools
-import inspect
 import logging
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -21,12 +21,15 @@ log = logging.getLogger(__name__)
 # Without Numba's runtime a kernel cannot allocate, and pays for no reference counts.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
+_PACKAGE = Path(__file__).parents[2]
+_COMPILES = re.compile(rb"\n(from|import) (numba|embedloom\.kernels\.cpu\.(jit|threads))")
+
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
     compiled = numba.njit(**_OPTIONS)(function)
     try:
-        compiled._cache = _FolderCache(function)
+        compiled._cache = _PackageCache(function)
     except RuntimeError:  # No folder is writable.
         compiled._cache = _NoCache()
     return cast(Function, compiled)
@@ -40,12 +43,11 @@ def helper(function: Function) -> Function:
     return cast(Function, compiler(function))
 
 
-class _FolderCache(FunctionCache):
+class _PackageCache(FunctionCache):
     """Numba watches only a kernel's own file, and would miss a change to a helper it inlines."""
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
-        folders = Path(__file__).parent, Path(inspect.getfile(self._py_func)).parent
-        return signature, codegen.magic_tuple(), *map(_digest, folders)
+        return signature, codegen.magic_tuple(), _digest()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         # Numba would first import all that it needs to compile, which takes over half a second.
@@ -68,10 +70,11 @@ def _say_once(message: str) -> None:
 
 
 @functools.cache
-def _digest(folder: Path) -> str:
-    sources = (path.read_bytes() for path in sorted(folder.glob("*.py")))
-    compiled = (source for source in sources if b"numba" in source or b".jit " in source)
-    return xxhash.xxh3_64_hexdigest(b"".join(compiled))
+def _digest() -> str:
+    """Of every file that has compiled code, and of the records that such code reads."""
+    sources = (path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
+    records = (_PACKAGE / "kernels/layout.py").read_bytes()
+    return xxhash.xxh3_64_hexdigest(b"".join([records, *filter(_COMPILES.search, sources)]))
 
 
 class _HelperCompiler(Compiler):
