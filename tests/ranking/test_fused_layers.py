@@ -2,13 +2,13 @@
 
 import copy
 
+import numba
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
-from embedloom.kernels.cpu.jit import kernel
-from embedloom.kernels.dense import panels, products, tiles
+from embedloom.kernels.dense import pairs, panels, products, tiles
 from embedloom.ranking.crossing import multiply_add
 from embedloom.ranking.interaction import DotInteraction
 from embedloom.ranking.layers import mlp
@@ -72,7 +72,7 @@ def test_a_product_matches_torch_and_writes_only_its_result(shape, turned, skip_
 def test_the_tile_for_avx512_is_right_on_any_processor():
     wide = tiles.tile_product(64)
 
-    @kernel
+    @numba.njit
     def run(shape, left, right, out):
         wide(shape, left, right, (0, 0), out, (0, 0), (0, 0), True)
 
@@ -82,6 +82,23 @@ def test_the_tile_for_avx512_is_right_on_any_processor():
         expected[:rows, :columns] = (left @ right).relu()[:rows, :columns]
         run((rows, columns, 9), *((m.data_ptr(), 4 * m.shape[1]) for m in (left, right, out)))
         assert_close(out, expected)
+
+
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_each_tile_of_pairs_is_right_on_any_processor(lanes):
+    tile, rows = pairs.tile_of_pairs(lanes), lanes // 4
+
+    @numba.njit
+    def run(starts, dim, out, height):
+        tile(starts, starts + 8 * height, dim, out, 5)
+
+    vectors, out = torch.randn(rows + 4, 37), torch.zeros(30)
+    starts = torch.tensor([vector.data_ptr() for vector in vectors])
+    run(starts.data_ptr(), 37, out.data_ptr(), rows)
+    expected = torch.zeros(30)
+    for vector, at in zip(vectors[:rows], [0, 5, 11, 18], strict=False):
+        expected[at : at + 4] = vectors[rows:] @ vector
+    assert_close(out, expected)
 
 
 def stacks():

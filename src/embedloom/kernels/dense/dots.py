@@ -11,17 +11,20 @@ from torch import Tensor
 
 from embedloom.kernels.cpu import lanes, memory
 from embedloom.kernels.cpu.jit import helper
-from embedloom.kernels.cpu.pointers import LINE, copy_bytes, float32s
+from embedloom.kernels.cpu.pointers import LINE, copy_bytes, float32s, int64s, prefetch_bytes
 from embedloom.kernels.cpu.threads import parallel
-from embedloom.kernels.dense.tiles import ROWS, tile_product, transpose
-from embedloom.kernels.dense.vectors import NOTHING
+from embedloom.kernels.dense.pairs import COLUMNS, tile_of_pairs
+from embedloom.kernels.dense.tiles import ROWS, tile_product
+from embedloom.kernels.dense.vectors import LANES, NOTHING
 
 _WIDTH = 16
+_HEIGHT = LANES // COLUMNS
 _TASKS_PER_THREAD = 8
 _FEWEST_TERMS_IN_TASK = 1 << 18
 _CACHE_BYTES = 8 << 20
 _AHEAD = LINE // 4
 
+_tile_of_pairs = tile_of_pairs(LANES)
 _tile_product = tile_product(_WIDTH)
 
 
@@ -54,6 +57,29 @@ def _run(kernel: Callable[..., None], dense: Tensor, vectors: Tensor, *more: int
     kernel(tasks, tasks, sizes, (scratch.data_ptr(), 4 * room), sources, *more)
 
 
+@parallel(grain=1)
+def _dots(
+    _: int, task: int, __: int, tasks: int, sizes: tuple, scratch: tuple, sources: tuple, out: int
+) -> None:
+    rows, count, dim, side, length = sizes
+    starts = scratch[0] + task * scratch[1]
+    cells, pairs = starts + 8 * side * length, count * (count + 1) // 2
+    for row in range(rows * task // tasks, rows * (task + 1) // tasks):
+        dense, vectors = sources[0] + 4 * row * dim, sources[1] + 4 * row * count * dim
+        int64s(starts)[0] = dense
+        for number in range(count + COLUMNS):  # The last stands in for those beyond it.
+            int64s(starts)[number + 1] = vectors + 4 * min(number, count - 1) * dim
+        for first in range(1, count + 1, _HEIGHT):
+            prefetch_bytes(vectors + 4 * (count + first - 1) * dim, 4 * _HEIGHT * dim)
+            # From the diagonal back, so that what goes past a vector's pairs is overwritten.
+            for column in range((first + _HEIGHT - 2) & -COLUMNS, -1, -COLUMNS):
+                at = cells + 4 * (first * (first - 1) // 2 + column)
+                _tile_of_pairs(starts + 8 * first, starts + 8 * column, dim, at, first)
+        own = out + 4 * row * (dim + pairs)
+        copy_bytes(own, dense, 4 * dim)
+        copy_bytes(own + 4 * dim, cells, 4 * pairs)
+
+
 @helper
 def _join(joined: int, length: int, sources: tuple, row: int, count: int, dim: int) -> int:
     """Put the row's vectors under one another. Returns where the next row's are."""
@@ -64,40 +90,6 @@ def _join(joined: int, length: int, sources: tuple, row: int, count: int, dim: i
             lanes.store(joined + 4 * (number * length + start), 0, lanes.WIDTH, values)
         source = sources[1] + 4 * (row * count + number) * dim
     return source
-
-
-@parallel(grain=1)
-def _dots(
-    _: int, task: int, __: int, tasks: int, sizes: tuple, scratch: tuple, sources: tuple, out: int
-) -> None:
-    rows, count, dim, side, length = sizes
-    joined = scratch[0] + task * scratch[1]
-    turned, cells = joined + 4 * side * length, joined + 8 * side * length
-    width = dim + count * (count + 1) // 2
-    for row in range(rows * task // tasks, rows * (task + 1) // tasks):
-        ahead = _join(joined, length, sources, row, count, dim)
-        transpose((turned, 4 * side), (joined, 4 * length), count, dim)
-        for first in range(1, count + 1, ROWS):
-            for column in range(0, min(first + ROWS - 1, count), _WIDTH):
-                _tile_product(
-                    (count + 1 - first, _WIDTH, dim),
-                    (joined + 4 * first * length, 4 * length),
-                    (turned + 4 * column, 4 * side),
-                    (ahead, _AHEAD),
-                    (cells + 4 * (first * side + column), 4 * side),
-                    NOTHING,
-                    NOTHING,
-                    False,
-                )
-                ahead += _AHEAD * dim
-        own, at = out + 4 * row * width, dim
-        copy_bytes(own, joined, 4 * dim)
-        for number in range(1, count + 1):
-            # What goes past a vector's pairs is overwritten by the next one's.
-            for start in range(0, number, lanes.WIDTH):
-                values = lanes.load(cells + 4 * (number * side + start), 0, lanes.WIDTH)
-                lanes.store(own, at + start, width, values)
-            at += number
 
 
 @parallel(grain=1)

@@ -7,19 +7,15 @@ the left matrix in its core's cache, and runs the panels past them.
 import math
 
 import torch
-from numba.core.registry import cpu_target
 from torch import Tensor
 
 from embedloom.kernels.cpu import memory
 from embedloom.kernels.cpu.threads import parallel
 from embedloom.kernels.dense import skipping
 from embedloom.kernels.dense.tiles import BLOCK, ROWS, copy_block, tile_product, transpose
-from embedloom.kernels.dense.vectors import NOTHING, part_of
+from embedloom.kernels.dense.vectors import LANES, NOTHING, part_of
 
-FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-"""Those of the processor that Numba compiles for, as in +avx2."""
-
-_WIDTH = 64 if "+avx512f" in FEATURES else 16
+_WIDTH = 64 if LANES == 16 else 16
 _ROWS_IN_TASK = 8 * ROWS
 _TASKS_PER_THREAD = 8
 

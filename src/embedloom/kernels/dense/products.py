@@ -5,7 +5,7 @@ from torch import Tensor
 
 from embedloom.kernels.cpu import memory
 from embedloom.kernels.dense import panels
-from embedloom.kernels.dense.panels import FEATURES
+from embedloom.kernels.dense.vectors import FEATURES
 
 # torch's float32 products come from MKL, which is at its best on Intel's processors and not on
 # AMD's. Only those have SSE4a.

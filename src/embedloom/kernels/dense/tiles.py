@@ -17,9 +17,9 @@ from embedloom.kernels.dense.vectors import (
     Ending,
     Vectors,
     add_product,
+    exchange,
     prefetch,
     row_addresses,
-    shuffle,
 )
 
 ROWS = 6
@@ -71,12 +71,8 @@ def _transpose_block(builder: Any, out: Any, source: Any, rows: Any, columns: An
     starts = row_addresses(builder, source, rows, BLOCK)
     values = [partial.load(start) for start in starts]
     for bit in 1, 2, 4:  # Each round exchanges one bit of the row's number with the column's.
-        low = [n ^ bit | BLOCK if n & bit else n for n in range(BLOCK)]
-        high = [n | BLOCK if n & bit else n | bit for n in range(BLOCK)]
-        values = [
-            shuffle(builder, values[n & ~bit], values[n | bit], high if n & bit else low)
-            for n in range(BLOCK)
-        ]
+        for low in (n for n in range(BLOCK) if not n & bit):
+            values[low], values[low | bit] = exchange(builder, values[low], values[low | bit], bit)
     targets = row_addresses(builder, out, I64(BLOCK), BLOCK)
     for target, value in zip(targets, values, strict=True):
         whole.store(target, value)

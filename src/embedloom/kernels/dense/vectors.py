@@ -4,6 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.registry import cpu_target
 
 from embedloom.kernels.cpu.jit import helper
 from embedloom.kernels.cpu.pointers import LINE, call_llvm
@@ -11,6 +12,12 @@ from embedloom.kernels.cpu.pointers import LINE, call_llvm
 FLOAT, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 MATRIX = types.UniTuple(types.int64, 2)
 NOTHING = 0, 0
+
+FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+"""Those of the processor that Numba compiles for, as in +avx2."""
+
+LANES = 16 if "+avx512f" in FEATURES else 8
+"""The floats in a register."""
 
 
 @helper
@@ -21,6 +28,14 @@ def part_of(matrix: tuple, row: int, column: int) -> tuple[int, int]:
 
 def shuffle(builder: Any, left: Any, right: Any, picks: list[int]) -> Any:
     return builder.shuffle_vector(left, right, ir.VectorType(I32, len(picks))(picks))
+
+
+def exchange(builder: Any, left: Any, right: Any, bit: int) -> tuple[Any, Any]:
+    """Trade the lanes of `left` whose number has that bit for those of `right` that lack it."""
+    width = left.type.count
+    low = [n ^ bit | width if n & bit else n for n in range(width)]
+    high = [n | width if n & bit else n | bit for n in range(width)]
+    return shuffle(builder, left, right, low), shuffle(builder, left, right, high)
 
 
 def repeat(builder: Any, value: Any, width: int) -> Any:
@@ -72,8 +87,12 @@ class Vectors:
 def add_product(builder: Any, total: Any, factors: Any, index: Any, row: Any) -> None:
     """Add `factors[index] * row` to the vector that `total` points at."""
     factor = builder.load(builder.gep(builder.inttoptr(factors, FLOAT.as_pointer()), [index]))
-    terms = repeat(builder, factor, row.type.count), row, builder.load(total)
-    builder.store(call_llvm(builder, f"llvm.fmuladd.v{row.type.count}f32", row.type, *terms), total)
+    multiply_add(builder, total, repeat(builder, factor, row.type.count), row)
+
+
+def multiply_add(builder: Any, total: Any, left: Any, right: Any) -> None:
+    name, terms = f"llvm.fmuladd.v{left.type.count}f32", (left, right, builder.load(total))
+    builder.store(call_llvm(builder, name, left.type, *terms), total)
 
 
 class Ending:
