@@ -1,13 +1,16 @@
 """A training step of RecSDK's DLRM, against TorchRec's DLRM and against its two MLPs alone.
 
-Embedloom runs the recipe as `embedloom train` does: raw ids, a table that grows from empty, and
-AdamW on its rows. TorchRec gets row numbers, fused tables with bounds checks off, and the cheaper
-row-wise Adagrad. The MLPs are plain torch with in-place ReLUs. All three end in a step of SGD.
+TorchRec gets row numbers, fused tables with row-wise Adagrad and no bounds checks, and its dense
+part runs both eagerly and compiled. Embedloom gets raw ids, and is timed twice: like TorchRec, with
+every key in its table and row-wise Adagrad, and as the recipe has it, growing from empty with
+AdamW. The MLPs run as plain torch and as Embedloom's own layers. All end in a step of SGD.
 """
 
 import argparse
+import functools
 import itertools
 import logging
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,7 +22,9 @@ from benchmarks import results, workload
 from benchmarks.table_peers import tune_allocator
 from benchmarks.workload import COLUMN_SIZES, COLUMNS, ratios, spread
 from embedloom.data import Batch, Column, Schema
+from embedloom.kernels.dense import products
 from embedloom.ranking import RankingConfig
+from embedloom.ranking.stacks import Stack
 from embedloom.ranking.task import ClickTask
 from embedloom.training.optimizers import Optimizers
 from embedloom.training.passes import Passes
@@ -28,6 +33,7 @@ from embedloom.training.settings import load_config
 Step = Callable[[int], object]
 RECIPE = Path(__file__).parents[1] / "recipes/recsdk-dlrm.toml"
 NUMBERS = 13
+LIKE_TORCHREC = load_config(RankingConfig, [], ["sparse.optimizer=rowwise_adagrad"]).sparse
 
 
 def make_batches(rows: int, count: int) -> list[Batch]:
@@ -39,11 +45,15 @@ def make_batches(rows: int, count: int) -> list[Batch]:
     ]
 
 
-def embedloom_step(batches: list[Batch], config: RankingConfig) -> Step:
+def embedloom_step(batches: list[Batch], config: RankingConfig, *, filled: bool) -> Step:
+    if filled:
+        config = config.model_copy(update={"sparse": LIKE_TORCHREC})
     numbers = [Column(name=f"i{n}", kind="number") for n in range(NUMBERS)]
     ids = [Column(name=name, kind="id", table="sparse_feature") for name in COLUMNS]
     task = ClickTask(Schema(columns=(*numbers, *ids)), config)
     passes, optimizers = Passes(task, config), Optimizers(task.model, config)
+    for rows in torch.arange(sum(COLUMN_SIZES)).split(1 << 16) if filled else ():
+        task.model.features.tables({COLUMNS[0]: workload.scatter(rows)})
     starts = torch.tensor([0, *itertools.accumulate(COLUMN_SIZES)][:-1])
     raw = [Batch(b.numbers, workload.scatter(b.ids + starts), labels=b.labels) for b in batches]
 
@@ -54,7 +64,7 @@ def embedloom_step(batches: list[Batch], config: RankingConfig) -> Step:
     return step
 
 
-def torchrec_step(batches: list[Batch], config: RankingConfig) -> Step:
+def torchrec_step(batches: list[Batch], config: RankingConfig, *, compiled: bool) -> Step:
     import torchrec
     from fbgemm_gpu.split_table_batched_embeddings_ops_training import BoundsCheckMode
     from torchrec.models.dlrm import DLRM
@@ -74,6 +84,8 @@ def torchrec_step(batches: list[Batch], config: RankingConfig) -> Step:
         if hasattr(module, "bounds_check_mode_int"):
             module.bounds_check_mode_int = BoundsCheckMode.NONE.value
     model = DLRM(tables, NUMBERS, [*config.model.bottom, dim], [*config.model.top, 1])
+    for part in (model.dense_arch, model.inter_arch, model.over_arch) if compiled else ():
+        part.compile()
     offsets = torch.arange(batches[0].ids.numel() + 1, dtype=torch.int32)
     features = [
         torchrec.KeyedJaggedTensor(COLUMNS, batch.ids.T.flatten().int(), offsets=offsets)
@@ -83,10 +95,10 @@ def torchrec_step(batches: list[Batch], config: RankingConfig) -> Step:
     return _training(dense, lambda n: model(batches[n].numbers, features[n]), batches, config)
 
 
-def mlps_step(batches: list[Batch], config: RankingConfig) -> Step:
+def mlps_step(batches: list[Batch], config: RankingConfig, *, kind: type[nn.Sequential]) -> Step:
     def mlp(*widths: int) -> nn.Sequential:
         pairs = itertools.pairwise(widths)
-        return nn.Sequential(*(m for pair in pairs for m in (nn.Linear(*pair), nn.ReLU(True))))
+        return kind(*(m for pair in pairs for m in (nn.Linear(*pair), nn.ReLU(True))))
 
     dim, top_widths = config.tables.dim, config.model.top
     width = dim + len(COLUMNS) * (len(COLUMNS) + 1) // 2
@@ -117,32 +129,52 @@ def _training(
     return step
 
 
+CONTENDERS = {
+    "filled": functools.partial(embedloom_step, filled=True),
+    "growing": functools.partial(embedloom_step, filled=False),
+    "TorchRec, eager": functools.partial(torchrec_step, compiled=False),
+    "TorchRec, compiled": functools.partial(torchrec_step, compiled=True),
+    "torch's MLPs": functools.partial(mlps_step, kind=nn.Sequential),
+    "own MLPs": functools.partial(mlps_step, kind=Stack),
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--set", action="append", default=[], help="such as train.precision=bf16")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--steps", type=int, default=1, help="in each round")
     parser.add_argument(
         "--tuned-allocator", action="store_true", help="huge pages, and malloc keeps its memory"
+    )
+    parser.add_argument(
+        "--torch-products", action="store_true", help="multiply as on a processor that is not AMD's"
     )
     results.add_option(parser)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     if options.tuned_allocator:
         tune_allocator()
+    if options.torch_products:
+        products._OWN_KERNEL = False
     config = load_config(RankingConfig, [RECIPE], options.set)
     batches = make_batches(config.train.batch_size, (options.rounds + 1) * options.steps)
-    makers = {"Embedloom": embedloom_step, "TorchRec": torchrec_step, "MLPs": mlps_step}
-    steps = {name: make(batches, config) for name, make in makers.items()}
+    steps = {name: make(batches, config) for name, make in CONTENDERS.items()}
     times = workload.time_in_turns(steps, options.rounds, options.steps)
+    peer = min(times["TorchRec, eager"], times["TorchRec, compiled"], key=statistics.median)
+    figures = {f"{name}, ms": values for name, values in times.items()}
+    for ours in "filled", "growing":
+        figures[ours] = ratios(peer, times[ours])
+        for mlps in "torch's MLPs", "own MLPs":
+            figures[f"{ours} over {mlps}"] = ratios(times[ours], times[mlps])
     title = f"DLRM step, {len(batches[0])} rows, {config.train.precision}"
-    title += ", tuned" if options.tuned_allocator else ""
-    results.record(options.json, title, times)
+    title += ", torch's products" if options.torch_products else ""
+    title += ", tuned" if options.tuned_allocator else ", as installed"
+    results.record(options.json, title, figures)
     print(f"{title}, {torch.get_num_threads()} threads")
-    for name, values in times.items():
-        print(f"{name}: {spread(values)} ms")
-    print(f"TorchRec over Embedloom: {spread(ratios(times['TorchRec'], times['Embedloom']))}")
-    print(f"Embedloom over the MLPs: {spread(ratios(times['Embedloom'], times['MLPs']))}")
+    for name, values in figures.items():
+        label = f"TorchRec over {name}" if name in ("filled", "growing") else name
+        print(f"  {label}: {spread(values)}")
 
 
 if __name__ == "__main__":
