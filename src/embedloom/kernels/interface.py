@@ -22,6 +22,11 @@ class Kernels(Protocol):
 
     # Arrays
 
+    def has_row(self, rows: Tensor) -> Tensor: ...
+
+    def wants_row(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """Which keys were seen, and have no row."""
+
     def select(self, mask: Tensor, bounds: np.ndarray) -> Selection: ...
 
     def ramps(

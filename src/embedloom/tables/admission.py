@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from embedloom import kernels
-from embedloom.kernels.layout import NO_ROW
 from embedloom.kernels.plans import KeySet
 from embedloom.tables import stats, stores
 from embedloom.tables.backlog import Stores, when_known
@@ -20,11 +19,12 @@ if TYPE_CHECKING:
 
 def admit(tables: Sequence["Table"], wanted: KeySet, rows: Tensor) -> None:
     """Count the keys whose `rows` are -1, and fill in the rows of those that get one."""
+    ops = kernels.on(rows.device)
     if any(table.waiting is not None for table in tables):
         wanted, ready = _let_wait(tables, wanted, rows)
     else:
-        ready = (rows == NO_ROW).logical_and_(wanted.counts)
-    new = kernels.on(rows.device).select(ready, wanted.bounds)
+        ready = ops.wants_row(rows, wanted.counts)
+    new = ops.select(ready, wanted.bounds)
     if new.most.any():
         stores.append([table.store for table in tables], wanted, new, rows)
         stats.note_admitted(tables, new.known_bounds)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from embedloom import kernels
 from embedloom.kernels import memory
-from embedloom.kernels.layout import FLOAT32, NO_ROW
+from embedloom.kernels.layout import FLOAT32
 from embedloom.kernels.plans import KeySet, bounds_of, sizes_of
 from embedloom.tables import admission, stores
 
@@ -41,15 +41,15 @@ class Rows:
 
 def look_up(tables: Sequence["Table"], wanted: KeySet) -> Rows:
     """Find the keys in this rank's stores. Those with a count are counted, and may get a row."""
-    homes = [table.store for table in tables]
+    homes, ops = [table.store for table in tables], kernels.on(wanted.keys.device)
     frames = numbers = stores.find(homes, wanted)
-    known = numbers != NO_ROW
+    known = ops.has_row(numbers)
     if len(wanted.counts):
         admission.admit(tables, wanted, numbers)
     if any(store.is_tiered for store in homes):
         parts = zip(homes, numbers.split(wanted.sizes), strict=True)
         frames = torch.cat([store.resident(part) for store, part in parts])
-    addresses = kernels.on(frames.device).locate(stores.addresses_of(homes), frames, wanted.bounds)
+    addresses = ops.locate(stores.addresses_of(homes), frames, wanted.bounds)
     encodings, versions = [s.encoding for s in homes], [s.version for s in homes]
     return Rows(addresses, encodings, numbers, versions, known)
 

@@ -19,6 +19,7 @@ from embedloom.kernels.cpu import (
     victims,
 )
 from embedloom.kernels.cpu import rows as storage
+from embedloom.kernels.layout import NO_ROW
 from embedloom.kernels.plans import KeySet, Plan, Screening, Selection, bounds_of, sizes_of
 from embedloom.kernels.transfers import Download
 
@@ -37,6 +38,14 @@ def _int64s(size: int) -> np.ndarray:
 
 def _int32s(size: int) -> np.ndarray:
     return memory.empty_array(size, dtype=memory.INT32)
+
+
+def has_row(rows: Tensor) -> Tensor:
+    return from_numpy(rows.numpy() != NO_ROW)  # torch compares int64 several times slower.
+
+
+def wants_row(rows: Tensor, counts: Tensor) -> Tensor:
+    return from_numpy((rows.numpy() == NO_ROW) & (counts.numpy() != 0))
 
 
 def select(mask: Tensor, bounds: np.ndarray) -> Selection:

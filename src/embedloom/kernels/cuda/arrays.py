@@ -7,8 +7,17 @@ from torch import Tensor
 
 from embedloom.kernels.cuda.launching import constant, grid_for, kernel, launch
 from embedloom.kernels.cuda.records import block_of, segment_of
+from embedloom.kernels.layout import NO_ROW
 from embedloom.kernels.plans import Selection, bounds_of, sizes_of
 from embedloom.kernels.transfers import Download
+
+
+def has_row(rows: Tensor) -> Tensor:
+    return rows != NO_ROW
+
+
+def wants_row(rows: Tensor, counts: Tensor) -> Tensor:
+    return (rows == NO_ROW).logical_and_(counts)
 
 
 def select(mask: Tensor, bounds: np.ndarray) -> Selection:

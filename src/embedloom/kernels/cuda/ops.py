@@ -2,7 +2,15 @@
 
 # ruff: noqa: F401
 
-from embedloom.kernels.cuda.arrays import group, lay_out_columns, ramps, select, sum_rows
+from embedloom.kernels.cuda.arrays import (
+    group,
+    has_row,
+    lay_out_columns,
+    ramps,
+    select,
+    sum_rows,
+    wants_row,
+)
 from embedloom.kernels.cuda.creation import append
 from embedloom.kernels.cuda.distinct import add_up_repeats, deduplicate
 from embedloom.kernels.cuda.features import check_offsets
