@@ -5,6 +5,7 @@ INSTALLED := .venv/.installed
 WHEELS := .venv/wheels
 PEERS := .venv-peers
 BENCH := PYTHONPATH=$(PEERS) $(BIN)/python -m
+KEEP := $(if $(JSON),--json $(JSON))
 
 # A GPU machine often has its torch and Triton, and no network. Then they are used as they are.
 HAS_TRITON := $(shell $(PYTHON) -c 'import importlib.util as u; print(u.find_spec("triton") or "")')
@@ -50,12 +51,21 @@ reference: $(INSTALLED)
 	$(BIN)/python -m tests.reference
 
 bench: $(INSTALLED) $(PEERS)/.installed
-	$(BENCH) benchmarks.lookup
-	$(BENCH) benchmarks.lookup --tuned-allocator
-	$(BENCH) benchmarks.scale
+	$(BENCH) benchmarks.lookup $(KEEP)
+	$(BENCH) benchmarks.lookup $(KEEP) --tuned-allocator
+	$(BENCH) benchmarks.dlrm $(KEEP)
+	$(BENCH) benchmarks.dlrm $(KEEP) --tuned-allocator
+	$(BENCH) benchmarks.dlrm $(KEEP) --tuned-allocator --torch-products
+	$(BENCH) benchmarks.dlrm $(KEEP) --set train.precision=bf16
+	$(BENCH) benchmarks.dlrm $(KEEP) --set train.precision=bf16 --tuned-allocator
+	$(BENCH) benchmarks.scale $(KEEP)
 	$(BENCH) benchmarks.prefetching
 	$(BENCH) benchmarks.growth
 	$(BENCH) benchmarks.limits
+ifdef EMBEDLOOM_TEST_DATA
+	$(BENCH) benchmarks.training $(KEEP)
+	$(BENCH) benchmarks.startup $(KEEP)
+endif
 
 bench-gpu: $(GPU_SETUP)
 	$(ON_GPU) -m benchmarks.gpu

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-RESULTS = Path(__file__).with_name("results.json")
+RESULTS = Path(__file__).with_name("measured") / "zen3.json"
 CHART = Path(__file__).parents[1] / "docs" / "speed.svg"
 
 # A heading, the benchmark's name, its figure to draw, and the dims.

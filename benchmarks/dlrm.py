@@ -142,7 +142,7 @@ CONTENDERS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--set", action="append", default=[], help="such as train.precision=bf16")
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--steps", type=int, default=1, help="in each round")
     parser.add_argument(
         "--tuned-allocator", action="store_true", help="huge pages, and malloc keeps its memory"

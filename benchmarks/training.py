@@ -71,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     cases = ["text", "gzip", "recsdk"]
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     results.add_option(parser)
     options = parser.parse_args()
     default, zipped = RankingConfig(), data_folder() / "criteo/train.tsv.gz"
