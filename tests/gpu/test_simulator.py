@@ -29,6 +29,17 @@ def double_at(address, device, count, shift=0):
     return out
 
 
+@triton.jit
+def _square(out, value: tl.int64):
+    tl.store(out, value * value)
+
+
+def test_a_small_argument_has_its_declared_width(device):
+    out = torch.empty(1, dtype=torch.int64, device=device)
+    _square[(1,)](out, 1 << 20)
+    assert out.item() == 1 << 40
+
+
 def test_training_gives_the_cpus_result(device):
     class Doubled(torch.autograd.Function):
         forward = staticmethod(lambda ctx, values: values * 2)

@@ -21,6 +21,7 @@ def install():
     from triton.runtime import interpreter
 
     _launch_in_place(interpreter.GridExecutor)
+    _heed_declared_widths(interpreter)
     _check_accesses(interpreter)
     _keep_comparisons_boolean(interpreter)
     _patch_language_once(interpreter)
@@ -53,6 +54,24 @@ def _tensors(values):
             yield from _tensors(value)
         elif isinstance(value, torch.Tensor):
             yield value
+
+
+def _heed_declared_widths(interpreter):
+    """The compiler does, but the interpreter makes any small number an int32, a low address too."""
+    run, tl = interpreter.GridExecutor.__call__, interpreter.tl
+
+    def widened(value, kind):
+        if kind not in (tl.int64, "tl.int64"):  # It compiles a copy, with postponed annotations.
+            return value
+        handle = interpreter.TensorHandle(np.array([operator.index(value)], np.int64), tl.int64)
+        return tl.tensor(handle, tl.int64)
+
+    def launch(self, *args, **kwargs):
+        given = dict(zip(self.arg_names, args, strict=False)) | kwargs
+        kinds = self.fn.__annotations__
+        run(self, **{name: widened(value, kinds.get(name)) for name, value in given.items()})
+
+    interpreter.GridExecutor.__call__ = launch
 
 
 def _check_accesses(interpreter):
