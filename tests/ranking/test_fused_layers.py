@@ -200,11 +200,16 @@ def test_gradients_can_be_differentiated():
     assert_near(penalty_gradients(model), penalty_gradients(model.plainly))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracing")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-def test_tracing_and_function_transforms_see_plain_operators():
+def test_tracing_sees_plain_operators():
     model, (rows, others) = Model(), torch.randn(2, 80, 13, 22)
+    assert_near([torch.jit.trace(model, rows, check_trace=False)(others)], [model.plainly(others)])
+
+
+def test_function_transforms_and_doubles_see_plain_operators():
+    model, others = Model(), torch.randn(80, 13, 22)
     expected = model.plainly(others)
-    assert_near([torch.jit.trace(model, rows, check_trace=False)(others)], [expected])
     assert_near(torch.func.vmap(model)(others[None]), [expected])
     assert_near([model.double()(others.double())], [expected])
 
