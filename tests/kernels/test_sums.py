@@ -35,7 +35,7 @@ def test_columns_of_a_matrix(threads, rows, columns, dim):
         assert_sums(table, ids[:, column], gradient[:, column])
 
 
-@pytest.mark.parametrize("dim", [5, 16, 40])
+@pytest.mark.parametrize("dim", [5, 16, 40, 128])
 def test_features_that_share_a_table(threads, dim):
     torch.manual_seed(0)
     tables = el.EmbeddingCollection(["a", "b", "c"], dim, tables={"b": "a", "c": "a"})
@@ -48,6 +48,25 @@ def test_features_that_share_a_table(threads, dim):
     torch.autograd.backward(list(outputs.values()), list(gradients))
     terms = gradients[0].repeat_interleave(lengths, 0) * weights[:, None]
     assert_sums(tables["a"], torch.cat([ids, single]), torch.cat([terms, gradients[1]]))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+@pytest.mark.parametrize("dim", [64, 84, 192])
+def test_bags_of_long_vectors(threads, dim, mode):
+    torch.manual_seed(0)
+    bags = el.EmbeddingBag(dim, mode=mode, name="t")
+    _optimizer = el.optim.SGD(bags)
+    lengths = torch.randint(9, (60,))
+    ids, gradient = torch.randint(90, (lengths.sum(),)), torch.randn(60, dim)
+    gradient[:, 0] = -0.0
+    output = bags(ids, lengths.cumsum(0) - lengths)
+    output.backward(gradient)
+
+    members = lengths.clamp(min=1)[:, None] if mode == "mean" else torch.ones(60, 1)
+    expected, rows = np.zeros((60, dim), np.float32), el.Embedding(dim, name="t")(ids).detach()
+    np.add.at(expected, np.arange(60).repeat(lengths.numpy()), rows.numpy())
+    assert torch.equal(output, torch.from_numpy(expected) / members)
+    assert_sums(bags.table, ids, (gradient * (1 / members)).repeat_interleave(lengths, 0))
 
 
 def test_more_distinct_ids_than_the_first_hash_set_holds():

@@ -27,6 +27,7 @@ from embedloom.kernels.cpu.pointers import (
     prefetch_bytes,
     rows_ahead,
 )
+from embedloom.kernels.cpu.strips import STRIP, load_strip, over, plus, store_strip, zeros
 from embedloom.kernels.cpu.threads import parallel
 from embedloom.kernels.layout import FLOAT32
 
@@ -75,14 +76,21 @@ def _copy_bags(
 def _pool_bags(
     feature: Any, first: int, last: int, ids: np.ndarray, inverse: np.ndarray, addresses: np.ndarray
 ) -> None:
-    """A bag is summed in registers, one cache line of its vector at a time."""
+    """A bag is summed in registers, one strip or cache line of its vector at a time."""
     dim, encoding = feature.dim, feature.encoding
     is_plain = encoding == FLOAT32 and not feature.weights and not feature.padded
+    in_strips = dim - dim % STRIP if is_plain else 0
     for bag in range(first, last):
         vector = feature.vectors + bag * feature.stride
         begin, end = bag_range(feature, bag)
         ahead, members = min(AHEAD, len(inverse) - end), divisor(feature, begin, end, ids)
-        for j in range(0, dim, PAIR):
+        for j in range(0, in_strips, STRIP):
+            strip = zeros()
+            for i in range(begin, end):
+                prefetch_bytes(_row_at(i + ahead, inverse, addresses) + 4 * j, 4 * STRIP)
+                strip = plus(strip, load_strip(_row_at(i, inverse, addresses) + 4 * j))
+            store_strip(vector + 4 * j, over(strip, members) if members > 1 else strip)
+        for j in range(in_strips, dim, PAIR):
             low = high = splat(0.0)
             if is_plain and j + PAIR <= dim:
                 for i in range(begin, end):

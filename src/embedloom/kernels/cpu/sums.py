@@ -11,6 +11,7 @@ from embedloom.kernels.cpu.features import bag_range, divisor, weight_at
 from embedloom.kernels.cpu.jit import helper
 from embedloom.kernels.cpu.lanes import PAIR, WIDTH, by_dim, load, store
 from embedloom.kernels.cpu.pointers import AHEAD, prefetch, prefetch_bytes, rows_ahead
+from embedloom.kernels.cpu.strips import STRIP, load_strip, store_sum, times
 from embedloom.kernels.cpu.threads import parallel
 
 _ONE = np.float32(1)
@@ -64,6 +65,36 @@ def _add_feature(
     return unseen
 
 
+@helper
+def _add_strips(
+    width: int,
+    feature: Any,
+    vectors: int,
+    sums: int,
+    unseen: int,
+    ids: np.ndarray,
+    inverse: np.ndarray,
+    nothing: int,
+) -> int:
+    """`_add_feature` for bags without weights, in whole strips. The term stays in registers."""
+    size, stride, bags_ahead = 4 * feature.dim, feature.stride, rows_ahead(4 * width)
+    for bag in range(feature.num_bags):
+        prefetch_bytes(vectors + (bag + bags_ahead) * stride, 4 * width)
+        begin, end = bag_range(feature, bag)
+        share = np.float32(1 / divisor(feature, begin, end, ids)) if feature.mean else _ONE
+        ahead, unseen_before = min(AHEAD, len(inverse) - end), unseen
+        for offset in range(0, 4 * width, 4 * STRIP):
+            term, unseen = times(load_strip(vectors + bag * stride + offset), share), unseen_before
+            for i in range(begin, end):
+                prefetch_bytes(sums + size * inverse[np.uint64(i + ahead)] + offset, 4 * STRIP)
+                key = inverse[np.uint64(i)]
+                total = sums + size * key + offset
+                before = nothing if key == unseen else total
+                unseen = max(unseen, key + 1)
+                store_sum(total, before, term)
+    return unseen
+
+
 @parallel(grain=1)
 def sum_by_table(
     _: int,
@@ -88,7 +119,10 @@ def sum_by_table(
         if start < stop:
             width, vectors = min(stop, feature.dim) - start, feature.vectors + 4 * start
             sums = outputs[table] + 4 * (start - feature.dim * key_bounds[table])
-            unseen = _add_feature(width, feature, vectors, sums, unseen, ids, inverse, nothing)
+            if feature.offsets and not feature.weights and width % STRIP == 0:
+                unseen = _add_strips(width, feature, vectors, sums, unseen, ids, inverse, nothing)
+            else:
+                unseen = _add_feature(width, feature, vectors, sums, unseen, ids, inverse, nothing)
 
 
 @parallel(grain=1)
