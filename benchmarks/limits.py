@@ -7,6 +7,8 @@ import itertools
 import mmap
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -144,6 +146,8 @@ if __name__ == "__main__":
     parts = {"disk": disk, "stream": stream, "cost": cost}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    for part in [only] if only else parts:
-        parts[part]()
+    if only := parser.parse_args().only:
+        parts[only]()
+    else:
+        for part in parts:  # Apart, so that none counts the memory that another has left.
+            subprocess.run([sys.executable, "-m", "benchmarks.limits", "--only", part], check=True)
