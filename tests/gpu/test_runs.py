@@ -110,10 +110,11 @@ def test_scores_from_a_run_and_from_its_export(command, logs, tmp_path, on_gpu, 
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-def test_the_gpus_budget_is_a_config_key(logs, tmp_path, device):
+def test_rows_beyond_the_gpus_budget(logs, tmp_path, device):
     settings = "tables.gpu_budget=1", "train.batch_size=24", "data.columns.price.buckets=true"
     with pytest.warns(UserWarning, match="than its gpu_budget holds"):
-        train(logs, tmp_path / "run", f"device={device.type}", *settings)
+        run = train(logs, tmp_path / "run", f"device={device.type}", *settings)
+    assert_same_run(run, train(logs, tmp_path / "cpu", *settings))
 
 
 def test_a_device_that_is_not_there(command, logs, tmp_path, device):
