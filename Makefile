@@ -59,7 +59,7 @@ bench: $(INSTALLED) $(PEERS)/.installed
 	$(BENCH) benchmarks.dlrm $(KEEP) --set train.precision=bf16
 	$(BENCH) benchmarks.dlrm $(KEEP) --set train.precision=bf16 --tuned-allocator
 	$(BENCH) benchmarks.scale $(KEEP)
-	$(BENCH) benchmarks.prefetching
+	$(BENCH) benchmarks.prefetching $(KEEP)
 	$(BENCH) benchmarks.growth
 	$(BENCH) benchmarks.limits
 ifdef EMBEDLOOM_TEST_DATA

@@ -20,7 +20,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from benchmarks import results, workload
 from benchmarks.table_peers import tune_allocator
-from benchmarks.workload import COLUMN_SIZES, COLUMNS, ratios, spread
+from benchmarks.workload import COLUMN_SIZES, COLUMNS, Step, ratios, spread
 from embedloom.data import Batch, Column, Schema
 from embedloom.kernels.dense import products
 from embedloom.ranking import RankingConfig
@@ -30,7 +30,6 @@ from embedloom.training.optimizers import Optimizers
 from embedloom.training.passes import Passes
 from embedloom.training.settings import load_config
 
-Step = Callable[[int], object]
 RECIPE = Path(__file__).parents[1] / "recipes/recsdk-dlrm.toml"
 NUMBERS = 13
 LIKE_TORCHREC = load_config(RankingConfig, [], ["sparse.optimizer=rowwise_adagrad"]).sparse

@@ -37,3 +37,9 @@ def divisor(feature: Any, begin: int, end: int, ids: np.ndarray) -> int:
         for i in range(begin, end):
             members -= ids[np.uint64(i)] == feature.padding_key
     return max(members, 1)
+
+
+@helper
+def share_of(feature: Any, begin: int, end: int, ids: np.ndarray) -> Any:
+    """How much of a bag's gradient each of its ids gets, before any weight."""
+    return np.float32(1 / divisor(feature, begin, end, ids)) if feature.mean else np.float32(1)

@@ -39,10 +39,10 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, numba_type, FLOATS)
 
 
-def repeat(builder: Any, value: Any) -> Any:
-    vector = ir.VectorType(value.type, WIDTH)(ir.Undefined)
+def repeat(builder: Any, value: Any, width: int = WIDTH) -> Any:
+    vector = ir.VectorType(value.type, width)(ir.Undefined)
     first = builder.insert_element(vector, value, _I32(0))
-    return builder.shuffle_vector(first, vector, WORDS([0] * WIDTH))
+    return builder.shuffle_vector(first, vector, ir.VectorType(_I32, width)([0] * width))
 
 
 @lower_cast(types.Number, lanes)

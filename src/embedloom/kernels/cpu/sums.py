@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from embedloom.kernels.cpu.features import bag_range, divisor, weight_at
+from embedloom.kernels.cpu.features import bag_range, share_of, weight_at
 from embedloom.kernels.cpu.jit import helper
 from embedloom.kernels.cpu.lanes import PAIR, WIDTH, by_dim, load, store
 from embedloom.kernels.cpu.pointers import AHEAD, prefetch, prefetch_bytes, rows_ahead
@@ -54,8 +54,7 @@ def _add_feature(
         begin, end, share = first_id + bag, first_id + bag + 1, _ONE
         if is_pooled:
             begin, end = bag_range(feature, bag)
-            if feature.mean:
-                share = np.float32(1 / divisor(feature, begin, end, ids))
+            share = share_of(feature, begin, end, ids)
         for i in range(begin, end):
             key, coming = inverse[np.uint64(i)], inverse[np.uint64(min(i + AHEAD, last))]
             total, scale = sums + size * key, weight_at(feature, i) * share
@@ -81,7 +80,7 @@ def _add_strips(
     for bag in range(feature.num_bags):
         prefetch_bytes(vectors + (bag + bags_ahead) * stride, 4 * width)
         begin, end = bag_range(feature, bag)
-        share = np.float32(1 / divisor(feature, begin, end, ids)) if feature.mean else _ONE
+        share = share_of(feature, begin, end, ids)
         ahead, unseen_before = min(AHEAD, len(inverse) - end), unseen
         for offset in range(0, 4 * width, 4 * STRIP):
             term, unseen = times(load_strip(vectors + bag * stride + offset), share), unseen_before
@@ -204,6 +203,6 @@ def trace_bags(
         for i in range(begin, end):
             sources[np.uint64(i)] = feature.vectors + bag * feature.stride
         if len(scales):
-            share = np.float32(1 / divisor(feature, begin, end, ids))
+            share = share_of(feature, begin, end, ids)
             for i in range(begin, end):
                 scales[np.uint64(i)] = weight_at(feature, i) * share

@@ -7,6 +7,7 @@ from numba.core import cgutils, types
 from numba.core.registry import cpu_target
 
 from embedloom.kernels.cpu.jit import helper
+from embedloom.kernels.cpu.lanes import repeat
 from embedloom.kernels.cpu.pointers import LINE, call_llvm
 
 FLOAT, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
@@ -36,11 +37,6 @@ def exchange(builder: Any, left: Any, right: Any, bit: int) -> tuple[Any, Any]:
     low = [n ^ bit | width if n & bit else n for n in range(width)]
     high = [n | width if n & bit else n | bit for n in range(width)]
     return shuffle(builder, left, right, low), shuffle(builder, left, right, high)
-
-
-def repeat(builder: Any, value: Any, width: int) -> Any:
-    first = builder.insert_element(ir.VectorType(value.type, width)(None), value, I32(0))
-    return shuffle(builder, first, first, [0] * width)
 
 
 def row_addresses(builder: Any, matrix: Any, count: Any, most: int) -> list[Any]:
