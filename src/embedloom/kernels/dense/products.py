@@ -5,13 +5,13 @@ from torch import Tensor
 
 from embedloom.kernels.cpu import memory
 from embedloom.kernels.dense import panels
-from embedloom.kernels.dense.vectors import FEATURES
+from embedloom.kernels.dense.vectors import FEATURES, PROCESSOR
 
 # torch's float32 products come from MKL, which is at its best on Intel's processors and not on
 # AMD's. Only those have SSE4a.
 _OWN_KERNEL = "+sse4a" in FEATURES and "+avx2" in FEATURES
-# With AVX-512, a row of 64 sums is too few registers to keep the multipliers busy.
-_SKIPPING_PAYS = "+avx512f" not in FEATURES
+# A row of 64 sums is too few registers to keep AVX-512 busy, but Zen 4 runs that at half width.
+_SKIPPING_PAYS = "+avx512f" not in FEATURES or PROCESSOR == "znver4"
 _FEWEST_OWN_TERMS, _FEWEST_OWN_ROWS = 1 << 22, 64
 _HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and (
     torch.ops.mkldnn._is_mkldnn_bf16_supported()

@@ -14,7 +14,8 @@ FLOAT, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 MATRIX = types.UniTuple(types.int64, 2)
 NOTHING = 0, 0
 
-FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+_, PROCESSOR, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+FEATURES = _FEATURES.split(",")
 """Those of the processor that Numba compiles for, as in +avx2."""
 
 LANES = 16 if "+avx512f" in FEATURES else 8
