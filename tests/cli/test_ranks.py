@@ -130,7 +130,7 @@ def start():
 
     def run(*arguments, trip=",,"):
         environment = os.environ | {"PYTHONPATH": str(runs.ROOT), "TRIP": trip}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "bufsize": 0}
         started.append(subprocess.Popen([sys.executable, *arguments], env=environment, **pipes))
         return started[-1]
 
@@ -140,7 +140,8 @@ def start():
 
 
 def wait_for_training(process):
-    assert any(line.startswith("step") for line in process.stderr)
+    # Unbuffered bytes: `communicate` never sees what a buffer has read ahead.
+    assert any(line.startswith(b"step") for line in process.stderr.buffer)
 
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
