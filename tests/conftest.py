@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+collect_ignore = ["preloaded.py"]  # Importing it would leave every test a single thread.
+
 settings.register_profile(
     "seeded",
     derandomize=True,
