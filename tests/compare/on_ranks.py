@@ -10,6 +10,7 @@ from tests.compare.runs import Model, Run
 
 SMALL = ["tables.dim=5", "model.bottom=[7]", "model.top=[19]", "train.batch_size=60"]
 TRAINED = {"default": [], "deterministic": ["deterministic=true", "tables.admit_after=2"]}
+CRITEO_SEEDS = range(3)
 
 
 def train_on(data, out, *settings):
@@ -54,4 +55,5 @@ def record_all(folder, criteo=None):
     for name, settings in TRAINED.items():
         train_on(folder / "log.csv", folder / name, *SMALL, *settings)
     if criteo:
-        train_on(criteo, folder / "criteo")
+        for seed in CRITEO_SEEDS:
+            train_on(criteo, folder / f"criteo-{seed}", f"seed={seed}")
