@@ -1,3 +1,4 @@
+import contextlib
 import importlib.metadata
 import os
 import pty
@@ -244,6 +245,16 @@ def test_the_demo_says_that_it_is_synthetic_and_learns(command):
     assert result["auc"] > first + 0.03
 
 
+def read_to_the_end(screen):
+    """A terminal delivers its text in pieces, and on Linux ends with an error."""
+    shown = b""
+    with contextlib.suppress(OSError):
+        while piece := os.read(screen, 1 << 16):
+            shown += piece
+    os.close(screen)
+    return shown.decode()
+
+
 def test_a_terminal_gets_a_live_bar(monkeypatch):
     screen, terminal = pty.openpty()
     monkeypatch.setenv("TERM", "xterm")
@@ -255,8 +266,7 @@ def test_a_terminal_gets_a_live_bar(monkeypatch):
         figures = {"loss": 0.5, "dense_lr": 0.01, "sparse_lr": 0.02, "rows_per_second": 1234}
         display.write({"kind": "train", "step": 5, "keys": 77, "peak_memory_bytes": 2e9, **figures})
         display.close()
-        shown = os.read(screen, 1 << 16).decode()
-    os.close(screen)
+    shown = read_to_the_end(screen)
     for part in ["━", "loss 0.5000", "0.01/0.02", "1,234 rows/s", "77 keys", "2.0 GB", "[bold]a"]:
         assert part in shown
 
