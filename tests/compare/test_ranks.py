@@ -87,8 +87,9 @@ def test_no_false_alarm_on_criteo(real_data, two, tmp_path):
     agreed = []
     for seed in CRITEO_SEEDS:
         run = train_on(real_data / "criteo/test.tsv.gz", tmp_path / str(seed), f"seed={seed}")
-        assert compare(two / f"criteo-{seed}", run, steps=[1]).equal
-        agreed.append(compare(two / f"criteo-{seed}", run).equal)
+        result = compare(two / f"criteo-{seed}", run)
+        assert result.equal or result.first_difference["step"] > 1
+        agreed.append(result.equal)
     assert agreed.count(False) <= 1
 
 
