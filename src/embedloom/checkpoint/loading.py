@@ -8,15 +8,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from embedloom.checkpoint.fallbacks import Fallbacks, fallback_of
-from embedloom.checkpoint.files import PathLike
+from embedloom.checkpoint.files import PathLike, explained
 from embedloom.checkpoint.manifest import Manifest
 from embedloom.checkpoint.plan import Plan, require_same
 from embedloom.checkpoint.random_state import restore_random_state
-from embedloom.checkpoint.ranks import Ranks
 from embedloom.checkpoint.reading import listed, open_checkpoint, table_named
 from embedloom.checkpoint.trainers import Stateful, pair_up, slot_columns
+from embedloom.distributed.collectives import Group, world
 from embedloom.errors import InputError
-from embedloom.nn import tables_of
+from embedloom.nn import is_parallel, tables_of
 from embedloom.optim import SparseOptimizer
 
 
@@ -34,7 +34,7 @@ def load(
     not fit raises `InputError` and changes nothing. `rng` restores the global random generators,
     by default only along with optimizers. Collective for a parallelized model.
     """
-    ranks = Ranks(model, f"load {path}")
+    ranks = world() if is_parallel(model) else Group()
     root, manifest = _open_together(path, ranks)
     own = tables_of(model)
     fallbacks = Fallbacks(own, manifest.tables)
@@ -42,6 +42,7 @@ def load(
     random = manifest.random[ranks.rank : ranks.rank + 1]
     plan = Plan(root, model)
 
+    @explained(f"load {path}")
     def prepare() -> list[Any]:
         require_same("tables", manifest.tables.keys() - fallbacks.lost, tables, root)
         slots = slot_columns(own, optimizers)
@@ -64,7 +65,7 @@ def load(
         wanted = bool(optimizers) if rng is None else rng
         return [plan.read(bundle) for bundle in (manifest.state, *(random if wanted else ()))]
 
-    state, *random_states = ranks.each(prepare)
+    state, *random_states = ranks.run(prepare)
     plan.apply(ranks)
     for name, table in tables.items():
         stored = manifest.tables[name]
@@ -91,7 +92,7 @@ def warm_start(
     have. Counts and a fallback row come along, and so do the slots that `optimizers` and the
     checkpoint have in common. Steps, clocks and rates do not. Collective for a parallelized model.
     """
-    ranks = Ranks(model, f"load {path}")
+    ranks = world() if is_parallel(model) else Group()
     root, manifest = _open_together(path, ranks)
     own = tables_of(model)
     if tables is None:
@@ -106,6 +107,7 @@ def warm_start(
         )
     plan = Plan(root, model)
 
+    @explained(f"load {path}")
     def prepare() -> None:
         slots = slot_columns(own, optimizers)
         for name, source in sources.items():
@@ -117,15 +119,16 @@ def warm_start(
             plan.add_dense(manifest.dense)
         plan.verify()
 
-    ranks.each(prepare)
+    ranks.run(prepare)
     plan.apply(ranks)
     for table in plan.fills:
         table.mark_all_seen()  # The times that were loaded are on the other run's clock.
     return list(sources)
 
 
-def _open_together(path: PathLike, ranks: Ranks) -> tuple[Path, Manifest]:
-    root, manifest = ranks.each(lambda: open_checkpoint(path))
-    if len(set(ranks.gather(lambda: manifest.id))) > 1:
+def _open_together(path: PathLike, ranks: Group) -> tuple[Path, Manifest]:
+    with explained(f"load {path}"):
+        root, manifest = ranks.run(lambda: open_checkpoint(path))
+    if len(set(ranks.run_and_gather(lambda: manifest.id))) > 1:
         raise InputError(f"the ranks see different checkpoints at {path}")
     return root, manifest

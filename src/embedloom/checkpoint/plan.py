@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from embedloom.checkpoint.bundles import read_bundle
-from embedloom.checkpoint.files import require_whole
+from embedloom.checkpoint.files import explained, require_whole
 from embedloom.checkpoint.manifest import SLOT, Bundle, StoredTable
 from embedloom.checkpoint.parts import TableReader
-from embedloom.checkpoint.ranks import Ranks
 from embedloom.checkpoint.reading import listed
 from embedloom.checkpoint.shrinking import fill_within_limit
 from embedloom.checkpoint.stores import entry_of, fill_store
 from embedloom.checkpoint.trainers import Stateful, restore
+from embedloom.distributed.collectives import Group
 from embedloom.errors import InputError
 from embedloom.nn import dense_state_dict, load_dense_state_dict
 from embedloom.tables import Column, Store, Table, eviction
@@ -98,13 +98,14 @@ class Plan:
         readers = [reader for fills in self.fills.values() for *_, reader in fills]
         require_whole(self.root, dict.fromkeys(f for reader in readers for f in reader.files()))
 
-    def apply(self, ranks: Ranks) -> None:
+    def apply(self, ranks: Group) -> None:
         # Only an optimizer can tell whether a state fits it, so these go first and can be undone.
         with contextlib.ExitStack() as undo:
-            ranks.each(lambda: restore(self.pairs, undo, self.root))
+            ranks.run(lambda: restore(self.pairs, undo, self.root))
             undo.pop_all()
         try:
-            ranks.each(lambda: self._replace(ranks.rank))
+            with explained(f"load {self.root}"):
+                ranks.run(lambda: self._replace(ranks.rank))
         except InputError as error:  # Such as a table on disk that ran out of room.
             raise InputError(f"{error}. The model is left partly loaded") from error
         for table in self.crowded:

@@ -15,16 +15,16 @@ from embedloom.checkpoint.bundles import write_bundle
 from embedloom.checkpoint.chain import Stored, base_of, chain_of, link
 from embedloom.checkpoint.changes import difference, mark
 from embedloom.checkpoint.draft import Draft
-from embedloom.checkpoint.files import PathLike, require_whole
+from embedloom.checkpoint.files import PathLike, explained, require_whole
 from embedloom.checkpoint.history import resolve
 from embedloom.checkpoint.manifest import Bundle, Delta, Manifest, StoredColumns, StoredTable
 from embedloom.checkpoint.parts import TableReader
 from embedloom.checkpoint.random_state import capture_random_state
-from embedloom.checkpoint.ranks import Ranks
 from embedloom.checkpoint.stores import entry_of, save_store
 from embedloom.checkpoint.trainers import Stateful, capture, slot_columns
+from embedloom.distributed.collectives import Group, world
 from embedloom.errors import InputError
-from embedloom.nn import dense_state_dict, tables_of
+from embedloom.nn import dense_state_dict, is_parallel, tables_of
 from embedloom.tables import Column, Store, Table
 
 
@@ -47,12 +47,12 @@ def save(
     Collective for a parallelized model.
     """
     root = Path(path)
-    ranks = Ranks(model, f"save {root}")
+    ranks = world() if is_parallel(model) else Group()
     tables = tables_of(model)
-    slots = ranks.each(lambda: slot_columns(tables, optimizers))
-    earlier = ranks.first(lambda: None if since is None else _open_earlier(since, root))
+    slots = ranks.run(lambda: slot_columns(tables, optimizers))
 
-    with contextlib.ExitStack() as cleanup:
+    with explained(f"save {root}"), contextlib.ExitStack() as cleanup:
+        earlier = ranks.run_on_first(lambda: None if since is None else _open_earlier(since, root))
         # Held to the end, or a change between writing and marking would be in no delta.
         for lock in sorted({table.lock for table in tables.values()}, key=id):
             cleanup.enter_context(lock)
@@ -88,7 +88,7 @@ def save(
                 draft.id,
                 datetime.now(UTC),
                 {name: _join_table([share[name] for share, _ in shares]) for name in tables},
-                ranks.count,
+                ranks.size,
                 random=[bundle for _, own in shares for bundle in own],
                 base=base_of(root, earlier.root, earlier.manifest) if earlier else None,
                 **bundles,
@@ -96,9 +96,9 @@ def save(
             draft.commit(manifest)
             return manifest.save_id
 
-        data, bundles = ranks.first(begin)
-        shares = ranks.gather(write_share)
-        save_id = ranks.first(commit)
+        data, bundles = ranks.run_on_first(begin)
+        shares = ranks.run_and_gather(write_share)
+        save_id = ranks.run_on_first(commit)
         for table in tables.values():
             if earlier or table.store.changes:  # Who saves no deltas does not pay for tracking.
                 mark(table, save_id)

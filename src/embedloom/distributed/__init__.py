@@ -1,5 +1,1 @@
-"""Tables sharded by key over the ranks of a `torch.distributed` job."""
-
-from embedloom.distributed.exchange import Exchange
-
-__all__ = ["Exchange"]
+"""Jobs of several ranks: launching them, their collectives, and tables sharded by key."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from embedloom import kernels
-from embedloom.distributed.channel import Channel
+from embedloom.distributed.collectives import Group
 from embedloom.distributed.routes import route_by_table, route_to_owners
 from embedloom.kernels import memory
 from embedloom.kernels.layout import FLOAT32, NO_ROW
@@ -42,10 +42,10 @@ class Exchange(Ranks):
     (rank, backward pass), which gives the same bits however those passes are dealt to ranks.
     """
 
-    def __init__(self, tables: Sequence[Table], channel: Channel, ordered: bool = False) -> None:
-        self.tables, self.ordered, self._channel = list(tables), ordered, channel
-        self.rank, self.world = channel.rank, channel.world
-        self.sum, self.gather = channel.sum, channel.gather  # type: ignore[method-assign]
+    def __init__(self, tables: Sequence[Table], group: Group, ordered: bool = False) -> None:
+        self.tables, self.ordered, self._group = list(tables), ordered, group
+        self.rank, self.world = group.rank, group.size
+        self.sum, self.gather = group.all_reduce, group.all_gather  # type: ignore[method-assign]
         self._numbers = {table: number for number, table in enumerate(tables)}
         self._dims = np.array([table.dim for table in tables], np.int64)
         self._no_keys = np.zeros((self.world, len(tables)), np.int64)
@@ -57,7 +57,7 @@ class Exchange(Ranks):
     @property
     def bytes_sent(self) -> int:
         """To other ranks, so far."""
-        return self._channel.bytes_sent
+        return self._group.bytes_sent
 
     @property
     def _device(self) -> torch.device:
@@ -99,7 +99,7 @@ class Exchange(Ranks):
         )
 
     def _open_round(self, intent: _Intent, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        header = self._channel.swap_rows(np.column_stack([np.full(self.world, intent), sizes]))
+        header = self._group.all_to_all_rows(np.column_stack([np.full(self.world, intent), sizes]))
         return header[:, 0], header[:, 1:]
 
     def _await_others(self, intent: _Intent, sizes: np.ndarray) -> np.ndarray:
@@ -121,7 +121,7 @@ class Exchange(Ranks):
     def _serve(self, question: Tensor, sent: np.ndarray, asked: np.ndarray) -> Tensor:
         """Send this rank's (key, count) pairs, answer everyone's, and return its own answer."""
         self._overflow_known = False
-        pairs = self._channel.swap(question, sent.sum(1), asked.sum(1))
+        pairs = self._group.all_to_all(question, sent.sum(1), asked.sum(1))
         by_table = route_by_table(asked, self._device)
         keys, counts = pairs[by_table.order].t().contiguous()
         ops = kernels.on(self._device)
@@ -136,7 +136,7 @@ class Exchange(Ranks):
         state = ((rows.numbers != NO_ROW).float() + rows.known)[places]
         for target, part in zip(states, state.split(asked.sum(1).tolist()), strict=True):
             target.copy_(part)
-        return self._channel.swap(answer, self._answer_sizes(asked), self._answer_sizes(sent))
+        return self._group.all_to_all(answer, self._answer_sizes(asked), self._answer_sizes(sent))
 
     def _answer_sizes(self, sizes: np.ndarray) -> np.ndarray:
         return sizes @ (self._dims + 1)
@@ -167,8 +167,8 @@ class Exchange(Ranks):
         starts = vectors.data_ptr() + 4 * bounds_of(sent.ravel() * dims)[:-1]
         bounds, encodings = bounds_of(sent.ravel()), [FLOAT32] * len(dims)
         copy_vectors(addresses[route.order], bounds, dims.tolist(), encodings, starts)
-        keys = self._channel.swap(keys[route.order], sent.sum(1), received.sum(1))
-        vectors = self._channel.swap(vectors, sent @ self._dims, received @ self._dims)
+        keys = self._group.all_to_all(keys[route.order], sent.sum(1), received.sum(1))
+        vectors = self._group.all_to_all(vectors, sent @ self._dims, received @ self._dims)
 
         starts = vectors.data_ptr() + 4 * bounds_of(received.ravel() * dims)[:-1]
         order = route_by_table(received, device).order

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from embedloom.distributed import Exchange
-from embedloom.distributed.channel import Channel
+from embedloom.distributed.collectives import new_group
+from embedloom.distributed.exchange import Exchange
 from embedloom.distributed.handover import check_same_tables, hand_over
 from embedloom.errors import InputError
 from embedloom.nn.anchors import table_behind
@@ -40,12 +40,12 @@ def shard_tables(model: Module, *, ordered: bool = False) -> Exchange:
         raise InputError("the model is parallel already")
     if len(devices := sorted({str(table.device) for table in tables})) > 1:
         raise InputError(f"sharded tables must be on one device, not on {' and '.join(devices)}")
-    channel = Channel()
-    check_same_tables(tables, channel)
-    if channel.world > 1:
-        hand_over([store for table in tables for store in table.stores], channel)
+    group = new_group()
+    check_same_tables(tables, group)
+    if group.size > 1:
+        hand_over([store for table in tables for store in table.stores], group)
     setattr(model, _MARK, True)
-    return Exchange(tables, channel, ordered)
+    return Exchange(tables, group, ordered)
 
 
 def is_parallel(model: Module) -> bool:

@@ -13,6 +13,7 @@ import torch
 
 from embedloom.data import names, open_writer
 from embedloom.data.files import Paths
+from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.retrieval.config import LogConfig, RetrievalConfig
 from embedloom.retrieval.exports import TreeExport
@@ -21,7 +22,6 @@ from embedloom.retrieval.inputs.files import Files
 from embedloom.retrieval.inputs.requests import RequestReader, Requests
 from embedloom.retrieval.search import Found
 from embedloom.retrieval.searcher import Searcher, checked_beam
-from embedloom.training import ranks
 from embedloom.training.devices import take_device
 from embedloom.training.evaluation import next_together
 from embedloom.training.results import refuse_overwriting, row_progress
@@ -62,7 +62,7 @@ def retrieve(
     reader = _open_input(searcher, data, users, keep, config.data, out)
     catalogue, rows, hits, events, unknown = export.catalogue, 0, None, 0, 0
     with contextlib.ExitStack() as stack:
-        writer = stack.enter_context(open_writer(out)) if ranks.rank() == 0 else None
+        writer = stack.enter_context(open_writer(out)) if world().rank == 0 else None
         stop = stack.enter_context(StopRequest())
         advance = stack.enter_context(row_progress())
         end_batch = stack.enter_context(_profiled(profile, searcher.device))
@@ -71,9 +71,9 @@ def retrieve(
             if show_inputs:
                 log.info("Parsed, with items as keys: %s", batch)
             count = len(batch.histories)
-            own = batch.cut(*(count * (ranks.rank() + i) // ranks.count() for i in (0, 1)))
+            own = batch.cut(*(count * (world().rank + i) // world().size for i in (0, 1)))
             found = searcher.search(own.histories, own.features, top, beam, exclude_seen)
-            found = Found.joined(list(ranks.from_each(found)), found.leaves.shape[1])
+            found = Found.joined(list(world().broadcast_each(found)), found.leaves.shape[1])
             if writer:
                 results = dict(zip(RESULT_COLUMNS, searcher.columns(found), strict=True))
                 writer.write(pa.table(batch.kept | results))
@@ -135,7 +135,7 @@ def _batches(reader: RequestReader, size: int) -> Iterator[Requests]:
 @contextlib.contextmanager
 def _profiled(path: Path | None, device: torch.device) -> Iterator[Callable[[], None]]:
     """A Chrome trace of rank 0's first batches. The function that it gives ends a batch."""
-    if path is None or ranks.rank():
+    if path is None or world().rank:
         yield lambda: None
         return
     path.parent.mkdir(parents=True, exist_ok=True)

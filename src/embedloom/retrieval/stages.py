@@ -12,6 +12,7 @@ import torch
 from embedloom import checkpoint
 from embedloom.data import Schema
 from embedloom.data.files import Paths
+from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.retrieval import rounds, samples
 from embedloom.retrieval.catalogue import Catalogue
@@ -25,7 +26,7 @@ from embedloom.retrieval.inputs.files import Files
 from embedloom.retrieval.inputs.log import Log, read_log
 from embedloom.retrieval.model import encoded
 from embedloom.retrieval.task import CUTOFFS, TreeTask
-from embedloom.training import ranks, run
+from embedloom.training import run
 from embedloom.training.devices import reproducibly, take_device
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config, to_toml
@@ -192,25 +193,25 @@ def _read_users(folder: RunFolder, path: Paths | None, config: RetrievalConfig) 
 
 
 def _start(folder: RunFolder, config: RetrievalConfig, catalogue: Catalogue) -> None:
-    ranks.barrier()  # Every rank has seen the folder vacant.
-    if ranks.rank() == 0:
+    world().barrier()  # Every rank has seen the folder vacant.
+    if world().rank == 0:
         with folder.claimed():
             catalogue.save(folder.path)
             folder.write(folder.config, to_toml(config))
-    ranks.barrier()
+    world().barrier()
     log.info("A tree of %(items)s items on %(levels)s levels", describe(catalogue))
 
 
 def _save_config(folder: RunFolder, config: RetrievalConfig) -> None:
-    if ranks.rank() == 0:
+    if world().rank == 0:
         with folder.claimed():
             folder.write(folder.config, to_toml(config))
-    ranks.barrier()
+    world().barrier()
 
 
 def _recluster(folder: RunFolder, config: RetrievalConfig) -> None:
-    ranks.barrier()
-    if ranks.rank() == 0:
+    world().barrier()
+    if world().rank == 0:
         with folder.claimed():
             model = trained_model(folder, config)
             model.fill_new_items()
@@ -219,15 +220,15 @@ def _recluster(folder: RunFolder, config: RetrievalConfig) -> None:
             vectors = model.all_vectors(only_leaves=True).numpy()[by_key]
             tree, order = cluster(vectors, config.tree.children, config.seed)
             model.catalogue.arranged(tree, by_key[order]).save(folder.path)
-    ranks.barrier()
+    world().barrier()
     log.info("Reclustered from the learned item vectors")
 
 
 def _export(folder: RunFolder, config: RetrievalConfig) -> None:
-    if ranks.rank() == 0:
+    if world().rank == 0:
         with folder.claimed():
             export_run(folder, config)
-    ranks.barrier()
+    world().barrier()
 
 
 def _step_of(folder: RunFolder) -> int:

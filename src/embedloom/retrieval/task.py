@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from embedloom.data import Schema
+from embedloom.distributed.collectives import world
 from embedloom.kernels.transfers import send
 from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.config import RetrievalConfig
@@ -19,7 +20,6 @@ from embedloom.retrieval.model import ROW_DEVIATION, TreeModel
 from embedloom.retrieval.samples import Samples
 from embedloom.retrieval.sampling import Draw, Sampler
 from embedloom.retrieval.search import search
-from embedloom.training import ranks
 
 CUTOFFS = (10, 50, 200)
 INNER_WEIGHT = 0.3
@@ -62,7 +62,7 @@ class TreeTask:
         model, catalogue, tree = self.model, self.model.catalogue, self.model.catalogue.tree
         if model.trained_tree == catalogue.digest:
             return
-        keys, own = torch.from_numpy(catalogue.keys), slice(ranks.rank(), None, ranks.count())
+        keys, own = torch.from_numpy(catalogue.keys), slice(world().rank, None, world().size)
         if model.trained_tree is None and not self._config.train.warm_start:
             model.items.assign(keys[own], self._first_rows()[own])
         model.fill_new_items()

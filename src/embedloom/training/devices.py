@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.kernels import checked_device
 from embedloom.kernels.transfers import send
-from embedloom.training import ranks
 from embedloom.training.task import Rows
 
 ON_THE_CPU = "device=cpu"
@@ -27,7 +27,7 @@ def take_device(name: str) -> torch.device:
     if device.type == "cpu":
         return device
     module = torch.get_device_module(device)
-    if ranks.count() > 1:
+    if world().size > 1:
         if ":" in name:
             raise InputError(
                 f"each rank takes a GPU of its own, so device is {device.type}, not {name}. "

@@ -4,8 +4,8 @@ import itertools
 import time
 from typing import Any
 
+from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
-from embedloom.training import ranks
 from embedloom.training.config import RunConfig
 from embedloom.training.meter import keyed_tables
 from embedloom.training.passes import Passes
@@ -42,7 +42,7 @@ def evaluate(
         raise InputError("the evaluation data has no rows")
 
     metrics = task.new_metrics()
-    for part in ranks.from_each(own_metrics):
+    for part in world().broadcast_each(own_metrics):
         metrics.merge(part)
     ids, unknown = (now - then for now, then in zip(_id_counts(task), counts_before, strict=True))
     return {
@@ -60,9 +60,9 @@ def next_together(batches: Any, stop: StopRequest | None) -> Any:
         batch = next(batches, None)
     except InputError as error:
         message = str(error)
-    failed, signals = ranks.gather([bool(message), stop.signal if stop else 0])
+    failed, signals = world().all_gather_floats([bool(message), stop.signal if stop else 0])
     if any(failed):
-        raise UnreadableData(ranks.from_rank(failed.index(1), message))
+        raise UnreadableData(world().broadcast(message, failed.index(1)))
     if any(signals):
         raise Stopped(int(max(signals)))
     return batch
@@ -70,4 +70,6 @@ def next_together(batches: Any, stop: StopRequest | None) -> Any:
 
 def _id_counts(task: Task) -> list[float]:
     stats = [table.stats for table in keyed_tables(task.model)]
-    return ranks.total([sum(s.eval_ids for s in stats), sum(s.eval_unknown for s in stats)])
+    return world().all_reduce_floats(
+        [sum(s.eval_ids for s in stats), sum(s.eval_unknown for s in stats)]
+    )

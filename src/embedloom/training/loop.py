@@ -12,8 +12,8 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any
 
+from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
-from embedloom.training import ranks
 from embedloom.training.config import RunConfig
 from embedloom.training.devices import Sender, Sent
 from embedloom.training.evaluation import UnreadableData, evaluate
@@ -102,7 +102,7 @@ class Loop:
         state, batch = self.state, sent.on_host
         self.task.begin_step(batch)
         own_loss = self.passes.backward(sent.on_device(), state.step)
-        losses, signals = ranks.gather([own_loss, self.stop.signal])
+        losses, signals = world().all_gather_floats([own_loss, self.stop.signal])
         if not math.isfinite(loss := sum(losses)):
             raise InputError(
                 f"the loss at step {state.step + 1} is {loss}, so the run stopped before that "
@@ -120,7 +120,7 @@ class Loop:
             (state.epoch + 1, 0) if ends_epoch else (state.epoch, state.batch + 1)
         )
         if ends_epoch or self._finished():
-            state.skipped_rows = ranks.from_rank(0, self.train_data.skipped_rows)
+            state.skipped_rows = world().broadcast(self.train_data.skipped_rows)
             if state.skipped_rows:
                 log.warning("Skipped %s bad rows of the training data", f"{state.skipped_rows:,}")
 

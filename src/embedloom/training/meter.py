@@ -5,9 +5,9 @@ import sys
 
 from torch import nn
 
+from embedloom.distributed.collectives import world
 from embedloom.nn import tables_of
 from embedloom.tables import Table
-from embedloom.training import ranks
 
 
 class Throughput:
@@ -44,7 +44,7 @@ def sizes(model: nn.Module) -> dict[str, int]:
         "table_bytes": sum(table.nbytes for table in tables),
         "peak_memory_bytes": peak if sys.platform == "darwin" else peak * 1024,
     }
-    return dict(zip(own, map(int, ranks.total(list(own.values()))), strict=True))
+    return dict(zip(own, map(int, world().all_reduce_floats(list(own.values()))), strict=True))
 
 
 def table_statistics(model: nn.Module) -> dict[str, dict[str, float]]:
@@ -62,7 +62,9 @@ def table_statistics(model: nn.Module) -> dict[str, dict[str, float]]:
         }
         for table in keyed_tables(model)
     }
-    totals = iter(ranks.total([count for counts in own.values() for count in counts.values()]))
+    totals = iter(
+        world().all_reduce_floats([count for counts in own.values() for count in counts.values()])
+    )
     statistics: dict[str, dict[str, float]] = {}
     for name, counts in own.items():
         figures = {key: int(next(totals)) for key in counts}

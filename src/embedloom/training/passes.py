@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.kernels.transfers import request, send
-from embedloom.training import ranks
 from embedloom.training.config import RunConfig
 from embedloom.training.devices import explained_memory, reproducibly, take_device
 from embedloom.training.task import Metrics, Rows, Task
@@ -26,7 +26,7 @@ class Passes:
 
     def __init__(self, task: Task, config: RunConfig) -> None:
         self._task, self._config = task, config
-        self._rank, self._ranks = ranks.rank(), ranks.count()
+        self._rank, self._ranks = world().rank, world().size
         self.device = take_device(config.device)
         self.model = self._distribute(task.model.to(self.device))
 

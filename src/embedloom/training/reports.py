@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
+from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
-from embedloom.training import ranks
 from embedloom.training.config import TrainConfig
 from embedloom.training.display import Record, open_display
 from embedloom.training.run_folder import RunFolder
@@ -64,7 +64,7 @@ def open_reports(
             sink.write(record)
 
     try:
-        if ranks.rank() == 0:
+        if world().rank == 0:
             folder.rewind_metrics(step)
             sinks.append(_MetricsFile(folder.metrics))
             if config.tensorboard:

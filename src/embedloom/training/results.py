@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from embedloom.data.files import Paths, find_files
+from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
-from embedloom.training import ranks
 from embedloom.training.display import shows_bar
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def refuse_overwriting(out: Path, inputs: Paths) -> None:
 @contextlib.contextmanager
 def row_progress() -> Iterator[Callable[[int, int | None], None]]:
     """Takes the rows done and their total. Shows a bar on a terminal, or a line now and then."""
-    live = shows_bar() and ranks.rank() == 0
+    live = shows_bar() and world().rank == 0
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
     task, last_line = bar.add_task("rows", total=None), time.monotonic()

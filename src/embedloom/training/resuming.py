@@ -3,8 +3,8 @@
 from fnmatch import fnmatchcase
 
 from embedloom import checkpoint
+from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
-from embedloom.training import ranks
 from embedloom.training.config import RunConfig
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import config_values, flatten, load_config
@@ -56,10 +56,10 @@ def starting_state(
     """The newest checkpoint's state, or that of a new run."""
     eval_files = "" if eval_data is None else eval_data.fingerprint()
     fresh = RunState(train_data=train_data.fingerprint(), eval_data=eval_files)
-    if ranks.from_rank(0, fresh) != fresh:
+    if world().broadcast(fresh) != fresh:
         raise InputError("its data files differ from rank 0's. Every rank needs all of them")
     path = folder.newest_checkpoint()
-    if ranks.from_rank(0, path and path.name) != (path and path.name):
+    if world().broadcast(path and path.name) != (path and path.name):
         raise InputError(f"its {folder.path} differs from rank 0's. The ranks must share it")
     if path is None:
         return fresh

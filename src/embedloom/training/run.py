@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from embedloom import compare
+from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
-from embedloom.training import ranks
 from embedloom.training.config import RunConfig
 from embedloom.training.display import shows_bar
 from embedloom.training.loop import Loop
@@ -76,11 +76,11 @@ def fit(
 @contextlib.contextmanager
 def _occupied(folder: RunFolder, files: Mapping[str, str]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if ranks.rank() == 0:
+        if world().rank == 0:
             stack.enter_context(folder.claimed())
             for name, text in files.items():
                 folder.write(folder.path / name, text)
-        ranks.barrier()
+        world().barrier()
         yield
 
 

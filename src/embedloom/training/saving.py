@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from embedloom import checkpoint
-from embedloom.training import ranks
+from embedloom.distributed.collectives import world
 from embedloom.training.config import TrainConfig
 from embedloom.training.optimizers import Optimizers
 from embedloom.training.run_folder import RunFolder, refuse_export
@@ -46,7 +46,7 @@ class Saver:
         # The loop seeds every step, so there is no random state worth keeping.
         checkpoint.save(path, self._model, self._optimizers, state=values, rng=False, since=since)
         self._saved = values
-        if ranks.rank() == 0:
+        if world().rank == 0:
             self._folder.mark_saved()
             best = [state.best_step] if self._config.keep_best and state.best_step else []
             self._history.prune(self._config.keep_last, best, self._config.keep_every_hours)

@@ -14,11 +14,12 @@ from embedloom.checkpoint.frozen import Export
 from embedloom.data import Batch, Dataset, open_writer
 from embedloom.data.files import Paths
 from embedloom.data.names import canonical
+from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.ranking.serving.scores import BATCH_ROWS, Logits
 from embedloom.ranking.serving.trained import Trained, open_trained, unnamed_class
 from embedloom.ranking.task import ClickTask
-from embedloom.training import evaluation, ranks
+from embedloom.training import evaluation
 from embedloom.training.devices import take_device
 from embedloom.training.passes import Passes, open_passes
 from embedloom.training.results import refuse_overwriting, row_progress
@@ -39,7 +40,7 @@ def predict(
         raise InputError("a column named score cannot be kept: the result has that name")
     # Scores are often joined to their rows by position, so no row is skipped on the run's word.
     trained = _open(run, ["data.skip_bad_rows=false", *overrides], best)
-    keep, writes = list(dict.fromkeys(keep)), ranks.rank() == 0
+    keep, writes = list(dict.fromkeys(keep)), world().rank == 0
     data = Dataset(data_path, trained.schema, trained.config.data, labels=False, keep=keep)
     refuse_overwriting(Path(out), data_path)
 
@@ -89,7 +90,7 @@ def _open(path: Path, overrides: Sequence[str], best: bool) -> Trained:
 
 @contextlib.contextmanager
 def _loaded(trained: Trained) -> Iterator[tuple[ClickTask, Passes]]:
-    if isinstance(trained.weights, Export) and ranks.rank() == 0:
+    if isinstance(trained.weights, Export) and world().rank == 0:
         trained.weights.tables.verify()  # rather than fail near the end of a long job
     task = trained.new_task()
     with open_passes(task, trained.config) as passes:
@@ -102,7 +103,7 @@ def _scores(passes: Passes, batch: Batch) -> np.ndarray:
     """Each rank scores its share of the batch, and gets the scores of all of it."""
     own, everyone = Logits(), Logits()
     passes.measure(batch[slice(*passes.share(len(batch)))], own)
-    for share in ranks.from_each(own):
+    for share in world().broadcast_each(own):
         everyone.merge(share)
     return everyone.compute()["score"]
 
