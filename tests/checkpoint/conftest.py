@@ -1,6 +1,7 @@
 import pytest
 
-from embedloom.checkpoint import files, ordering, parts, stores
+from embedloom import storage
+from embedloom.checkpoint import ordering, parts, stores
 from embedloom.checkpoint.foreign import sources, spill
 from embedloom.cli import main
 from embedloom.tables import columns
@@ -13,7 +14,7 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(ordering, "BATCH_ROWS", 150)
     monkeypatch.setattr(ordering, "_SCAN_ROWS", 64)
     monkeypatch.setattr(columns, "_PAGE_BYTES", 1024)
-    monkeypatch.setattr(files, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(storage, "CHUNK_BYTES", 1000)
     monkeypatch.setattr(stores, "CHUNK_BYTES", 200)
     monkeypatch.setattr(parts, "_BATCH_BYTES", 500)
     monkeypatch.setattr(sources, "_BATCH_BYTES", 500)

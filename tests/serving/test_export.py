@@ -17,7 +17,7 @@ from safetensors import safe_open
 import embedloom as el
 from embedloom import checkpoint
 from embedloom.checkpoint.frozen import Checkpoint, write_export
-from embedloom.checkpoint.frozen.staging import staged_folder
+from embedloom.storage import atomic_folder
 from tests.serving.support import OWN_CLASS, ROOT, flip_a_bit, train
 
 FILES = ["config.toml", "dense.safetensors", "export.json", "schema.json", "tables.safetensors"]
@@ -218,12 +218,12 @@ def test_the_draft_of_a_killed_export_is_cleared_and_that_of_a_live_one_is_not(
     command, run, tmp_path
 ):
     out = tmp_path / "export"
-    with pytest.raises(InterruptedError), staged_folder(out) as draft:  # noqa: PT012
+    with pytest.raises(InterruptedError), atomic_folder(out) as draft:  # noqa: PT012
         (draft / "tables.safetensors").write_text("half")
         assert "another process" in command("export", run, "--out", out, status=2)
-        left = shutil.copytree(draft, tmp_path / "left")
+        left = shutil.copytree(draft.parent, tmp_path / "left")
         raise InterruptedError
-    left.rename(draft)
+    left.rename(draft.parent)
     command("export", run, "--out", out)
     assert [*tmp_path.iterdir()] == [out]
     el.Predictor(out, verify=True)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from embedloom.checkpoint.files import File, explained
 from embedloom.checkpoint.manifest import (
     MANIFEST,
     Base,
@@ -16,6 +15,7 @@ from embedloom.checkpoint.manifest import (
     read_manifest,
 )
 from embedloom.errors import InputError
+from embedloom.storage import File, explained
 
 Chain = list[tuple[Path, Manifest]]
 """Folders and their manifests, from a checkpoint back to a full save."""

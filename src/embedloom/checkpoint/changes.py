@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.checkpoint.files import CHUNK_BYTES, require_whole
 from embedloom.checkpoint.parts import TableReader
 from embedloom.kernels.layout import NO_ROW
+from embedloom.storage import CHUNK_BYTES, verify_checksums
 from embedloom.tables import Column, Store, Table
 
 
@@ -42,7 +42,7 @@ def difference(
 
 
 def _compare(store: Store, columns: Mapping[str, Column], base: TableReader) -> Difference:
-    require_whole(base.root, base.files())
+    verify_checksums(base.root, base.files())
     changed = np.ones(len(store), bool)
     removed = bytearray()  # A small tensor for each batch would pin the memory freed around it.
     for batch in base.batches(CHUNK_BYTES if store.is_tiered else None):

@@ -12,15 +12,14 @@ import secrets
 import shutil
 from pathlib import Path
 
-from embedloom.checkpoint.files import sync, write_file
 from embedloom.checkpoint.manifest import (
     MANIFEST,
     Manifest,
     encode_manifest,
     read_manifest,
 )
-from embedloom.checkpoint.sealed import DamagedManifest
 from embedloom.errors import InputError
+from embedloom.storage import DamagedManifest, sync, write_file
 
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from embedloom.checkpoint.chain import chain_of, link
 from embedloom.checkpoint.draft import remove_checkpoint
-from embedloom.checkpoint.files import PathLike, explained, require_whole
 from embedloom.checkpoint.manifest import MANIFEST, read_manifest
 from embedloom.errors import InputError
+from embedloom.storage import PathLike, explained, verify_checksums
 
 _STEP_FOLDER = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
 
@@ -41,7 +41,7 @@ class History:
         newest = self.path(steps[-1])
         try:
             chain = chain_of(newest)
-            require_whole(newest, link(chain).files(), contents=False)
+            verify_checksums(newest, link(chain).files(), contents=False)
         except InputError:
             return None
         return newest if len(chain) <= max_deltas else None

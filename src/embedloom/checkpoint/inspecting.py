@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from embedloom.checkpoint.chain import BrokenChain, chain_of, link
-from embedloom.checkpoint.files import PathLike, explained, find_all_damage
 from embedloom.checkpoint.frozen.folder import Export, find_export_damage, is_export
 from embedloom.checkpoint.frozen.sources import Checkpoint
 from embedloom.checkpoint.history import resolve
 from embedloom.checkpoint.manifest import StoredTable, count_keys, read_manifest
 from embedloom.checkpoint.reading import open_checkpoint, table_named
-from embedloom.checkpoint.sealed import DamagedManifest
 from embedloom.errors import InputError
+from embedloom.storage import DamagedManifest, PathLike, explained, find_damage
 
 
 def read_table(path: PathLike, name: str) -> tuple[Tensor, Tensor]:
@@ -44,7 +43,7 @@ def verify(path: PathLike) -> list[str]:
         root, manifest = open_checkpoint(path)
     except (BrokenChain, DamagedManifest) as error:
         return [str(error)]
-    return find_all_damage(root, manifest.files())
+    return find_damage(root, manifest.files())
 
 
 def describe(path: PathLike) -> dict[str, Any]:
@@ -56,7 +55,7 @@ def describe(path: PathLike) -> dict[str, Any]:
     files = list(manifest.files())
     try:
         chain = chain_of(root)
-        problems = find_all_damage(root, link(chain).files(), contents=False)
+        problems = find_damage(root, link(chain).files(), contents=False)
     except (BrokenChain, DamagedManifest) as error:
         chain, problems = [], [str(error)]
     return {

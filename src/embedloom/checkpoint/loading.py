@@ -8,7 +8,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from embedloom.checkpoint.fallbacks import Fallbacks, fallback_of
-from embedloom.checkpoint.files import PathLike, explained
 from embedloom.checkpoint.manifest import Manifest
 from embedloom.checkpoint.plan import Plan, require_same
 from embedloom.checkpoint.random_state import restore_random_state
@@ -18,6 +17,7 @@ from embedloom.distributed.collectives import Group, world
 from embedloom.errors import InputError
 from embedloom.nn import is_parallel, tables_of
 from embedloom.optim import SparseOptimizer
+from embedloom.storage import PathLike, explained
 
 
 def load(

@@ -8,9 +8,8 @@ from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from embedloom.checkpoint.files import File
-from embedloom.checkpoint.sealed import DamagedManifest, read_sealed, seal
 from embedloom.checkpoint.tensors import Entry
+from embedloom.storage import DamagedManifest, File, read_sealed, seal
 
 MANIFEST = "manifest.json"
 FORMAT = "embedloom-checkpoint"

@@ -11,19 +11,19 @@ import torch
 from embedloom.checkpoint import ordering
 from embedloom.checkpoint.chain import Stored
 from embedloom.checkpoint.draft import Draft
-from embedloom.checkpoint.files import (
-    CHUNK_BYTES,
-    PathLike,
-    explained,
-    in_threads,
-    require_whole,
-    write_file,
-)
 from embedloom.checkpoint.manifest import MANIFEST, VERSION, Bundle, Part, StoredTable
 from embedloom.checkpoint.parts import TableReader, write_part
 from embedloom.checkpoint.reading import open_checkpoint
 from embedloom.checkpoint.tensors import Pieces
+from embedloom.checkpoint.threads import in_threads
 from embedloom.errors import InputError
+from embedloom.storage import (
+    CHUNK_BYTES,
+    PathLike,
+    explained,
+    verify_checksums,
+    write_file,
+)
 from embedloom.tables import buckets_of
 
 
@@ -37,7 +37,7 @@ def merge(path: PathLike, out: PathLike) -> None:
     with explained(f"merge into {out}"):
         if (out / MANIFEST).exists() and not out.samefile(root):
             raise InputError(f"{out} holds another checkpoint: merge into a new folder")
-        require_whole(root, manifest.files())
+        verify_checksums(root, manifest.files())
         with contextlib.closing(Draft(out)) as draft:
             writer = _Writer(root, draft)
             tables = enumerate(manifest.tables.items())

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.checkpoint.files import File
 from embedloom.checkpoint.manifest import SLOT, Part, StoredColumns
 from embedloom.checkpoint.ordering import runs_of, starts_of
 from embedloom.checkpoint.tensors import Entry, Pieces, TensorFile, write_tensors
+from embedloom.storage import File
 from embedloom.tables import NUM_BUCKETS, buckets_of
 
 Batch = dict[str, Tensor]

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from embedloom.checkpoint.bundles import read_bundle
-from embedloom.checkpoint.files import explained, require_whole
 from embedloom.checkpoint.manifest import SLOT, Bundle, StoredTable
 from embedloom.checkpoint.parts import TableReader
 from embedloom.checkpoint.reading import listed
@@ -21,6 +20,7 @@ from embedloom.checkpoint.trainers import Stateful, restore
 from embedloom.distributed.collectives import Group
 from embedloom.errors import InputError
 from embedloom.nn import dense_state_dict, load_dense_state_dict
+from embedloom.storage import explained, verify_checksums
 from embedloom.tables import Column, Store, Table, eviction
 from embedloom.tables.stats import Stats
 
@@ -91,12 +91,12 @@ class Plan:
                 )
 
     def read(self, bundle: Bundle) -> Any:
-        require_whole(self.root, filter(None, [bundle.file]))
+        verify_checksums(self.root, filter(None, [bundle.file]))
         return read_bundle(self.root, bundle)
 
     def verify(self) -> None:
         readers = [reader for fills in self.fills.values() for *_, reader in fills]
-        require_whole(self.root, dict.fromkeys(f for reader in readers for f in reader.files()))
+        verify_checksums(self.root, dict.fromkeys(f for reader in readers for f in reader.files()))
 
     def apply(self, ranks: Group) -> None:
         # Only an optimizer can tell whether a state fits it, so these go first and can be undone.

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 from embedloom.checkpoint.bundles import read_bundle
 from embedloom.checkpoint.chain import chain_of, link
-from embedloom.checkpoint.files import PathLike, require_whole
 from embedloom.checkpoint.history import resolve
 from embedloom.checkpoint.manifest import Manifest, read_manifest
 from embedloom.errors import InputError
+from embedloom.storage import PathLike, verify_checksums
 
 Found = TypeVar("Found")
 
@@ -18,7 +18,7 @@ def read_state(path: PathLike) -> dict[str, Any]:
     """The `state` that was given to `save`."""
     root = resolve(path)
     manifest = read_manifest(root)
-    require_whole(root, filter(None, [manifest.state.file]))
+    verify_checksums(root, filter(None, [manifest.state.file]))
     return read_bundle(root, manifest.state)
 
 

@@ -15,7 +15,6 @@ from embedloom.checkpoint.bundles import write_bundle
 from embedloom.checkpoint.chain import Stored, base_of, chain_of, link
 from embedloom.checkpoint.changes import difference, mark
 from embedloom.checkpoint.draft import Draft
-from embedloom.checkpoint.files import PathLike, explained, require_whole
 from embedloom.checkpoint.history import resolve
 from embedloom.checkpoint.manifest import Bundle, Delta, Manifest, StoredColumns, StoredTable
 from embedloom.checkpoint.parts import TableReader
@@ -25,6 +24,7 @@ from embedloom.checkpoint.trainers import Stateful, capture, slot_columns
 from embedloom.distributed.collectives import Group, world
 from embedloom.errors import InputError
 from embedloom.nn import dense_state_dict, is_parallel, tables_of
+from embedloom.storage import PathLike, explained, verify_checksums
 from embedloom.tables import Column, Store, Table
 
 
@@ -118,7 +118,7 @@ def _open_earlier(since: PathLike, root: Path) -> _Earlier:
         raise InputError(f"cannot save a delta over {root}, which it would rest on")
     earlier = _Earlier(chain[0][0], link(chain))
     files = (file for table in earlier.manifest.tables.values() for file in table.files())
-    require_whole(earlier.root, files, contents=False)
+    verify_checksums(earlier.root, files, contents=False)
     return earlier
 
 

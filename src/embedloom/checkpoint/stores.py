@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from embedloom.checkpoint.changes import Difference
-from embedloom.checkpoint.files import CHUNK_BYTES, in_threads
 from embedloom.checkpoint.manifest import Delta, Part, StoredColumns
 from embedloom.checkpoint.ordering import Cut, cut_by_bucket
 from embedloom.checkpoint.parts import Batch, Span, TableReader, write_part
 from embedloom.checkpoint.tensors import Entry, Pieces, TensorFile
+from embedloom.checkpoint.threads import in_threads
 from embedloom.kernels import CPU
 from embedloom.kernels.layout import NO_ROW
+from embedloom.storage import CHUNK_BYTES
 from embedloom.tables import Column, Store
 
 # Each copy to or from a GPU costs a wait, so there are fewer of them.

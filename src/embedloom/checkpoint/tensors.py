@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.checkpoint.files import File, map_whole, write_file
 from embedloom.errors import InputError
+from embedloom.storage import File, map_verified, write_file
 
 _CODES = {
     torch.bool: "BOOL",
@@ -153,7 +153,7 @@ class TensorFile:
 
 def map_tensors(root: Path, file: File) -> dict[str, Tensor]:
     """Verify a file, and give its tensors where they lie in the page cache."""
-    memory = map_whole(root, file)
+    memory = map_verified(root, file)
     with TensorFile(root / file.path) as opened:
         return opened.views_in(torch.frombuffer(memory, dtype=torch.uint8))
 

@@ -11,7 +11,6 @@ from typing import Any
 from torch import Tensor
 
 from embedloom.checkpoint.bundles import TensorName, leaves
-from embedloom.checkpoint.files import explained, require_whole
 from embedloom.checkpoint.manifest import SLOT, Bundle
 from embedloom.checkpoint.reading import open_checkpoint
 from embedloom.checkpoint.tensors import Entry, TensorFile
@@ -22,6 +21,7 @@ from embedloom.compare.settings import differing, differing_options, flat_settin
 from embedloom.compare.tables import PIECE_BYTES, compare_tables
 from embedloom.compare.values import largest, measure
 from embedloom.errors import InputError
+from embedloom.storage import explained, verify_checksums
 
 _PIECE = PIECE_BYTES // 4
 
@@ -125,7 +125,7 @@ class _Checkpoint:
     def _open(self, bundle: Bundle) -> dict[str, _Array]:
         if bundle.file is None:
             return {}
-        require_whole(self.root, [bundle.file])
+        verify_checksums(self.root, [bundle.file])
         file = self._files.enter_context(TensorFile(self.root / bundle.file.path))
         return {name: _Array(file, name, entry) for name, entry in file.entries().items()}
 

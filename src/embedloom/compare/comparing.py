@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from embedloom.checkpoint import resolve
-from embedloom.checkpoint.files import PathLike, explained
 from embedloom.compare.ascend import compare_dumps, is_dump
 from embedloom.compare.checkpoints import compare_checkpoints
 from embedloom.compare.options import Options
@@ -16,6 +15,7 @@ from embedloom.compare.report import as_text
 from embedloom.compare.result import Comparison
 from embedloom.compare.steps import Numbers
 from embedloom.errors import InputError
+from embedloom.storage import PathLike, explained
 
 
 def compare(

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import torch
 
-from embedloom.checkpoint.files import explained, in_threads, require_whole
 from embedloom.checkpoint.manifest import StoredColumns, StoredTable
 from embedloom.checkpoint.mapped import Cursor
 from embedloom.checkpoint.parts import TableReader
+from embedloom.checkpoint.threads import in_threads
 from embedloom.compare.findings import Finding, Place, compare_by_key, one_sided
 from embedloom.compare.options import Options
+from embedloom.storage import explained, verify_checksums
 from embedloom.tables import NUM_BUCKETS
 
 PIECE_BYTES = 16 << 20
@@ -59,7 +60,7 @@ def compare_tables(
 def _reader(root: Path, table: StoredColumns, left_out: set[str]) -> TableReader:
     names = [name for name in table.columns if name not in left_out]
     reader = TableReader(root, table, sorted(names, key=_BOOKKEEPING.__contains__))
-    require_whole(root, reader.files(), contents=table.delta is not None)
+    verify_checksums(root, reader.files(), contents=table.delta is not None)
     return reader
 
 

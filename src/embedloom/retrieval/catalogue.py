@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from embedloom.checkpoint.files import explained, write_file
 from embedloom.data import Schema
 from embedloom.errors import InputError
 from embedloom.retrieval.tree import MAX_SLOTS, Tree
+from embedloom.storage import explained, write_file
 
 TREE_FILE = "tree.parquet"
 VERSION = 1

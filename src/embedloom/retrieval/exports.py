@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from embedloom.checkpoint.frozen import Checkpoint, Export, Weights, is_export, write_export
-from embedloom.checkpoint.frozen.staging import finish_replacing, replaced_folder
 from embedloom.data import Schema
 from embedloom.errors import InputError
 from embedloom.retrieval.catalogue import TREE_FILE, Catalogue
@@ -23,6 +22,7 @@ from embedloom.retrieval.folder import (
     trained_model,
 )
 from embedloom.retrieval.model import Head
+from embedloom.storage import atomic_folder, recover_folder
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config, to_toml
 
@@ -74,16 +74,16 @@ class TreeExport:
             _VECTORS: _as_npy(self.vectors),
             _REMOVED: _as_npy(self.removed),
         }
-        with replaced_folder(out) as new:
+        with atomic_folder(out, replace=True, wait=True) as new:
             write_export(new, self.weights, kind=KIND, dtype="fp32", texts=files)
 
 
 def export_folder(path: Path) -> Path:
-    finish_replacing(path)
+    recover_folder(path)
     check_is_tree(path)
     if is_export(path):
         return path
-    finish_replacing(path / EXPORT_FOLDER)
+    recover_folder(path / EXPORT_FOLDER)
     if not (path / EXPORT_FOLDER).exists():
         raise InputError(
             f"{path} has no export, since its training has not finished: run embedloom tree train, "

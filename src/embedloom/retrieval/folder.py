@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from embedloom import checkpoint
-from embedloom.checkpoint.files import explained
 from embedloom.checkpoint.frozen import is_export
 from embedloom.data import Schema
 from embedloom.errors import InputError
 from embedloom.retrieval.catalogue import TREE_FILE, Catalogue
 from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.model import TreeModel
+from embedloom.storage import explained
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config
 

@@ -3,14 +3,13 @@
 import contextlib
 import json
 import logging
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from embedloom.checkpoint import History
-from embedloom.checkpoint.files import lock_folder
 from embedloom.checkpoint.frozen import is_export
 from embedloom.errors import InputError
+from embedloom.storage import locked
 
 log = logging.getLogger(__name__)
 
@@ -68,18 +67,10 @@ class RunFolder:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Make the folder, and keep other jobs out of it."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            handle = os.open(self.path, os.O_RDONLY)
-        except OSError as error:
-            raise InputError(f"{self.path}: cannot make this folder: {error.strerror}") from None
-        try:
-            lock_folder(handle, f"{self.path} is in use by a run that is still going")
+        with locked(self.path, busy=f"{self.path} is in use by a run that is still going"):
             if not self.newest_checkpoint():
                 self.write(self._unsaved, "")
             yield
-        finally:
-            os.close(handle)
 
     def mark_saved(self) -> None:
         self._unsaved.unlink(missing_ok=True)

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from embedloom.checkpoint.files import PathLike, explained, require_whole, sync
 from embedloom.checkpoint.foreign.options import chosen
 from embedloom.checkpoint.manifest import SLOT
 from embedloom.checkpoint.parts import TableReader
 from embedloom.checkpoint.reading import listed, open_checkpoint
 from embedloom.errors import InputError
+from embedloom.storage import PathLike, explained, sync, verify_checksums
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def open_tables(
         reader = TableReader(root, table, columns)
         tables.append(Outgoing(name, name.replace("/", "__"), table.dim, slots, reader))
     require_distinct(table.file_name for table in tables)
-    require_whole(root, [file for table in tables for file in table.reader.files()])
+    verify_checksums(root, [file for table in tables for file in table.reader.files()])
     if left_out:
         notes.append(f"the layout has no place for the columns {listed(left_out)}")
     if manifest.dense.file:

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from embedloom.checkpoint.draft import Draft
-from embedloom.checkpoint.files import explained
 from embedloom.checkpoint.foreign import spill
 from embedloom.checkpoint.foreign.sources import ForeignCheckpoint, ForeignTable, Source
 from embedloom.checkpoint.manifest import MANIFEST, Manifest, StoredTable
 from embedloom.checkpoint.parts import write_part
 from embedloom.checkpoint.tensors import Entry, Pieces
 from embedloom.errors import InputError
+from embedloom.storage import explained
 from embedloom.tables import NUM_BUCKETS, buckets_of, owned_buckets
 
 

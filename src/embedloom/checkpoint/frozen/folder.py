@@ -10,17 +10,25 @@ from typing import Any, get_args
 from torch import nn
 
 from embedloom.checkpoint.bundles import read_bundle, write_bundle
-from embedloom.checkpoint.files import File, PathLike, explained, require_whole, write_file
 from embedloom.checkpoint.frozen.attaching import attach
 from embedloom.checkpoint.frozen.layout import Layout, RowType, Shape
 from embedloom.checkpoint.frozen.sources import TableSource, Weights
-from embedloom.checkpoint.frozen.staging import staged_folder
 from embedloom.checkpoint.frozen.tables import FrozenTables
 from embedloom.checkpoint.frozen.writing import write_tables
 from embedloom.checkpoint.manifest import Bundle
-from embedloom.checkpoint.sealed import DamagedManifest, read_sealed, seal
 from embedloom.errors import InputError
 from embedloom.nn import load_dense_state_dict
+from embedloom.storage import (
+    DamagedManifest,
+    File,
+    PathLike,
+    atomic_folder,
+    explained,
+    read_sealed,
+    seal,
+    verify_checksums,
+    write_file,
+)
 
 FORMAT = "embedloom-export"
 VERSION = 1
@@ -52,7 +60,7 @@ def write_export(
         raise InputError(f"rows are exported as fp32, fp16 or int8, not as {dtype!r}")
     shapes = {n: Shape.fitting(s.num_keys, s.dim, dtype) for n, s in weights.sources.items()}
     layout = Layout(weights.id, dtype, shapes)
-    with explained(f"export to {out}"), staged_folder(Path(out)) as draft:
+    with explained(f"export to {out}"), atomic_folder(Path(out)) as draft:
         files = [
             write_file(draft, name, [text.encode()] if isinstance(text, str) else text)
             for name, text in texts.items()
@@ -91,7 +99,7 @@ class Export:
             raise InputError(
                 f"{self.root / _MANIFEST} does not follow the format: {error!r}"
             ) from None
-        require_whole(self.root, self._files.values())
+        verify_checksums(self.root, self._files.values())
         self.tables = FrozenTables(self.root / _TABLES, layout)
         self.sources: Mapping[str, TableSource] = {
             name: TableSource(

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from embedloom.checkpoint.bundles import read_bundle
-from embedloom.checkpoint.files import PathLike, require_whole
 from embedloom.checkpoint.loading import load
 from embedloom.checkpoint.parts import TableReader
 from embedloom.checkpoint.reading import open_checkpoint
+from embedloom.storage import PathLike, verify_checksums
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Checkpoint:
         }
 
     def dense(self) -> dict[str, Any]:
-        require_whole(self.root, filter(None, [self._manifest.dense.file]))
+        verify_checksums(self.root, filter(None, [self._manifest.dense.file]))
         return read_bundle(self.root, self._manifest.dense)
 
     def load_into(self, model: nn.Module) -> None:
@@ -63,6 +63,6 @@ class Checkpoint:
 
     def _batches(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
         reader = TableReader(self.root, self._manifest.tables[name], ("key", "weight"))
-        require_whole(self.root, reader.files())
+        verify_checksums(self.root, reader.files())
         for batch in reader.batches():
             yield batch["key"], batch["weight"]

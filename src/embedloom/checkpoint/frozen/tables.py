@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.checkpoint.files import File, explained, find_damage
 from embedloom.checkpoint.frozen import kernels
 from embedloom.checkpoint.frozen.layout import Layout, row_bytes
 from embedloom.checkpoint.reading import table_named
@@ -23,6 +22,7 @@ from embedloom.errors import InputError
 from embedloom.kernels.cpu import memory
 from embedloom.kernels.layout import FLOAT16, FLOAT32
 from embedloom.kernels.plans import bounds_of
+from embedloom.storage import File, explained, verify_checksums
 from embedloom.tables.ids import as_keys
 from embedloom.tables.lookup import copy_vectors
 
@@ -37,8 +37,7 @@ class FrozenTables:
         self.path, self.layout = path, layout
         self.encoding = {"fp32": FLOAT32, "fp16": FLOAT16}.get(layout.dtype)
         """None if the kernels of live tables cannot read the rows as they are stored."""
-        if fault := find_damage(path.parent, File(path.name, layout.size, ""), contents=False):
-            raise InputError(fault)
+        verify_checksums(path.parent, [File(path.name, layout.size, "")], contents=False)
         with explained(_TO_READ):
             self._file = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._file).atexit = False

@@ -60,7 +60,7 @@ def import_(
 ) -> None:
     """Make a checkpoint from EasyRec's or mxRec's tables, to warm-start a run from."""
     from embedloom.checkpoint import describe, foreign
-    from embedloom.checkpoint.files import explained
+    from embedloom.storage import explained
 
     with explained(f"read {path}"):
         if system is System.easyrec:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from embedloom.checkpoint.files import explained
 from embedloom.checkpoint.foreign import read_mxrec, write_checkpoint
 from embedloom.checkpoint.reading import open_checkpoint
 from embedloom.compare.ascend.arrays import read_array
@@ -21,6 +20,7 @@ from embedloom.compare.steps import Numbers
 from embedloom.compare.tables import Stored, compare_tables
 from embedloom.compare.values import measure
 from embedloom.errors import InputError
+from embedloom.storage import explained
 
 
 def compare_dumps(test: Path, golden: Path, options: Options, converter: Path | None) -> Comparison:

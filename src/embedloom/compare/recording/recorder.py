@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from embedloom.checkpoint.files import PathLike
 from embedloom.compare.recording import backward
 from embedloom.compare.recording.capture import Capture, Subject
 from embedloom.compare.recording.context import rank_and_world
@@ -23,6 +22,7 @@ from embedloom.errors import InputError
 from embedloom.nn import is_parallel
 from embedloom.nn.eager import eager
 from embedloom.nn.parallel import Parallel
+from embedloom.storage import PathLike
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -11,10 +11,9 @@ from pathlib import Path
 import safetensors
 import xxhash
 
-from embedloom.checkpoint.files import File, explained, require_whole, write_file
-from embedloom.checkpoint.sealed import refuse_newer
 from embedloom.compare.recording.snapshot import Snapshot
 from embedloom.errors import InputError
+from embedloom.storage import File, explained, refuse_newer, verify_checksums, write_file
 
 FORMAT = "embedloom-recording"
 VERSION = 1
@@ -116,7 +115,7 @@ class Recording:
                     )
                 if rank not in self._files[step]:
                     raise InputError(f"{_index(root, rank)} lacks step {step}, unlike other ranks")
-        require_whole(root, [file for files in self._files.values() for file in files.values()])
+        verify_checksums(root, [file for files in self._files.values() for file in files.values()])
 
     @property
     def steps(self) -> list[int]:

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from embedloom.checkpoint.files import PathLike
 from embedloom.checkpoint.frozen import RowType, write_export
 from embedloom.checkpoint.reading import table_named
 from embedloom.data import open_writer
 from embedloom.errors import InputError
 from embedloom.ranking.serving.trained import KIND, open_trained
+from embedloom.storage import PathLike
 
 
 def export(

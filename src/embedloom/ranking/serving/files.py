@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from embedloom.checkpoint.files import PathLike
 from embedloom.checkpoint.frozen import Export
 from embedloom.data import Batch, Dataset, open_writer
 from embedloom.data.files import Paths
@@ -19,6 +18,7 @@ from embedloom.errors import InputError
 from embedloom.ranking.serving.scores import BATCH_ROWS, Logits
 from embedloom.ranking.serving.trained import Trained, open_trained, unnamed_class
 from embedloom.ranking.task import ClickTask
+from embedloom.storage import PathLike
 from embedloom.training import evaluation
 from embedloom.training.devices import take_device
 from embedloom.training.passes import Passes, open_passes

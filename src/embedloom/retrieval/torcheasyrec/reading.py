@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from embedloom.checkpoint.files import explained
 from embedloom.errors import InputError
 from embedloom.retrieval.inputs.described import refuse_duplicates
 from embedloom.retrieval.inputs.files import keys_of, own_ids
 from embedloom.retrieval.torcheasyrec.writing import NODES, PREDICT_EDGES, SERVING_TREE
 from embedloom.retrieval.tree import MAX_SLOTS, Tree, first_code
+from embedloom.storage import explained
 
 Codes = dict[int, str]
 """Each node's id, by its code."""

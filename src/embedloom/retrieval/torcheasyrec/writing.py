@@ -10,12 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from embedloom.checkpoint.files import explained, write_file
-from embedloom.checkpoint.frozen.staging import staged_folder
 from embedloom.errors import InputError
 from embedloom.retrieval.attributes import node_attributes
 from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.tree import MAX_SLOTS, Tree, levels_for
+from embedloom.storage import atomic_folder, explained, write_file
 
 NODES, EDGES, PREDICT_EDGES = "node_table.txt", "edge_table.txt", "predict_edge_table.txt"
 SERVING_TREE, FEATURES = "serving_tree", "node_feature"
@@ -62,7 +61,7 @@ def write_tree(catalogue: Catalogue, out: Path, delimiter: str = ",") -> None:
             [_joined(" ", pa.array(tree.codes), ids)],
         ),
     }
-    with explained(f"write the tree to {out}"), staged_folder(out) as draft:
+    with explained(f"write the tree to {out}"), atomic_folder(out) as draft:
         for name, (header, parts) in files.items():
             write_file(draft, name, _encoded(header, parts))
         (draft / FEATURES).mkdir()

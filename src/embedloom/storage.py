@@ -1,0 +1,388 @@
+"""The one way to write a file or a folder whole, to lock it and to checksum it.
+
+Two patterns make a write whole or absent. A single file or a self-contained folder is staged and
+then published (`atomic_file`, `atomic_folder`). Anything larger writes new files that nothing
+refers to (`write_file`), and then publishes a manifest that lists them (`write_bytes`). The second
+needs no rename of a folder, so it also suits an object store.
+"""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import json
+import mmap
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from embedloom.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+LOCK_FILE = ".embedloom-lock"
+# Small enough to stay in a core's cache between the copy, the hash and the next copy.
+CHUNK_BYTES = 1 << 19
+
+_LOCK_FLAGS = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+_READ_THREADS = 8
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+class DamagedManifest(InputError):
+    """The manifest is not as it was written, as opposed to being another format or version."""
+
+
+@dataclass(frozen=True)
+class File:
+    """A file as a manifest lists it. The path is relative to the manifest's folder."""
+
+    path: str
+    size: int
+    xxh3: str
+
+
+@contextlib.contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Report what the system refuses, such as a full disk, as 'cannot <action>: <why>'."""
+    try:
+        yield
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        raise InputError(f"cannot {action}: {error.strerror or error}{where}") from error
+
+
+@contextlib.contextmanager
+def locked(folder: Path, *, wait: bool = False, busy: str | None = None) -> Iterator[None]:
+    """Keep other processes and threads out of a folder. A kill releases the lock.
+
+    A missing folder is made, and is removed again if the block leaves it empty.
+
+    Args:
+        folder: The folder to hold.
+        wait: Wait for the present holder instead of refusing.
+        busy: The message of the refusal.
+
+    Raises:
+        InputError: Someone else holds the lock, or the folder cannot be written.
+    """
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    with explained(f"write to {folder}"):
+        try:
+            descriptor = _acquire(folder, wait)
+        except BlockingIOError:
+            raise InputError(busy or f"{folder} is being written by another process") from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            (folder / LOCK_FILE).unlink()
+            for path in missing:
+                path.rmdir()
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child would otherwise hold on to it.
+        os.close(descriptor)
+
+
+def _acquire(folder: Path, wait: bool) -> int:
+    """Locks a file and not the folder, since NFS shares only the locks of files between hosts."""
+    while True:
+        with contextlib.ExitStack() as on_failure:
+            make_folder(folder)
+            try:
+                descriptor = os.open(folder / LOCK_FILE, _LOCK_FLAGS, 0o666)
+                on_failure.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                if os.path.samestat(os.fstat(descriptor), (folder / LOCK_FILE).stat()):
+                    on_failure.pop_all()
+                    return descriptor
+            except FileNotFoundError:
+                pass  # The last holder has just removed the file or the folder.
+
+
+def make_folder(folder: Path) -> None:
+    """Make a folder and its parents, so that they outlast a power cut."""
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True)
+    except FileExistsError:
+        if os.path.lexists(folder) and not folder.is_dir():
+            raise
+    for path in missing:
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Put a file's contents, or a folder's list of names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    """Remove a file, a link or a whole folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    """Replace a file's contents in one step."""
+    with explained(f"write {path}"), atomic_file(path, wait=True) as staged:
+        staged.write_bytes(data)
+
+
+@contextlib.contextmanager
+def atomic_file(path: Path, *, wait: bool = False) -> Iterator[Path]:
+    """Yield a path to write a file at, which replaces `path` if the block ends without an error.
+
+    `path` is locked for the whole block, so checks made inside it hold.
+
+    Raises:
+        InputError: Another process is writing `path` and `wait` is false, or the system refuses.
+    """
+    target = path.resolve()
+    if target.exists() and not target.is_file():
+        raise InputError(f"{path} is a {'folder' if target.is_dir() else 'device'}, not a file")
+    with _staging(path, wait) as staged:
+        yield staged
+        with explained(f"write {path}"):
+            sync(staged)
+            staged.replace(target)
+            sync(target.parent)
+
+
+@contextlib.contextmanager
+def atomic_folder(
+    path: Path,
+    *,
+    replace: bool = False,
+    wait: bool = False,
+    keep: Callable[[str], bool] = lambda name: True,
+) -> Iterator[Path]:
+    """Yield an empty folder, which becomes `path` if the block ends without an error.
+
+    `path` is locked for the whole block, so an edit may read the old folder inside it.
+
+    Args:
+        path: The folder's final name.
+        replace: Take the place of a folder that has contents, instead of refusing.
+        wait: Wait for another writer of `path`, instead of refusing.
+        keep: Whether to carry over an entry that only the old folder has, given its name.
+
+    Raises:
+        InputError: `path` is taken or is being written, or the system refuses.
+    """
+    target = path.resolve()
+    with _staging(path, wait) as staged:
+        with explained(f"write {path}"):
+            occupied = target.exists() and (not target.is_dir() or any(target.iterdir()))
+            if occupied and not (replace and target.is_dir()):
+                raise InputError(f"{path} already exists, and is not replaced: choose a new name")
+            if not occupied and target.exists() and (target.is_mount() or target.samefile(".")):
+                raise InputError(
+                    f"{path} is in use as a mount or working folder: name a new folder in it"
+                )
+            staged.mkdir()
+        yield staged
+        with explained(f"write {path}"):
+            if occupied:
+                _carry_over(target, staged, keep)
+            for entry in [*staged.rglob("*"), staged]:
+                if not entry.is_symlink():
+                    sync(entry)
+            if occupied:
+                _swap(staged, target)
+            else:
+                staged.rename(target)
+            sync(target.parent)
+
+
+def recover_folder(path: Path) -> None:
+    """Bring back a folder that is missing because a kill interrupted its replacement.
+
+    That happens only on a file system that cannot swap two folders in one step, such as NFS.
+    """
+    target = path.resolve()
+    if target.exists():
+        return
+    if (_staging_folder(target) / "old").exists():
+        with _staging(path, wait=True):
+            return
+    # Embedloom 0.1 staged under these names.
+    new, old = (target.with_name(f".{target.name}.{which}") for which in ("new", "old"))
+    if new.exists() and old.exists():
+        with _staging(path, wait=True), explained(f"restore {path}"):
+            if not target.exists():
+                _carry_over(old, new, lambda name: True)
+                new.rename(target)
+                remove(old)
+
+
+def _staging_folder(target: Path) -> Path:
+    """Always the same for a target, so the next write finds what a killed one left."""
+    name = target.name
+    if len(encoded := os.fsencode(name)) > 200:
+        name = xxhash.xxh3_64_hexdigest(encoded)
+    return target.parent / f".{name}.staging"
+
+
+@contextlib.contextmanager
+def _staging(path: Path, wait: bool) -> Iterator[Path]:
+    target = path.resolve()
+    folder = _staging_folder(target)
+    if folder.is_symlink():
+        raise InputError(f"{folder} is a link, and writing {path} needs that name")
+
+    def clean() -> None:
+        if (folder / "old").exists() and not target.exists():
+            (folder / "old").rename(target)
+        for entry in folder.iterdir():
+            if entry.name != LOCK_FILE:
+                remove(entry)
+
+    try:
+        with locked(folder, wait=wait, busy=f"{path} is being written by another process"):
+            with explained(f"write {path}"):
+                clean()
+            try:
+                yield folder / "new"
+            finally:
+                with contextlib.suppress(OSError):
+                    clean()
+    finally:
+        with contextlib.suppress(OSError):  # It is not empty while another writer holds it.
+            folder.rmdir()
+
+
+def _carry_over(old: Path, new: Path, keep: Callable[[str], bool]) -> None:
+    """Hard links leave the old folder whole until the swap."""
+    for entry in old.iterdir():
+        copy = new / entry.name
+        if os.path.lexists(copy) or not keep(entry.name):
+            continue
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.copytree(entry, copy, symlinks=True, copy_function=os.link)
+        else:
+            os.link(entry, copy, follow_symlinks=False)
+
+
+def _swap(new: Path, target: Path) -> None:
+    if exchange := getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None):
+        if not exchange(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE):
+            return
+        if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise OSError(code, os.strerror(code), str(target))
+    target.rename(new.with_name("old"))
+    new.rename(target)
+
+
+def write_file(root: Path, path: str, chunks: Iterable[Any]) -> File:
+    """Write buffers to a new file, and return its manifest entry once they are on the disk."""
+    digest = xxhash.xxh3_64()
+    with (root / path).open("xb") as stream:
+        for chunk in chunks:
+            digest.update(chunk)
+            stream.write(chunk)
+        stream.flush()
+        os.fsync(stream.fileno())
+        return File(path, stream.tell(), digest.hexdigest())
+
+
+def checksum(path: Path) -> str:
+    """A file's XXH3, as manifests list it."""
+    digest = xxhash.xxh3_64()
+    buffer = memoryview(bytearray(CHUNK_BYTES))
+    with path.open("rb", buffering=0) as stream:
+        while size := stream.readinto(buffer):
+            digest.update(buffer[:size])
+    return digest.hexdigest()
+
+
+def find_damage(root: Path, files: Iterable[File], *, contents: bool = True) -> list[str]:
+    """A line for each file that is missing or altered. Without `contents`, only sizes count."""
+
+    def damage(file: File) -> str | None:
+        path = root / file.path
+        try:
+            if (size := path.stat().st_size) != file.size:
+                fault = "is cut off" if size < file.size else "was altered"
+                return f"{path} {fault}: it has {size} bytes, and had {file.size} when it was saved"
+            if contents and checksum(path) != file.xxh3:
+                return f"{path} was altered: its checksum is not the one in the manifest"
+        except FileNotFoundError:
+            return f"{path} is missing"
+        except OSError as error:
+            return f"{path} cannot be read: {error.strerror}"
+        return None
+
+    with ThreadPoolExecutor(_READ_THREADS) as pool:
+        return [fault for fault in (pool.map if contents else map)(damage, files) if fault]
+
+
+def verify_checksums(root: Path, files: Iterable[File], *, contents: bool = True) -> None:
+    """Raise `InputError` naming the first damaged file. Without `contents`, only sizes count."""
+    if faults := find_damage(root, files, contents=contents):
+        others = f" (and {len(faults) - 1} more files are damaged)" if len(faults) > 1 else ""
+        raise InputError(faults[0] + others)
+
+
+def map_verified(root: Path, file: File) -> mmap.mmap:
+    """A private mapping of a file, verified through that mapping so that it is read only once."""
+    verify_checksums(root, [file], contents=False)
+    with (root / file.path).open("rb") as stream:
+        memory = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY)
+    digest = xxhash.xxh3_64()
+    digest.update(memory)  # Unlike the one-call form, this lets other threads run.
+    if digest.hexdigest() != file.xxh3:
+        verify_checksums(root, [file])  # It words the message.
+    return memory
+
+
+def seal(body: bytes) -> bytes:
+    """Start a manifest with the checksum of its `body`: a JSON object less its opening brace."""
+    return f'{{"xxh3": "{xxhash.xxh3_64_hexdigest(body)}",\n'.encode() + body
+
+
+def seal_fields(kind: str, version: int, fields: dict[str, Any], **options: Any) -> bytes:
+    """A manifest of the format `embedloom-<kind>`. `options` go to `json.dumps`."""
+    fields = {"format": f"embedloom-{kind}", "version": version, **fields}
+    return seal(json.dumps(fields, indent=1, **options).encode()[2:] + b"\n")
+
+
+def read_sealed(path: Path, kind: str, newest_version: int) -> dict[str, Any]:
+    """The fields of a manifest whose format is `embedloom-<kind>`.
+
+    Raises:
+        DamagedManifest: It is not as it was written.
+        InputError: It cannot be read, or has another format or a newer version.
+    """
+    with explained(f"read the {kind}"):
+        text = path.read_bytes()
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError):
+        raise DamagedManifest(f"{path} is cut off or was altered: it is not valid JSON") from None
+    if not isinstance(fields, dict) or fields.get("format") != f"embedloom-{kind}":
+        raise InputError(f"{path} is not the manifest of an Embedloom {kind}")
+    refuse_newer(path, fields.get("version"), newest_version)
+    if fields.get("xxh3") != xxhash.xxh3_64_hexdigest(text.partition(b"\n")[2]):
+        raise DamagedManifest(f"{path} was altered: its checksum does not match its contents")
+    return fields
+
+
+def refuse_newer(path: Path, version: object, newest_version: int) -> None:
+    """Raise `InputError` if a later Embedloom wrote the file."""
+    if isinstance(version, int) and version > newest_version:
+        raise InputError(
+            f"{path} has format version {version}, and this Embedloom reads up to version "
+            f"{newest_version}: upgrade Embedloom"
+        )
