@@ -3,6 +3,7 @@
 from embedloom.data.batch import Batch
 from embedloom.data.config import ColumnConfig, DataConfig
 from embedloom.data.dataset import Dataset
+from embedloom.data.files import Paths, find_files
 from embedloom.data.infer import infer_schema
 from embedloom.data.memory import to_batch
 from embedloom.data.schema import Column, Feature, Schema
@@ -15,7 +16,9 @@ __all__ = [
     "DataConfig",
     "Dataset",
     "Feature",
+    "Paths",
     "Schema",
+    "find_files",
     "infer_schema",
     "open_writer",
     "to_batch",

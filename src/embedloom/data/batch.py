@@ -1,8 +1,8 @@
-"""Rows as the model takes them."""
+"""Encoded rows, as a model takes them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,18 +14,30 @@ Bags = tuple[Tensor, Tensor]
 _PER_ROW = ("numbers", "ids", "labels", "weights", "groups", "times")
 
 
+class BatchNames(NamedTuple):
+    """The names of the columns of `Batch.ids`, `Batch.numbers` and `Batch.labels`."""
+
+    ids: tuple[str, ...] = ()
+    numbers: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+
+
 @dataclass
 class Batch:
-    """Some rows, encoded under a `Schema`."""
+    """Rows encoded under a `Schema`.
+
+    Ids, numbers and labels are each packed into one tensor, so that one call can look up all the
+    ids. `id`, `number` and `label` give a single column by name.
+    """
 
     numbers: Tensor
     """float32 [rows, schema.num_numbers], transformed. A missing number is 0."""
     ids: Tensor
     """int64 [rows, len(schema.id_features)]: keys."""
     lists: dict[str, Bags] = field(default_factory=dict)
-    """For each list feature, its keys and the offset at which each row's begin."""
+    """For each list feature, its keys in the data's order and the offset of each row's first."""
     labels: Tensor | None = None
-    """float32 [rows]."""
+    """float32 [rows], or [rows, len(schema.labels)] if there are several labels."""
     weights: Tensor | None = None
     """float32 [rows]."""
     groups: Tensor | None = None
@@ -33,9 +45,11 @@ class Batch:
     times: Tensor | None = None
     """int64 [rows]: seconds since 1970. A missing time is 0."""
     kept: pa.Table | None = None
-    """Columns that were asked for as they are in the file."""
+    """The columns named in `keep`, unchanged."""
     global_rows: int = -1
-    """The rows of the global batch that these are a share of. By default, just these."""
+    """The size of the global batch that these rows are a share of. By default, their number."""
+    names: BatchNames = field(default=BatchNames(), kw_only=True)
+    """The names of the packed columns: `schema.batch_names`."""
 
     def __post_init__(self) -> None:
         if self.global_rows < 0:
@@ -45,7 +59,7 @@ class Batch:
         return self.ids.shape[0]
 
     def __getitem__(self, rows: slice) -> "Batch":
-        """A view of consecutive rows."""
+        """Returns a view of consecutive rows."""
         start, stop, step = rows.indices(len(self))
         if step != 1:
             raise ValueError("a batch can only be sliced into consecutive rows")
@@ -55,22 +69,40 @@ class Batch:
             lists={name: _slice_bags(bags, start, stop) for name, bags in self.lists.items()},
             kept=None if self.kept is None else self.kept.slice(start, stop - start),
             global_rows=self.global_rows,
+            names=self.names,
         )
 
+    def id(self, name: str) -> Tensor:
+        """Returns the keys of one id feature, as int64 [rows]. Raises KeyError if there is none."""
+        return self.ids[:, _position(name, self.names.ids, "id feature")]
+
+    def number(self, name: str) -> Tensor:
+        """Returns one transformed number, as float32 [rows]. Raises KeyError if there is none."""
+        return self.numbers[:, _position(name, self.names.numbers, "number")]
+
+    def label(self, name: str) -> Tensor:
+        """Returns one label, as float32 [rows]. Raises KeyError if there is none."""
+        if self.labels is None:
+            raise KeyError(f"the batch was read without labels, so it has no label {name!r}")
+        position = _position(name, self.names.labels, "label")
+        return self.labels if self.labels.ndim == 1 else self.labels[:, position]
+
     def to(self, device: torch.device | str) -> "Batch":
+        """Returns the same rows on another device."""
         return self.map(lambda tensor: tensor.to(device))
 
     def clone(self) -> "Batch":
-        """A copy whose tensors each start a new allocation, and so are aligned alike."""
+        """Returns a copy. Each tensor starts a new allocation, so its alignment never varies."""
         return self.map(Tensor.clone)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        """The same rows, with `change` applied to every tensor."""
+        """Returns the same rows, with `change` applied to every tensor."""
         return Batch(
             **self._map(change),
             lists={name: (change(k), change(o)) for name, (k, o) in self.lists.items()},
             kept=self.kept,
             global_rows=self.global_rows,
+            names=self.names,
         )
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
@@ -78,19 +110,42 @@ class Batch:
         return {name: change(tensor) for name, tensor in tensors.items() if tensor is not None}
 
 
+def _position(name: str, names: tuple[str, ...], what: str) -> int:
+    if name not in names:
+        raise KeyError(f"the batch has no {what} {name!r}; it has {list(names)}")
+    return names.index(name)
+
+
+def tensor_bytes(batch: Batch) -> int:
+    """Returns the size of a batch's tensors."""
+    packed = (getattr(batch, name) for name in _PER_ROW)
+    lists = sum(keys.nbytes + offsets.nbytes for keys, offsets in batch.lists.values())
+    return lists + sum(tensor.nbytes for tensor in packed if tensor is not None)
+
+
+def row_bytes(batch: Batch) -> np.ndarray:
+    """Returns each row's part of `tensor_bytes`. It depends on that row's values alone."""
+    sizes = np.zeros(len(batch), np.int64)
+    for keys, offsets in batch.lists.values():
+        sizes += keys.element_size() * np.diff(offsets.numpy(), append=len(keys))
+    return sizes + (tensor_bytes(batch) - sizes.sum()) // len(batch)
+
+
 # Reader threads copy with NumPy: torch would start a thread pool beside the model's.
 
 
 def take(batch: Batch, rows: np.ndarray) -> Batch:
-    """A copy of the given rows."""
+    """Returns a copy of the rows with the given indices."""
     return Batch(
         **batch._map(lambda tensor: torch.from_numpy(tensor.numpy().take(rows, axis=0))),
         lists={name: _take_bags(bags, rows) for name, bags in batch.lists.items()},
         kept=None if batch.kept is None else batch.kept.take(rows),
+        names=batch.names,
     )
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:
+    """Returns the rows of one or more batches of the same schema as one batch."""
     first = batches[0]
     if len(batches) == 1:
         return first
@@ -103,6 +158,7 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
         **tensors,
         lists={name: _join_bags([batch.lists[name] for batch in batches]) for name in first.lists},
         kept=None if first.kept is None else join_tables([batch.kept for batch in batches]),
+        names=first.names,
     )
 
 
@@ -133,7 +189,7 @@ def _join_bags(parts: Sequence[Bags]) -> Bags:
 
 
 def join_tables(tables: Sequence[pa.Table]) -> pa.Table:
-    """Where files disagree on a column's type, text is what loses nothing."""
+    """Concatenates tables. A column whose type differs between them becomes text."""
     columns = {}
     for name in tables[0].column_names:
         parts = [table[name] for table in tables]

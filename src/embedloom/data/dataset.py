@@ -122,6 +122,10 @@ class Dataset:
         first, last = self._parts[0], self._parts[-1]
         return digest if last.stop is None else f"{digest}:{first.start}-{last.stop}"
 
+    def matches(self, stored: str) -> bool:
+        """Returns whether a fingerprint that a run has stored is of this data."""
+        return stored == self.fingerprint()
+
     def _ordered(
         self,
         read: Callable[[counting.Part], Iterator[Batch]],

@@ -39,7 +39,8 @@ class Encoder:
         self._runs = transforms.runs(self._numbers)
         self._ids = [column.name for column in schema.of_kind("id")]
         self._lists = schema.of_kind("list")
-        self._width = len(schema.id_features)
+        self._names = schema.batch_names
+        self._width = len(self._names.ids)
         inputs = [column.name for column in schema.of_kind("number", "id", "list")]
         roles = filter(None, [self.label, self._group, self._time])
         self.needed = list(dict.fromkeys([*roles, *inputs]))
@@ -57,7 +58,9 @@ class Encoder:
         ids = np.empty((chunk.rows, self._width), np.int64)
         numbers = self._encode_numbers(values, ids)
         values.keys(self._ids, ids)
-        batch = Batch(torch.from_numpy(numbers), torch.from_numpy(ids), labels=labels)
+        batch = Batch(
+            torch.from_numpy(numbers), torch.from_numpy(ids), labels=labels, names=self._names
+        )
         for column in self._lists:
             keys, offsets = values.lists(column.name, column.separator)
             batch.lists[column.name] = torch.from_numpy(keys), torch.from_numpy(offsets)

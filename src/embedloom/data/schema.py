@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from embedloom.data.batch import BatchNames
 from embedloom.data.config import Transform
 from embedloom.data.names import natural_order
 from embedloom.errors import InputError
@@ -83,8 +84,14 @@ class Schema(BaseModel):
         return sorted(chosen, key=lambda column: natural_order(column.name))
 
     @property
+    def labels(self) -> tuple[str, ...]:
+        """The label columns, in the order of `columns` and of `Batch.labels`."""
+        return tuple(column.name for column in self.columns if column.kind == "label")
+
+    @property
     def label(self) -> str | None:
-        return next((column.name for column in self.of_kind("label")), None)
+        """The first label, if there is one."""
+        return next(iter(self.labels), None)
 
     @property
     def weight(self) -> str | None:
@@ -105,6 +112,12 @@ class Schema(BaseModel):
     def list_features(self) -> tuple[Feature, ...]:
         """The entries of `Batch.lists`."""
         return tuple(column.feature for column in self.of_kind("list"))
+
+    @property
+    def batch_names(self) -> BatchNames:
+        """The names of the columns of a batch's packed tensors."""
+        numbers = (c.name for c in self.of_kind("number") if c.transform != "bucket")
+        return BatchNames(tuple(f.name for f in self.id_features), tuple(numbers), self.labels)
 
     def describe(self) -> list[str]:
         """Plain lines for a person, one for each set of columns that are treated alike."""

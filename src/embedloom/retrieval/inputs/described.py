@@ -12,8 +12,8 @@ from embedloom.data import Column, ColumnConfig, Schema, infer_schema, names
 from embedloom.data.arrow import is_list
 from embedloom.data.files import Paths
 from embedloom.errors import InputError
-from embedloom.retrieval.config import LogConfig
-from embedloom.retrieval.inputs.files import Columns, Files, own_ids
+from embedloom.retrieval.inputs.config import InteractionsConfig
+from embedloom.retrieval.inputs.files import Columns, Files, list_separator, own_ids
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,10 @@ class Described:
 
 
 def read_described(
-    paths: Paths, role: Literal["item", "user"], config: LogConfig, schema: Schema | None = None
+    paths: Paths,
+    role: Literal["item", "user"],
+    config: InteractionsConfig,
+    schema: Schema | None = None,
 ) -> Described:
     """Without `schema`, the kinds of the columns are inferred."""
     files = Files(paths, config, may_be_lines=False)
@@ -93,7 +96,9 @@ def _plain(columns: Columns, column: Column, name: str) -> pa.Array:
         raise InputError(f"column {name!r} has the unusable type {raw.type}") from None
 
 
-def _infer(paths: Paths, key: str, config: LogConfig, given: dict[str, ColumnConfig]) -> Schema:
+def _infer(
+    paths: Paths, key: str, config: InteractionsConfig, given: dict[str, ColumnConfig]
+) -> Schema:
     readers = config.for_readers(columns=given | {key: ColumnConfig(kind="id")})
     inferred = infer_schema(paths, readers, require_label=False)
     others = tuple(column for column in inferred.columns if column.name != names.canonical(key))
@@ -109,3 +114,30 @@ def _infer(paths: Paths, key: str, config: LogConfig, given: dict[str, ColumnCon
             for column in used
         )
     )
+
+
+def read_new_items(
+    paths: Paths, config: InteractionsConfig, schema: Schema
+) -> tuple[Described, list[list[int]]]:
+    files = Files(paths, config, may_be_lines=False)
+    name, similar = id_column(files, "item"), names.match(["similar"], files.names).get("similar")
+    present = names.match([column.name for column in schema.columns], files.names)
+    if not similar and not present:
+        wanted = names.listing(["similar", *(column.name for column in schema.columns)])
+        raise InputError(f"{files.name}: to place new items, it needs a column among {wanted}")
+    spellings = {column.name: column.name for column in schema.columns} | present
+
+    def convert(columns: Columns) -> dict[str, Any]:
+        column = similar or "similar"
+        return {
+            "key": columns.required_keys(name),
+            "id": columns.raw(name),
+            "similar": columns.list_keys(column, list_separator(columns.raw(column))),
+        } | {f"of {k}": v for k, v in plain_values(columns, schema, spellings).items()}
+
+    rows = files.whole(list(filter(None, [name, similar, *present.values()])), convert)
+    keys = rows["key"].to_numpy()
+    ids = own_ids(rows["id"], keys, files.first_reader.typed)
+    refuse_duplicates(keys, ids, f"{files.name}: item")
+    values = {name: rows[f"of {name}"].combine_chunks() for name in spellings}
+    return Described(keys, ids, schema, values), rows["similar"].to_pylist()

@@ -15,10 +15,11 @@ from embedloom.data.cells import Chunk
 from embedloom.data.files import File, Paths, find_files
 from embedloom.data.formats import Hints, Reader, open_reader
 from embedloom.data.formats.delimited import DelimitedReader
+from embedloom.data.guess import guess_separator
 from embedloom.data.values import Values, WrongTypeError
 from embedloom.errors import InputError
 from embedloom.keys import MISSING_KEY
-from embedloom.retrieval.config import LogConfig
+from embedloom.retrieval.inputs.config import InteractionsConfig
 from embedloom.retrieval.inputs.lines import LinesReader, look_like_sequences
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,9 @@ class Columns(Values):
 
 
 class Files:
-    def __init__(self, paths: Paths, config: LogConfig, *, may_be_lines: bool = True) -> None:
+    def __init__(
+        self, paths: Paths, config: InteractionsConfig, *, may_be_lines: bool = True
+    ) -> None:
         self.files, self.config = find_files(paths), config
         self.name = self.files[0].name
         self.skipped_rows = 0
@@ -190,6 +193,16 @@ def own_ids(ids: pa.ChunkedArray, keys: np.ndarray, typed: bool) -> pa.Array:
             names.quoted(str(texts[0])),
         )
     return array if len(texts) else numbers
+
+
+def list_separator(histories: pa.Array) -> str | None:
+    """None while no history has two items."""
+    if histories.type not in (pa.string(), pa.large_string()):
+        return None
+    texts = [text.strip() for text in histories.drop_null().to_pylist()]
+    if any(text.startswith("[") for text in texts):
+        return guess_separator([text for text in texts if text.startswith("[")])
+    return next((mark for mark in "|;, " if any(mark in text for text in texts)), None)
 
 
 def _numbered(count: int) -> list[str]:

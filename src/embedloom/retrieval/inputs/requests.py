@@ -9,10 +9,9 @@ import pyarrow as pa
 
 from embedloom.data import Schema, names
 from embedloom.data.arrow import is_list
-from embedloom.data.guess import guess_separator
 from embedloom.errors import InputError
 from embedloom.retrieval.inputs.described import Described, feature_columns, plain_values
-from embedloom.retrieval.inputs.files import Columns, Files
+from embedloom.retrieval.inputs.files import Columns, Files, list_separator
 from embedloom.retrieval.inputs.log import read_log
 
 log = logging.getLogger(__name__)
@@ -121,16 +120,6 @@ class RequestReader:
         if len(found) > 1 or (config.layout and not found):
             return files.require("history")
         return found[0] if found else None
-
-
-def list_separator(histories: pa.Array) -> str | None:
-    """None while no history has two items."""
-    if histories.type not in (pa.string(), pa.large_string()):
-        return None
-    texts = [text.strip() for text in histories.drop_null().to_pylist()]
-    if any(text.startswith("[") for text in texts):
-        return guess_separator([text for text in texts if text.startswith("[")])
-    return next((mark for mark in "|;, " if any(mark in text for text in texts)), None)
 
 
 def _reversed(lists: pa.LargeListArray) -> pa.LargeListArray:
