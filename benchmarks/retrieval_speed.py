@@ -21,11 +21,11 @@ import torch
 
 from embedloom.retrieval import Retriever
 from embedloom.retrieval.catalogue import Catalogue
-from embedloom.retrieval.clustering import cluster
 from embedloom.retrieval.config import RetrievalConfig
-from embedloom.retrieval.exports import TreeExport
+from embedloom.retrieval.export import TreeExport
 from embedloom.retrieval.inputs.described import NO_COLUMNS
-from embedloom.retrieval.model import Head
+from embedloom.retrieval.model import ScoringModel
+from embedloom.retrieval.tdm.clustering import cluster
 
 TOP, BEAM, REPEATS = 200, 400, 5
 WINDOW = RetrievalConfig(model={"scorer": "window"}, tables={"dim": 48})
@@ -46,7 +46,7 @@ def export(folder, config, tree, order, vectors):
     """Item i has the id i. An inner node gets the mean of its leaves."""
     nodes = tree.sums(vectors[order, : config.tables.dim])
     nodes /= (tree.leaf_stops - tree.leaf_starts)[:, None]
-    head = Head(config, NO_COLUMNS, NO_COLUMNS).eval()
+    head = ScoringModel(config, NO_COLUMNS, NO_COLUMNS).eval()
     for name, statistic in head.named_buffers():
         if name.endswith("running_var"):
             statistic.fill_(0.1)  # or each layer shrinks the scores, until any two look equal

@@ -9,7 +9,7 @@ import torch
 import embedloom as el
 from embedloom import ranking
 from embedloom.checkpoint import foreign
-from embedloom.retrieval import stages, torcheasyrec
+from embedloom.retrieval import torcheasyrec, training
 from embedloom.retrieval.catalogue import Catalogue
 from tests.cli import runs
 from tests.retrieval import support
@@ -50,7 +50,7 @@ def _events():
     walks = support.sequences(users=20) | {"buyer": ["85123A", "71053", "g0-1"]}
     support.write_log(Path("events.csv"), walks)
     Path("new.csv").write_text("item_id,similar\nnew,85123A|g0-1\n")
-    stages.init(Path("their/run"), data="events.csv")
+    training.init(Path("their/run"), data="events.csv")
     torcheasyrec.write_tree(Catalogue.load(Path("their/run")), Path("their/tree"), ",")
 
 

@@ -9,9 +9,9 @@ from torch import nn
 
 from embedloom.data import Batch
 from embedloom.ranking import DLRM, DCNv2
-from embedloom.retrieval.config import ModelConfig
+from embedloom.retrieval.config import ScorerConfig
 from embedloom.retrieval.scorers import Candidates, build_scorer
-from embedloom.retrieval.scorers.scan import scan
+from embedloom.retrieval.scorers.recurrent_kernels import scan
 from embedloom.training.devices import Sender
 from tests.gpu.simulator import watch
 from tests.retrieval.support import histories_of
@@ -69,7 +69,7 @@ def test_scan(device, bounds):
 
 @pytest.mark.parametrize("kind", ["recurrent", "window"])
 def test_scorers_in_training(device, kind):
-    config = ModelConfig(scorer=kind, hidden=6, windows=[1, 2], attention=4, top=[5, 3])
+    config = ScorerConfig(scorer=kind, hidden=6, windows=[1, 2], attention=4, top=[5, 3])
     scorer, histories = build_scorer(config, 4, 0, 2), histories_of([[3, 1, 4, 1], [], [2]])
     inputs = torch.randn(5, 4), torch.randn(3, 2), torch.randn(3, 1, 4), torch.randn(6, 4)
 

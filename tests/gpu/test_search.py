@@ -8,9 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from embedloom.retrieval import search as searching
-from embedloom.retrieval.search import beam_search, search
-from embedloom.retrieval.tree import Tree
+from embedloom.retrieval.tdm import beam_search as searching
+from embedloom.retrieval.tdm.beam_search import beam_search, search
+from embedloom.retrieval.tdm.tree import Tree
 from tests.gpu.simulator import watch
 from tests.retrieval.support import histories_of
 from tests.retrieval.test_scorers import FEATURES, LISTS, WIDTH, random_scorer

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from embedloom.retrieval.histories import Histories
+from embedloom.retrieval.interactions import Histories
 
 GROUPS, GROUP_SIZE, USERS = 4, 10, 120
 ITEMS = [f"g{group}-{place}" for group in range(GROUPS) for place in range(GROUP_SIZE)]

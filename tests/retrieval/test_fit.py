@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import embedloom as el
-from embedloom.retrieval import Retriever, stages
+from embedloom.retrieval import Retriever, training
 from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.config import RetrievalConfig
-from embedloom.retrieval.exports import TreeExport
-from embedloom.retrieval.rounds import next_end, round_ends
+from embedloom.retrieval.export import TreeExport
+from embedloom.retrieval.training import next_end, round_ends
 from tests import processes
 from tests.retrieval.support import ITEMS, SMALL, SMALL_WINDOW, USERS, sequences, sets, write_log
 
@@ -87,7 +87,7 @@ def test_the_stages_add_up_to_fit(command, fit, world, tmp_path):
 def test_an_interrupted_fit_resumes_to_the_same_bits(fit, tmp_path, monkeypatch, stage):
     fit(tmp_path / "whole", "train.steps=6")
     with monkeypatch.context() as patch:
-        patch.setattr(stages, stage, lambda *_: sys.exit(9))
+        patch.setattr(training, stage, lambda *_: sys.exit(9))
         fit(tmp_path / "cut", "train.steps=6", status=9)
     with pytest.raises(el.InputError, match="has no export"):
         Retriever(tmp_path / "cut")

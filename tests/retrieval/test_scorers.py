@@ -3,10 +3,10 @@ import pytest
 import torch
 from torch import nn
 
-from embedloom.retrieval.config import ModelConfig
-from embedloom.retrieval.histories import Histories
+from embedloom.retrieval.config import ScorerConfig
+from embedloom.retrieval.interactions import Histories
 from embedloom.retrieval.scorers import Candidates, build_scorer
-from embedloom.retrieval.scorers.scan import scan
+from embedloom.retrieval.scorers.recurrent_kernels import scan
 from tests.retrieval.support import histories_of, window_scores
 
 LISTS = [[3, 1, 4, 1, 5, 9], [], [2], [6, 5, 3]]
@@ -20,7 +20,9 @@ def scorer(request):
 
 def random_scorer(kind, attention=7):
     torch.manual_seed(0)
-    config = ModelConfig(scorer=kind, hidden=13, windows=[1, 2, 3], attention=attention, top=[9, 5])
+    config = ScorerConfig(
+        scorer=kind, hidden=13, windows=[1, 2, 3], attention=attention, top=[9, 5]
+    )
     scorer = build_scorer(config, WIDTH, 0, FEATURES)
     for weight in scorer.parameters():
         nn.init.normal_(weight, std=0.4)

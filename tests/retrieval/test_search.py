@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from embedloom.retrieval.search import beam_search, first_level
-from embedloom.retrieval.tree import Tree
+from embedloom.retrieval.tdm.beam_search import beam_search, first_level
+from embedloom.retrieval.tdm.tree import Tree
 from tests.retrieval.support import histories_of, leaves_under
 
 

@@ -6,12 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embedloom.errors import InputError
-from embedloom.retrieval.attributes import node_attributes
-from embedloom.retrieval.catalogue import Catalogue
-from embedloom.retrieval.clustering import cluster
-from embedloom.retrieval.cooccurrence import cooccurrence_vectors
+from embedloom.retrieval.catalogue import Catalogue, node_attributes
 from embedloom.retrieval.inputs.described import NO_COLUMNS
-from embedloom.retrieval.tree import Tree
+from embedloom.retrieval.tdm.clustering import cluster, cooccurrence_vectors
+from embedloom.retrieval.tdm.tree import Tree
 from tests.retrieval.support import histories_of, leaves_under
 
 

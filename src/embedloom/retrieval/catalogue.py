@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
 from embedloom.data import Schema
 from embedloom.errors import InputError
-from embedloom.retrieval.tree import MAX_SLOTS, Tree
+from embedloom.retrieval.tdm.tree import MAX_SLOTS, Tree
 from embedloom.storage import explained, write_file
 
 TREE_FILE = "tree.parquet"
@@ -137,3 +138,34 @@ class Catalogue:
         ):
             raise ValueError("its slots do not fit its shape")
         return catalogue
+
+
+def node_attributes(catalogue: Catalogue) -> dict[str, pa.Array]:
+    """For every node, the mode of its leaves' categories and the mean of their numbers."""
+    tree = catalogue.tree
+    return {
+        name: _means(tree, column) if pa.types.is_floating(column.type) else _modes(tree, column)
+        for name, column in catalogue.attributes.items()
+    }
+
+
+def _means(tree: Tree, column: pa.Array) -> pa.Array:
+    values = column.to_numpy(zero_copy_only=False).astype(np.float64)
+    counts = tree.sums((~np.isnan(values)).astype(np.int64))
+    means = tree.sums(np.nan_to_num(values)) / counts.clip(min=1)
+    return pa.array(means.astype(np.float32), mask=counts == 0)
+
+
+def _modes(tree: Tree, column: pa.Array) -> pa.Array:
+    """Of equally common values, the least."""
+    distinct = column.drop_null().unique().sort()
+    leaves = column.is_valid().to_numpy(zero_copy_only=False).nonzero()[0]
+    values = pc.index_in(column.drop_null(), distinct).to_numpy()
+    modes = np.full(tree.num_nodes, -1)
+    for level in range(tree.depth + 1):
+        pairs = tree.ancestors(leaves, level) * len(distinct) + values
+        pairs, counts = np.unique(pairs, return_counts=True)
+        nodes, candidates = np.divmod(pairs[np.argsort(-counts, kind="stable")], len(distinct))
+        nodes, firsts = np.unique(nodes, return_index=True)
+        modes[nodes] = candidates[firsts]
+    return distinct.take(pa.array(modes, mask=modes < 0))

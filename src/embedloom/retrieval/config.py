@@ -69,7 +69,7 @@ class TreeConfig(Section):
     """Training is cut into this many rounds, and the items are reclustered between them."""
 
 
-class ModelConfig(Section):
+class ScorerConfig(Section):
     scorer: Literal["recurrent", "window"] = "recurrent"
     """recurrent, or TDM's window attention."""
     feature_dim: Width = 16
@@ -106,7 +106,7 @@ class LossConfig(Section):
         return values
 
 
-class TablesConfig(base.TablesConfig):
+class TreeTablesConfig(base.TablesConfig):
     dim: Width = 64
 
     @model_validator(mode="after")
@@ -117,14 +117,14 @@ class TablesConfig(base.TablesConfig):
         return self
 
 
-class TrainConfig(base.TrainConfig):
+class TreeTrainConfig(base.TrainConfig):
     batch_size: Annotated[int, Field(gt=0, le=2**24)] = 2048
     log_every: Count = 50
     keep_best: bool = False
     """The held-out items are a test set, so they choose nothing."""
 
 
-class EvalConfig(base.EvalConfig):
+class TreeEvalConfig(base.EvalConfig):
     beam: Annotated[int, Field(ge=200, le=2**40)] = 400
     """The nodes that the search keeps on each level."""
     exclude_seen: Steps = 200
@@ -137,27 +137,27 @@ class EvalConfig(base.EvalConfig):
         return self
 
 
-class DenseConfig(base.DenseConfig):
+class TreeDenseConfig(base.DenseConfig):
     optimizer: Literal["sgd", "adagrad", "adam", "adamw"] = "adamw"
     lr: NonNegative = 0.008
     decay_power: Positive = 1.0
 
 
-class SparseConfig(base.SparseConfig):
+class TreeSparseConfig(base.SparseConfig):
     optimizer: Literal["sgd", "adagrad", "rowwise_adagrad", "adam", "adamw", "ftrl"] = "adam"
     lr: NonNegative = 0.008
     decay_power: Positive = 1.0
 
 
 class RetrievalConfig(RunConfig):
-    tables: TablesConfig = TablesConfig(by_name={})
-    train: TrainConfig = TrainConfig()
-    eval: EvalConfig = EvalConfig()
-    dense: DenseConfig = DenseConfig()
-    sparse: SparseConfig = SparseConfig()
+    tables: TreeTablesConfig = TreeTablesConfig(by_name={})
+    train: TreeTrainConfig = TreeTrainConfig()
+    eval: TreeEvalConfig = TreeEvalConfig()
+    dense: TreeDenseConfig = TreeDenseConfig()
+    sparse: TreeSparseConfig = TreeSparseConfig()
     data: LogConfig = LogConfig()
     tree: TreeConfig = TreeConfig()
-    model: ModelConfig = ModelConfig()
+    model: ScorerConfig = ScorerConfig()
     loss: LossConfig = LossConfig()
 
     @model_validator(mode="after")

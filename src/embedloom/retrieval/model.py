@@ -12,11 +12,10 @@ from embedloom.data import Batch, Schema, to_batch
 from embedloom.data.batch import take
 from embedloom.kernels.transfers import send
 from embedloom.nn import Embedding, EmbeddingCollection
-from embedloom.retrieval.attributes import node_attributes
-from embedloom.retrieval.catalogue import Catalogue
+from embedloom.retrieval.catalogue import Catalogue, node_attributes
 from embedloom.retrieval.config import RetrievalConfig
-from embedloom.retrieval.histories import Histories
-from embedloom.retrieval.sampling import Draw
+from embedloom.retrieval.interactions import Histories
+from embedloom.retrieval.sampler import SampledLevel
 from embedloom.retrieval.scorers import Candidates, build_scorer
 
 ROW_DEVIATION = 0.1
@@ -51,7 +50,7 @@ class Features(nn.Module):
         return torch.cat([*(vectors[name] for name in self._names), batch.numbers], 1)
 
 
-class Head(nn.Module):
+class ScoringModel(nn.Module):
     """All that search needs beside the nodes' vectors, and so what an export keeps."""
 
     def __init__(self, config: RetrievalConfig, items: Schema, users: Schema) -> None:
@@ -76,7 +75,7 @@ class TreeModel(nn.Module):
             for name in ("item", "node")
         )
         self.attributes = Features(catalogue.schema, "item", config)
-        self.head = Head(config, catalogue.schema, users)
+        self.head = ScoringModel(config, catalogue.schema, users)
         self._described = encoded(node_attributes(catalogue), catalogue.schema)
         self.trained_tree: str | None = None
         """The digest of the tree that the rows of `nodes` belong to."""
@@ -86,7 +85,7 @@ class TreeModel(nn.Module):
         return next(self.head.scorer.parameters()).device
 
     def forward(
-        self, histories: Histories, draws: Sequence[Draw] = (), with_vectors: bool = False
+        self, histories: Histories, draws: Sequence[SampledLevel] = (), with_vectors: bool = False
     ) -> list[Tensor] | tuple[Tensor | None, Tensor | None]:
         """Scores for each draw. Without draws, what search needs: features, and perhaps vectors.
 

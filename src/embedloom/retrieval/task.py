@@ -14,12 +14,11 @@ from embedloom.distributed.collectives import world
 from embedloom.kernels.transfers import send
 from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.config import RetrievalConfig
-from embedloom.retrieval.cooccurrence import cooccurrence_vectors
-from embedloom.retrieval.histories import Histories
+from embedloom.retrieval.interactions import Histories, NextItemBatch
 from embedloom.retrieval.model import ROW_DEVIATION, TreeModel
-from embedloom.retrieval.samples import Samples
-from embedloom.retrieval.sampling import Draw, Sampler
-from embedloom.retrieval.search import search
+from embedloom.retrieval.sampler import NegativeSampler, SampledLevel
+from embedloom.retrieval.tdm.beam_search import search
+from embedloom.retrieval.tdm.clustering import cooccurrence_vectors
 
 CUTOFFS = (10, 50, 200)
 INNER_WEIGHT = 0.3
@@ -53,7 +52,7 @@ class TreeTask:
         self.model: Any = TreeModel(config, catalogue, users)
         self._config, self._events = config, events
         counts = np.bincount(events.leaves, minlength=catalogue.tree.num_leaves)
-        self._sampler = Sampler(catalogue.tree, counts, config.loss)
+        self._sampler = NegativeSampler(catalogue.tree, counts, config.loss)
         self._vectors: Tensor | None = None
 
     @torch.no_grad()
@@ -73,10 +72,10 @@ class TreeTask:
         model.nodes.assign(tree.codes[: tree.first_leaf][own], sums[own])
         model.trained_tree = catalogue.digest
 
-    def begin_step(self, batch: Samples) -> None:
+    def begin_step(self, batch: NextItemBatch) -> None:
         pass
 
-    def loss(self, model: nn.Module, batch: Samples) -> Tensor:
+    def loss(self, model: nn.Module, batch: NextItemBatch) -> Tensor:
         draws = self._sampler.draw(batch.histories, batch.targets, batch.seed)
         level_loss = _softmax_loss if self._config.loss.kind == "softmax" else _binary_loss
         leaves, *inner = map(level_loss, model(batch.histories, draws), draws)
@@ -86,7 +85,7 @@ class TreeTask:
         self._vectors = None
         return HitRates()
 
-    def measure(self, model: nn.Module, batch: Samples, metrics: HitRates) -> None:
+    def measure(self, model: nn.Module, batch: NextItemBatch, metrics: HitRates) -> None:
         features, vectors = model(batch.histories, with_vectors=self._vectors is None)
         self._vectors = vectors if self._vectors is None else self._vectors
         histories, settings = replace(batch.histories, features=None), self._config.eval
@@ -108,24 +107,24 @@ class TreeTask:
         return vectors * np.float32(ROW_DEVIATION * dim**0.5)
 
 
-def _softmax_loss(scores: Tensor, draw: Draw) -> Tensor:
+def _softmax_loss(scores: Tensor, draw: SampledLevel) -> Tensor:
     """Each negative stands for 1 / chance of its kind, which makes their sum an unbiased one."""
-    scores = _without_clashes(scores, draw)
-    scores.data[:, 1:] -= send(draw.log_chances, scores.device)
+    scores = _mask_accidental_hits(scores, draw)
+    scores.data[:, 1:] -= send(draw.log_probs, scores.device)
     return nn.functional.cross_entropy(
         scores, scores.new_zeros(len(scores), dtype=torch.int64), reduction="sum"
     )
 
 
-def _binary_loss(scores: Tensor, draw: Draw) -> Tensor:
+def _binary_loss(scores: Tensor, draw: SampledLevel) -> Tensor:
     """The prior odds are added here, so that a score of 0 is an average node's from the start."""
-    scores = _without_clashes(scores, draw) - math.log(len(draw.negatives))
+    scores = _mask_accidental_hits(scores, draw) - math.log(len(draw.negatives))
     return softplus(scores).sum() - scores[:, 0].sum()
 
 
-def _without_clashes(scores: Tensor, draw: Draw) -> Tensor:
+def _mask_accidental_hits(scores: Tensor, draw: SampledLevel) -> Tensor:
     """Behind autograd's back, which spares a copy: both losses are flat at minus infinity."""
     scores = scores.float()
-    places = tuple(send(part, scores.device) for part in draw.clashes)
+    places = tuple(send(part, scores.device) for part in draw.accidental_hits)
     scores.data[places] = scores.new_full((), -torch.inf)
     return scores

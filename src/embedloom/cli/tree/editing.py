@@ -19,7 +19,7 @@ def add(
     as_json: AsJson = False,
 ) -> None:
     """Put new items into a fitted tree, without training."""
-    from embedloom.retrieval import editing
+    from embedloom.retrieval.tdm import editing
 
     print_tree(editing.add(run, items), as_json)
 
@@ -33,7 +33,7 @@ def remove(
     as_json: AsJson = False,
 ) -> None:
     """Take items out of a fitted tree, without training."""
-    from embedloom.retrieval import editing
+    from embedloom.retrieval.tdm import editing
 
     print_tree(editing.remove(run, ids or (), items), as_json)
 
@@ -47,9 +47,9 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write the tree as TorchEasyRec's files."""
-    from embedloom.retrieval import catalogue, folder, stages, torcheasyrec
+    from embedloom.retrieval import catalogue, folder, torcheasyrec, training
 
     folder.check_is_tree(run)
     tree = catalogue.Catalogue.load(run)
     torcheasyrec.write_tree(tree, out, attr_delimiter)
-    print_tree(stages.describe(tree), as_json)
+    print_tree(training.describe(tree), as_json)

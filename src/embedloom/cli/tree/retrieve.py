@@ -92,10 +92,10 @@ def retrieve(
         log.info("--num_worker_per_level has no effect: every level uses all threads")
 
     def work() -> Result:
-        from embedloom.retrieval import retrieving
+        from embedloom.retrieval import inference
 
         path = Path(target) if out else their_flags.output_file(Path(target), data, writer_type)
-        return retrieving.retrieve(
+        return inference.retrieve(
             source,
             data,
             path,

@@ -39,9 +39,9 @@ def fit(
     """Make a tree, train, recluster, train on, evaluate and export."""
 
     def work() -> Result:
-        from embedloom.retrieval import stages
+        from embedloom.retrieval import training
 
-        return stages.fit(
+        return training.fit(
             data,
             out,
             items=items,
@@ -66,10 +66,10 @@ def init(
     as_json: AsJson = False,
 ) -> None:
     """Start a run with its first tree."""
-    from embedloom.retrieval import stages
+    from embedloom.retrieval import training
 
     settings = _settings(overrides, no_holdout)
-    result = stages.init(
+    result = training.init(
         out, data=data, items=items, tree=tree, config_file=config, overrides=settings
     )
     print_tree(result, as_json)
@@ -89,19 +89,19 @@ def train(
     """Train one round on the run's present tree, evaluate and export."""
 
     def work() -> Result:
-        from embedloom.retrieval import stages
+        from embedloom.retrieval import training
 
         settings = _settings(overrides, no_holdout)
-        return stages.train(run, data, users=users, overrides=settings, resume=resume)
+        return training.train(run, data, users=users, overrides=settings, resume=resume)
 
     print_tree(run_on_ranks(context, ranks, work), as_json)
 
 
 def cluster(run: Run, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Give the run a new tree, from the learned item vectors."""
-    from embedloom.retrieval import stages
+    from embedloom.retrieval import training
 
-    print_tree(stages.recluster(run, overrides=overrides or ()), as_json)
+    print_tree(training.recluster(run, overrides=overrides or ()), as_json)
 
 
 def _settings(overrides: list[str] | None, no_holdout: bool) -> list[str]:

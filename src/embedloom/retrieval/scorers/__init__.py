@@ -1,6 +1,6 @@
 """Networks that score nodes for a user."""
 
-from embedloom.retrieval.config import ModelConfig
+from embedloom.retrieval.config import ScorerConfig
 from embedloom.retrieval.scorers.base import Candidates, Scorer
 from embedloom.retrieval.scorers.recurrent import RecurrentScorer
 from embedloom.retrieval.scorers.window import WindowScorer
@@ -8,7 +8,14 @@ from embedloom.retrieval.scorers.window import WindowScorer
 __all__ = ["Candidates", "Scorer", "build_scorer"]
 
 
-def build_scorer(config: ModelConfig, dim: int, attributes: int, features: int) -> Scorer:
-    """`attributes` and `features` are the widths of what describes an item and a user."""
+def build_scorer(config: ScorerConfig, dim: int, attributes: int, features: int) -> Scorer:
+    """Make the scorer that the config names.
+
+    Args:
+        config: The `[model]` section.
+        dim: The length of a node's table row.
+        attributes: The width of an item's encoded attributes.
+        features: The width of a user's encoded features.
+    """
     kind = RecurrentScorer if config.scorer == "recurrent" else WindowScorer
     return kind(config, dim, attributes, features)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from embedloom.retrieval.histories import Histories
+from embedloom.retrieval.interactions import Histories
 
 ScoreLevel = Callable[[int, Tensor, Tensor], Tensor]
 """(height, nodes, visited) to scores, each [users, nodes]. Node -1 is padding, with any score."""
@@ -26,6 +26,8 @@ class Candidates(NamedTuple):
 
 
 class Scorer(nn.Module, ABC):
+    """A network that scores nodes for users. To add one, subclass it and extend `build_scorer`."""
+
     width: int
     """The length of a node's vector."""
     history: int
@@ -33,19 +35,19 @@ class Scorer(nn.Module, ABC):
     targets_per_history: int
     """How many consecutive targets it can learn from while it reads a history once."""
     users_per_search: int
-    """How many users it scores together at its best, on the CPU."""
+    """The number of users per search at which it is fastest on the CPU."""
 
     @abstractmethod
     def floats_per_user(self, nodes: int) -> int:
-        """About the memory that a search on a GPU takes, with so many nodes on a level."""
+        """Estimate the GPU memory that a search takes per user, with `nodes` on a level."""
 
     @abstractmethod
     def embed(self, rows: Tensor, attributes: Tensor | None) -> Tensor:
-        """Nodes' vectors, from their own rows and their attributes."""
+        """Make nodes' vectors from their table rows and their encoded attributes."""
 
     @abstractmethod
     def encode(self, events: Tensor, histories: Histories, features: Tensor | None) -> Tensor:
-        """Each user's part, from the vectors of `histories.leaves` and the user's features."""
+        """Make a row per user from the vectors of `histories.leaves` and the user's features."""
 
     @abstractmethod
     def forward(self, users: Tensor, levels: Sequence[Candidates]) -> list[Tensor]:
@@ -53,4 +55,4 @@ class Scorer(nn.Module, ABC):
 
     @abstractmethod
     def for_search(self, users: Tensor, vectors: Tensor) -> ScoreLevel:
-        """The same scores in eval mode, without gradients, for rows of `vectors`."""
+        """Return a function that gives `forward`'s scores in eval mode for rows of `vectors`."""

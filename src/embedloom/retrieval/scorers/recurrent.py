@@ -13,11 +13,10 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from embedloom.kernels.transfers import send
-from embedloom.retrieval.config import ModelConfig
-from embedloom.retrieval.histories import Histories
+from embedloom.retrieval.config import ScorerConfig
+from embedloom.retrieval.interactions import Histories
 from embedloom.retrieval.scorers.base import Candidates, ScoreLevel, Scorer
-from embedloom.retrieval.scorers.dots import dot_rows
-from embedloom.retrieval.scorers.scan import scan
+from embedloom.retrieval.scorers.recurrent_kernels import dot_rows, scan
 
 _HEIGHTS = 8
 """Levels further above the leaves share the last weight for visits."""
@@ -25,9 +24,11 @@ _MASKS = 4093
 
 
 class RecurrentScorer(Scorer):
+    """The default scorer."""
+
     users_per_search = 64
 
-    def __init__(self, config: ModelConfig, dim: int, attributes: int, features: int) -> None:
+    def __init__(self, config: ScorerConfig, dim: int, attributes: int, features: int) -> None:
         super().__init__()
         self.width, self.history, self._dropout = dim, config.history, config.dropout
         self._hidden = config.hidden
@@ -38,7 +39,7 @@ class RecurrentScorer(Scorer):
         self.blocks = nn.ModuleList(_Block(dim, config.hidden) for _ in range(config.layers))
         self.no_history = nn.Parameter(torch.randn(1, dim))
         self.visits = nn.Linear(dim, _HEIGHTS)
-        """What it adds to a node's score that the user has been there: repeat buys, or never."""
+        """Per height, the term added to a visited node's score: it learns whether users return."""
         nn.init.zeros_(self.visits.weight)
 
     def floats_per_user(self, nodes: int) -> int:

@@ -16,17 +16,19 @@ import torch
 from torch import Tensor, nn
 
 from embedloom.kernels.transfers import send
-from embedloom.retrieval.config import ModelConfig
-from embedloom.retrieval.histories import Histories
+from embedloom.retrieval.config import ScorerConfig
+from embedloom.retrieval.interactions import Histories
 from embedloom.retrieval.scorers import window_kernel
 from embedloom.retrieval.scorers.base import Candidates, ScoreLevel, Scorer
 
 
 class WindowScorer(Scorer):
+    """The scorer of the TDM paper."""
+
     targets_per_history = 1
     users_per_search = 8
 
-    def __init__(self, config: ModelConfig, dim: int, attributes: int, features: int) -> None:
+    def __init__(self, config: ScorerConfig, dim: int, attributes: int, features: int) -> None:
         super().__init__()
         self.windows, self.history = list(config.windows), sum(config.windows)
         self.width = width = dim + attributes

@@ -24,8 +24,8 @@ _FLOAT, _I64 = ir.FloatType(), ir.IntType(64)
 _VECTOR = ir.VectorType(_FLOAT, _NODES)
 
 
-class Network(NamedTuple):
-    """A matrix is stored as [groups of units, inputs, _UNITS]."""
+class PackedWeights(NamedTuple):
+    """The weights as the kernel reads them. A matrix is [groups of units, inputs, _UNITS]."""
 
     lengths: Tensor
     """The events that each user has."""
@@ -49,12 +49,12 @@ def pack(
     attention: tuple[nn.PReLU, nn.Linear, nn.PReLU],
     first: Tensor,
     later: Sequence[Tensor],
-) -> Network:
-    """Matrices are [..., inputs, units]. The bias of each later one is its last input."""
+) -> PackedWeights:
+    """Pack matrices of [..., inputs, units]. The bias of each later one is its last input."""
     inner, output, outer = attention
     weights = output.weight[0]
     grouped = [_grouped(_with_ones(matrix, -1)) for matrix in later]
-    return Network(
+    return PackedWeights(
         lengths,
         _grouped(to_attention.transpose(1, 2)),
         _grouped(torch.stack([weights * inner.weight, weights * (1 - inner.weight)])),
@@ -66,8 +66,8 @@ def pack(
     )
 
 
-def score(network: Network, vectors: Tensor, nodes: Tensor) -> Tensor:
-    """[users, nodes], with row 0 of `vectors` in place of a negative one."""
+def score(network: PackedWeights, vectors: Tensor, nodes: Tensor) -> Tensor:
+    """Score [users, nodes] rows of `vectors`. A negative node reads row 0."""
     groups, inputs = network.first.shape[1:3]
     rows = max(inputs, _UNITS * groups, _UNITS * int(network.shapes[:, 0].max()))
     tasks, out = _TASKS_PER_THREAD * torch.get_num_threads(), torch.empty(nodes.shape)

@@ -9,8 +9,8 @@ import pyarrow as pa
 from embedloom.errors import InputError
 from embedloom.retrieval.inputs.described import refuse_duplicates
 from embedloom.retrieval.inputs.files import keys_of, own_ids
+from embedloom.retrieval.tdm.tree import MAX_SLOTS, Tree, first_code
 from embedloom.retrieval.torcheasyrec.writing import NODES, PREDICT_EDGES, SERVING_TREE
-from embedloom.retrieval.tree import MAX_SLOTS, Tree, first_code
 from embedloom.storage import explained
 
 Codes = dict[int, str]

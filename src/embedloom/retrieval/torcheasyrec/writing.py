@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from embedloom.errors import InputError
-from embedloom.retrieval.attributes import node_attributes
-from embedloom.retrieval.catalogue import Catalogue
-from embedloom.retrieval.tree import MAX_SLOTS, Tree, levels_for
+from embedloom.retrieval.catalogue import Catalogue, node_attributes
+from embedloom.retrieval.tdm.tree import MAX_SLOTS, Tree, levels_for
 from embedloom.storage import atomic_folder, explained, write_file
 
 NODES, EDGES, PREDICT_EDGES = "node_table.txt", "edge_table.txt", "predict_edge_table.txt"

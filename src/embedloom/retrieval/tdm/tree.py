@@ -28,7 +28,7 @@ class Tree:
 
     @classmethod
     def even(cls, leaves: int, children: int) -> "Tree":
-        """The nodes of a level differ by at most one in their number of leaves."""
+        """A balanced tree: the nodes of a level differ by at most one in their number of leaves."""
         depth = levels_for(leaves, children)
         whole, rest = divmod(children**depth, leaves)
         places = np.arange(leaves)
@@ -44,7 +44,7 @@ class Tree:
 
     @property
     def first_leaf(self) -> int:
-        """The node that leaf 0 is, and so the number of inner nodes."""
+        """The node number of leaf 0, which is also the number of inner nodes."""
         return int(self.bounds[-2])
 
     @functools.cached_property
@@ -89,17 +89,18 @@ class Tree:
         )
 
     def level(self, level: int) -> slice:
+        """The node numbers of a level."""
         return slice(*self.bounds[level : level + 2].tolist())
 
     def ancestors(self, leaves: np.ndarray, level: int) -> np.ndarray:
-        """The node of that level above each leaf, or the leaf's own."""
+        """Each leaf's ancestor on `level`. On the last level, that is the leaf's own node."""
         nodes = self.level(level)
         if level == self.depth:
             return leaves + nodes.start
         return self.leaf_starts[nodes].searchsorted(leaves, "right") + (nodes.start - 1)
 
     def sums(self, values: np.ndarray) -> np.ndarray:
-        """From a value or a row per leaf to one per node, the sum over its leaves."""
+        """For each node, the sum of `values` (a number or a row per leaf) over its leaves."""
         sums = np.empty((self.num_nodes, *values.shape[1:]), values.dtype)
         sums[self.first_leaf :] = values
         for level in reversed(range(self.depth)):
@@ -109,7 +110,7 @@ class Tree:
 
 
 def levels_for(leaves: int, children: int) -> int:
-    """The first level below the root that has room for so many nodes."""
+    """The depth, at least 1, that a tree needs for so many leaves."""
     depth = 1
     while children**depth < leaves:
         depth += 1
@@ -117,4 +118,5 @@ def levels_for(leaves: int, children: int) -> int:
 
 
 def first_code(level: int, children: int) -> int:
+    """The code of a level's first node in a complete tree."""
     return (children**level - 1) // (children - 1)

@@ -1,4 +1,4 @@
-"""The nodes that a training step scores."""
+"""Negative sampling: the nodes that a training step scores."""
 
 from typing import NamedTuple
 
@@ -6,41 +6,48 @@ import numpy as np
 
 from embedloom.kernels.cpu.jit import kernel
 from embedloom.retrieval.config import LossConfig
-from embedloom.retrieval.histories import Histories
-from embedloom.retrieval.tree import Tree
+from embedloom.retrieval.interactions import Histories
+from embedloom.retrieval.tdm.tree import Tree
 
 _POPULARITY_POWER = 0.75
 
 
-class Draw(NamedTuple):
-    """One level's nodes. The columns of a row are its positive, then all the negatives."""
+class SampledLevel(NamedTuple):
+    """The nodes drawn on one level. A row's columns are its positive, then all the negatives."""
 
     level: int
     positives: np.ndarray
     negatives: np.ndarray
     """Distinct, and shared by all rows."""
-    log_chances: np.ndarray
-    """For each negative, the log of its chance to be drawn."""
-    clashes: tuple[np.ndarray, np.ndarray]
+    log_probs: np.ndarray
+    """For each negative, the log of its probability of being drawn."""
+    accidental_hits: tuple[np.ndarray, np.ndarray]
     """The rows and columns at which a negative is that row's positive."""
     visited: np.ndarray
     """float32 [rows, columns]: 1 where the row's history has an item under the node."""
 
 
-class Sampler:
+class NegativeSampler:
+    """Draws negatives that a whole batch shares.
+
+    Args:
+        tree: The tree whose nodes are drawn.
+        counts: The number of events of each leaf.
+        config: The loss, and how many negatives and levels it takes.
+    """
+
     def __init__(self, tree: Tree, counts: np.ndarray, config: LossConfig) -> None:
-        """`counts` are the events of each leaf."""
         self._tree, self._config = tree, config
         # Softmax corrects for favouring popular nodes. The binary loss cannot.
         power = _POPULARITY_POWER if config.kind == "softmax" else 0.0
         weights = (tree.sums(counts) + 1.0) ** power
-        self._running_chances = [
-            np.append(0, _chances(weights[tree.level(level)], self._wanted(level)).cumsum())
+        self._cumulative_probs = [
+            np.append(0, _inclusion_probs(weights[tree.level(level)], self._wanted(level)).cumsum())
             for level in range(tree.depth + 1)
         ]
 
-    def draw(self, histories: Histories, targets: np.ndarray, seed: int) -> list[Draw]:
-        """The leaves, then the inner levels that are kept. The negatives depend only on `seed`."""
+    def draw(self, histories: Histories, targets: np.ndarray, seed: int) -> list[SampledLevel]:
+        """Sample the leaves, then some inner levels. The negatives depend only on `seed`."""
         random, depth = np.random.default_rng(seed), self._tree.depth
         kept = int(np.ceil(self._config.level_share * (depth - 1)))
         levels = [depth, *(random.permutation(depth - 1)[:kept] + 1).tolist()]
@@ -52,9 +59,9 @@ class Sampler:
 
     def _draw_level(
         self, level: int, histories: Histories, targets: np.ndarray, phase: float
-    ) -> Draw:
-        """Systematic sampling: distinct nodes, with known chances, from all over the tree."""
-        tree, running = self._tree, self._running_chances[level]
+    ) -> SampledLevel:
+        """Systematic sampling: distinct nodes from all over the tree, with known probabilities."""
+        tree, running = self._tree, self._cumulative_probs[level]
         points = phase + np.arange(round(running[-1]))
         places = np.unique(running[1:-1].searchsorted(points, "right"))
         negatives = places + tree.bounds[level]
@@ -65,13 +72,13 @@ class Sampler:
         spans = histories.starts, histories.stops
         _mark_visits(nodes, _columns(nodes, negatives), *spans, positives, visited)
         own = _columns(positives, negatives)
-        log_chances = np.log(running[places + 1] - running[places]).astype(np.float32)
-        clashes = np.flatnonzero(own), own[own > 0]
-        return Draw(level, positives, negatives, log_chances, clashes, visited)
+        log_probs = np.log(running[places + 1] - running[places]).astype(np.float32)
+        accidental_hits = np.flatnonzero(own), own[own > 0]
+        return SampledLevel(level, positives, negatives, log_probs, accidental_hits, visited)
 
 
-def _chances(weights: np.ndarray, wanted: int) -> np.ndarray:
-    """Chances in proportion to the weights, but none above 1, that add up to `wanted`."""
+def _inclusion_probs(weights: np.ndarray, wanted: int) -> np.ndarray:
+    """Probabilities in proportion to the weights, capped at 1, that add up to `wanted`."""
     if wanted >= len(weights):
         return np.ones(len(weights))
     largest = -np.sort(-weights)[:wanted]
@@ -81,7 +88,7 @@ def _chances(weights: np.ndarray, wanted: int) -> np.ndarray:
 
 
 def _columns(nodes: np.ndarray, negatives: np.ndarray) -> np.ndarray:
-    """Each node's column, or 0 if it is no negative."""
+    """Each node's column, or 0 if it is not among the negatives."""
     places = negatives[:-1].searchsorted(nodes)
     return np.where(negatives[places] == nodes, places + 1, 0)
 

@@ -1,5 +1,6 @@
-"""Beam search for a batch of users."""
+"""Beam search down a tree for a batch of users, on the CPU or a GPU."""
 
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,27 +10,26 @@ from torch import Tensor
 
 from embedloom.kernels.cpu.jit import kernel
 from embedloom.kernels.transfers import request, send
-from embedloom.retrieval.device_search import device_tree
-from embedloom.retrieval.histories import Histories, ranges
+from embedloom.retrieval.interactions import Histories, concat_ranges
 from embedloom.retrieval.scorers.base import ScoreLevel, Scorer
-from embedloom.retrieval.tree import Tree, levels_for
+from embedloom.retrieval.tdm.tree import Tree, levels_for
 
 _GPU_FLOATS_AT_ONCE = 1 << 28
 
 
-class Found(NamedTuple):
-    """[users, top], best first. A user with fewer results has leaf -1 in the rest."""
+class TopK(NamedTuple):
+    """Leaves and their scores, [users, top], best first. Missing results have leaf -1."""
 
     leaves: np.ndarray
     scores: np.ndarray
 
     @classmethod
-    def joined(cls, parts: Sequence["Found"], top: int) -> "Found":
+    def concat(cls, parts: Sequence["TopK"], top: int) -> "TopK":
         nothing = cls(np.empty((0, top), np.int64), np.empty((0, top), np.float32))
         return cls(*map(np.concatenate, zip(nothing, *parts, strict=True)))
 
     @classmethod
-    def padded(cls, leaves: np.ndarray, scores: np.ndarray, top: int) -> "Found":
+    def padded(cls, leaves: np.ndarray, scores: np.ndarray, top: int) -> "TopK":
         padding = (0, 0), (0, top - leaves.shape[1])
         return cls(
             np.pad(leaves, padding, constant_values=-1),
@@ -47,8 +47,19 @@ def search(
     excluded: Histories | None,
     top: int,
     beam: int,
-) -> Found:
-    """`vectors` has a row for each node, and then any for items that have left the tree."""
+) -> TopK:
+    """Encode users and find their best leaves, a cache-sized group of users at a time.
+
+    Args:
+        scorer: The network, in eval mode.
+        tree: The tree to search.
+        vectors: A row for each node, and then one for each removed item.
+        histories: Each user's events.
+        features: Each user's encoded features, if the model has any.
+        excluded: The leaves to leave out of each user's results.
+        top: How many leaves to return for each user.
+        beam: How many nodes to keep on each level. The search is exact if all leaves fit.
+    """
     top, parts, device = min(top, tree.num_leaves), [], vectors.device
     at_once = _users_at_once(scorer, tree, beam, device)
     for start in range(0, len(histories), at_once):
@@ -59,18 +70,18 @@ def search(
         left_out = None if excluded is None else excluded[rows]
         score = scorer.for_search(users, vectors)
         parts.append(beam_search(tree, score, recent, left_out, top, beam, device))
-    return Found.joined(parts, top)
+    return TopK.concat(parts, top)
 
 
 def _users_at_once(scorer: Scorer, tree: Tree, beam: int, device: torch.device) -> int:
     if device.type == "cpu":
         return scorer.users_per_search
-    widest = max(device_tree(tree, device).widths(first_level(tree, beam), beam))
+    widest = max(_device_tree(tree, device).widths(first_level(tree, beam), beam))
     return max(1, _GPU_FLOATS_AT_ONCE // scorer.floats_per_user(widest))
 
 
 def first_level(tree: Tree, beam: int) -> int:
-    """Above it, the beam would have room for every node."""
+    """The level on which a search starts. Above it, the beam would keep every node."""
     return min(tree.depth, levels_for(beam * tree.children, tree.children))
 
 
@@ -82,19 +93,23 @@ def beam_search(
     top: int,
     beam: int,
     device: torch.device | None = None,
-) -> Found:
-    """A node with only excluded leaves takes no place in the beam, so no result is lost to it."""
+) -> TopK:
+    """Find each user's `top` leaves by `score`, keeping `beam` nodes on each level.
+
+    `score` is told which nodes have one of the user's `visited` leaves under them. A node with
+    only `excluded` leaves takes no place in the beam, so no result is lost to it.
+    """
     start = first_level(tree, beam)
     visits = _LeafSets(tree, visited)
     exclusions = None if excluded is None else _LeafSets(tree, excluded)
     if device is not None and device.type != "cpu":
         left_out = exclusions.pairs if exclusions else None
-        found = device_tree(tree, device).search(
+        found = _device_tree(tree, device).search(
             score, len(visited), visits.pairs, left_out, start, top, beam
         )
         receive_leaves, receive_scores = map(request, found)
         scores = receive_scores().numpy()  # The later copy first, so that there is one wait.
-        return Found.padded(receive_leaves().numpy(), scores, top)
+        return TopK.padded(receive_leaves().numpy(), scores, top)
 
     nodes = np.tile(np.arange(*tree.bounds[start : start + 2]), (len(visited), 1))
     for height in range(tree.depth - start, -1, -1):
@@ -109,7 +124,7 @@ def beam_search(
             nodes = _children(tree, nodes)
     order = np.argsort(-scores, axis=1, kind="stable")
     leaves = np.take_along_axis(np.maximum(nodes - tree.first_leaf, -1), order, 1)
-    return Found.padded(leaves, np.take_along_axis(scores, order, 1), top)
+    return TopK.padded(leaves, np.take_along_axis(scores, order, 1), top)
 
 
 class _LeafSets:
@@ -117,7 +132,7 @@ class _LeafSets:
 
     def __init__(self, tree: Tree, histories: Histories) -> None:
         lengths = histories.stops - histories.starts
-        leaves = histories.leaves[ranges(histories.starts, lengths)[0]]
+        leaves = histories.leaves[concat_ranges(histories.starts, lengths)[0]]
         firsts = np.arange(len(histories) + 1) * tree.num_leaves
         pairs = np.sort((np.repeat(firsts[:-1], lengths) + leaves)[leaves < tree.num_leaves])
         pairs = pairs[np.diff(pairs, prepend=-1) > 0]
@@ -159,7 +174,7 @@ def _count_under(
     bounds: np.ndarray,
     counts: np.ndarray,
 ) -> None:
-    """A row's nodes are in order, and so are its leaves: one merge."""
+    """Count each user's leaves under each node. Both are sorted, so one merge does it."""
     for user in range(len(nodes)):
         at, end = bounds[user], bounds[user + 1]
         for i in range(nodes.shape[1]):
@@ -186,7 +201,7 @@ def _keep_from(
         for i in range(nodes.shape[1]):
             score = scores[user, i]
             if count < kept_nodes.shape[1]:
-                # Always written, since a branch on the score would be a coin toss.
+                # Always written, since a branch on the score cannot be predicted.
                 kept_nodes[user, count], kept_scores[user, count] = nodes[user, i], score
                 tied = (score == threshold) & (ties > 0) & (score > -np.inf)
                 count += tied | (score > threshold)
@@ -210,3 +225,83 @@ def _list_children(
                         children[user, count + child - first] = child
                 count += last - first
         widths[user] = count
+
+
+class _DeviceTree:
+    """Beam search on a GPU. The host knows every shape, so it waits only for the result."""
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        self.device, self._bounds, self._leaves = device, tree.bounds.tolist(), tree.num_leaves
+        self._leaf_starts, self._leaf_stops, self._child_starts = (
+            send(array, device) for array in (tree.leaf_starts, tree.leaf_stops, tree.child_starts)
+        )
+        children = np.diff(tree.child_starts)
+        # For each level, the most children that 1, 2, ... of its nodes have together.
+        self._most_children = [
+            np.sort(children[tree.level(level)])[::-1].cumsum() for level in range(tree.depth)
+        ]
+
+    def widths(self, start: int, beam: int) -> list[int]:
+        """The most nodes that are scored for one user on each level, from `start` down."""
+        below = (int(most[:beam][-1]) for most in self._most_children[start:])
+        return [self._bounds[start + 1] - self._bounds[start], *below]
+
+    def search(
+        self,
+        score: ScoreLevel,
+        users: int,
+        visited: np.ndarray,
+        excluded: np.ndarray | None,
+        start: int,
+        top: int,
+        beam: int,
+    ) -> tuple[Tensor, Tensor]:
+        """As `beam_search`, but on the device and without padding to `top`.
+
+        `visited` and `excluded` are ordered, distinct values of user * leaves + leaf.
+        """
+        visits = self._send_pairs(visited, users)
+        exclusions = None if excluded is None else self._send_pairs(excluded, users)
+        firsts = torch.arange(users, device=self.device)[:, None] * self._leaves
+        nodes = torch.arange(*self._bounds[start : start + 2], device=self.device).repeat(users, 1)
+        _, *widths = self.widths(start, beam)
+        for height in range(len(widths), -1, -1):
+            real = nodes.clamp(min=0)
+            low, high = firsts + self._leaf_starts[real], firsts + self._leaf_stops[real]
+            scores = score(height, nodes, (_count_between(visits, low, high) > 0).float())
+            usable = (nodes >= 0) & (scores > -torch.inf)
+            if exclusions is not None:
+                usable &= _count_between(exclusions, low, high) < high - low
+            scores, places = scores.where(usable, -torch.inf).sort(descending=True, stable=True)
+            nodes = nodes.where(usable, -1)
+            if height:  # The beam stays in order of node, so that ties fall as on the CPU.
+                kept = nodes.gather(1, places[:, :beam].sort().values)
+                nodes = self._children(kept, widths[-height])
+        leaves = (nodes.gather(1, places[:, :top]) - self._bounds[-2]).clamp(min=-1)
+        return leaves, scores[:, :top]
+
+    def _send_pairs(self, pairs: np.ndarray, users: int) -> Tensor:
+        return send(np.append(pairs, users * self._leaves), self.device)  # never empty
+
+    def _children(self, nodes: Tensor, width: int) -> Tensor:
+        """Each row's children in order, and then -1."""
+        real = nodes.clamp(min=0)
+        stops = self._child_starts[real + 1]
+        ends = ((stops - self._child_starts[real]) * (nodes >= 0)).cumsum(1)
+        columns = torch.arange(width, device=self.device).repeat(len(nodes), 1)
+        parents = torch.searchsorted(ends, columns, right=True).clamp(max=nodes.shape[1] - 1)
+        children = (stops - ends).gather(1, parents) + columns
+        return children.where(columns < ends[:, -1:], -1)
+
+
+_device_trees: weakref.WeakKeyDictionary[Tree, _DeviceTree] = weakref.WeakKeyDictionary()
+
+
+def _device_tree(tree: Tree, device: torch.device) -> _DeviceTree:
+    if tree not in _device_trees or _device_trees[tree].device != device:
+        _device_trees[tree] = _DeviceTree(tree, device)
+    return _device_trees[tree]
+
+
+def _count_between(ordered: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return torch.searchsorted(ordered, high) - torch.searchsorted(ordered, low)

@@ -21,7 +21,7 @@ from embedloom.retrieval.folder import (
     read_users_schema,
     trained_model,
 )
-from embedloom.retrieval.model import Head
+from embedloom.retrieval.model import ScoringModel
 from embedloom.storage import atomic_folder, recover_folder
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config, to_toml
@@ -41,7 +41,7 @@ class TreeExport:
     removed: np.ndarray
     """The keys of items that are no longer results, but still count in a history."""
     weights: Weights
-    """Of a `Head`."""
+    """Of a `ScoringModel`."""
 
     @classmethod
     def open(cls, path: Path) -> "TreeExport":
@@ -55,8 +55,13 @@ class TreeExport:
             raise InputError(f"{root}: the vectors cannot be read ({error})") from None
         return cls(config, catalogue, read_users_schema(root), vectors, removed, weights)
 
-    def head(self, device: torch.device | str = "cpu") -> Head:
-        head = Head(self.config, self.catalogue.schema, self.users).to(device)
+    @property
+    def item_keys(self) -> np.ndarray:
+        """The keys of the vectors after the inner nodes': the leaves, then the removed items."""
+        return np.append(self.catalogue.keys, self.removed)
+
+    def load_model(self, device: torch.device | str = "cpu") -> ScoringModel:
+        head = ScoringModel(self.config, self.catalogue.schema, self.users).to(device)
         shape = self.catalogue.tree.num_nodes + len(self.removed), head.scorer.width
         if self.vectors.shape != shape or self.vectors.dtype != np.float32:
             raise InputError(f"{self.weights.root / _VECTORS} does not fit the tree")
@@ -105,7 +110,7 @@ def export_run(folder: RunFolder, config: RetrievalConfig) -> None:
 
 
 class _HeadWeights:
-    """The part of a `TreeModel`'s weights that is its `Head`'s."""
+    """The part of a `TreeModel`'s weights that is its `ScoringModel`'s."""
 
     def __init__(self, whole: Weights) -> None:
         self.root, self.id, self._whole = whole.root, whole.id, whole

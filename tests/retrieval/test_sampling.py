@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embedloom.retrieval.config import LossConfig
-from embedloom.retrieval.samples import TrainingSamples, split
-from embedloom.retrieval.sampling import Sampler
+from embedloom.retrieval.interactions import TrainingSet, split
+from embedloom.retrieval.sampler import NegativeSampler
 from embedloom.retrieval.task import _binary_loss, _softmax_loss
-from embedloom.retrieval.tree import Tree
+from embedloom.retrieval.tdm.tree import Tree
 from tests.retrieval.support import histories_of, leaves_under
 
 
@@ -32,7 +32,7 @@ def all_rows(source, size, **options):
 )
 def test_every_event_is_a_target_once_with_the_events_just_before_it(lengths, piece, size):
     lists = [list(range(100 * user, 100 * user + length)) for user, length in enumerate(lengths)]
-    source = TrainingSamples(histories_of(lists), "", history=7, piece=piece)
+    source = TrainingSet(histories_of(lists), "", history=7, piece=piece)
     batches = all_rows(source, size, epoch=1)
     rows = [row for batch in batches for row in batch]
     assert sorted(target for _, target in rows) == [event for events in lists for event in events]
@@ -65,11 +65,11 @@ def test_held_out_events_are_not_trained_on(holdout, trained, targets):
 @given(seed=st.integers(0, 999), leaves=st.integers(1, 70), children=st.integers(2, 4))
 def test_draws_hold_the_ancestors_and_distinct_nodes_of_their_level(seed, leaves, children):
     random, tree = np.random.default_rng(seed), Tree.even(leaves, children)
-    source = TrainingSamples(histories_of([random.integers(leaves, size=9)] * 2), "", 6, 4)
+    source = TrainingSet(histories_of([random.integers(leaves, size=9)] * 2), "", 6, 4)
     with source.batches(18) as batches:
         batch = next(batches)
     config = LossConfig(negatives=[9, 5, 3], level_share=0.5)
-    draws = Sampler(tree, random.zipf(1.5, leaves), config).draw(
+    draws = NegativeSampler(tree, random.zipf(1.5, leaves), config).draw(
         batch.histories, batch.targets, seed
     )
     assert draws[0].level == tree.depth
@@ -78,12 +78,14 @@ def test_draws_hold_the_ancestors_and_distinct_nodes_of_their_level(seed, leaves
         level, negatives = range(*tree.bounds[draw.level : draw.level + 2]), draw.negatives.tolist()
         wanted = config.negatives[min(tree.depth - draw.level, 2)]
         assert len(set(negatives)) == len(negatives) == min(wanted, len(level))
-        clashes = dict(zip(*draw.clashes, strict=True))
+        accidental_hits = dict(zip(*draw.accidental_hits, strict=True))
         for row, (history, target) in enumerate(rows_of(batch)):
             nodes = [draw.positives[row], *negatives]
             assert set(nodes) <= set(level)
             assert target in leaves_under(tree, nodes[0])
-            assert clashes.get(row) == (nodes.index(nodes[0], 1) if nodes[0] in negatives else None)
+            assert accidental_hits.get(row) == (
+                nodes.index(nodes[0], 1) if nodes[0] in negatives else None
+            )
             visited = [bool(set(history) & set(leaves_under(tree, node))) for node in nodes]
             assert draw.visited[row].tolist() == visited
 
@@ -91,21 +93,21 @@ def test_draws_hold_the_ancestors_and_distinct_nodes_of_their_level(seed, leaves
 def test_negatives_are_drawn_with_their_stated_chances():
     counts = np.array([500, 90, 20, 9, 4, 1, 0, 0])
     sampler, drawn, stated = (
-        Sampler(Tree.even(8, 8), counts, LossConfig(negatives=[3])),
+        NegativeSampler(Tree.even(8, 8), counts, LossConfig(negatives=[3])),
         Counter(),
         {},
     )
     for seed in range(600):
         (draw,) = sampler.draw(histories_of([[]]), np.array([0]), seed)
         drawn.update(draw.negatives.tolist())
-        stated |= dict(zip(draw.negatives.tolist(), np.exp(draw.log_chances), strict=True))
+        stated |= dict(zip(draw.negatives.tolist(), np.exp(draw.log_probs), strict=True))
     assert {node: count / 600 for node, count in drawn.items()} == pytest.approx(stated, abs=0.07)
     assert stated[1] == 1 > stated[3] > stated[8] > 0
 
 
 def test_with_every_node_as_a_negative_the_losses_are_the_full_ones():
     targets, scores = np.array([4, 0, 4]), torch.randn(3, 5, requires_grad=True)
-    sampler = Sampler(Tree.even(5, 5), np.arange(5), LossConfig(negatives=[5]))
+    sampler = NegativeSampler(Tree.even(5, 5), np.arange(5), LossConfig(negatives=[5]))
     (draw,) = sampler.draw(histories_of([[], [], []]), targets, seed=0)
     labels, functional = torch.from_numpy(targets), torch.nn.functional
     full = {

@@ -1,6 +1,7 @@
 """The tree that training starts from."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +11,13 @@ import pyarrow.compute as pc
 from embedloom.data.files import Paths
 from embedloom.errors import InputError
 from embedloom.retrieval import torcheasyrec
-from embedloom.retrieval.attributes import order_by_category
 from embedloom.retrieval.catalogue import Catalogue, joined_ids
-from embedloom.retrieval.clustering import cluster
 from embedloom.retrieval.config import RetrievalConfig
-from embedloom.retrieval.cooccurrence import cooccurrence_vectors
 from embedloom.retrieval.inputs.described import NO_COLUMNS, Described, read_described
 from embedloom.retrieval.inputs.log import Log
-from embedloom.retrieval.samples import split
-from embedloom.retrieval.tree import Tree
+from embedloom.retrieval.interactions import split
+from embedloom.retrieval.tdm.clustering import cluster, cooccurrence_vectors
+from embedloom.retrieval.tdm.tree import Tree
 
 log = logging.getLogger(__name__)
 
@@ -68,3 +67,11 @@ def _catalogue(tree: Tree, keys: np.ndarray, ids: pa.Array, items: Described | N
     if lacking := pc.index_in(keys, pa.array(items.keys)).null_count:
         log.warning("%s items have no row of attributes, which read as missing", f"{lacking:,}")
     return Catalogue(tree, keys, ids, items.schema, items.rows_for(keys))
+
+
+def order_by_category(ids: pa.Array, values: Mapping[str, pa.Array]) -> np.ndarray:
+    """By each category in turn, then by id."""
+    columns = [*(c for c in values.values() if not pa.types.is_floating(c.type)), ids]
+    table = pa.table({str(number): column for number, column in enumerate(columns)})
+    order = pc.sort_indices(table, [(name, "ascending") for name in table.column_names])
+    return order.to_numpy().astype(np.int64)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 
@@ -16,12 +17,12 @@ from embedloom.data.files import Paths
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.retrieval.config import LogConfig, RetrievalConfig
-from embedloom.retrieval.exports import TreeExport
+from embedloom.retrieval.export import TreeExport
 from embedloom.retrieval.inputs.described import read_described
 from embedloom.retrieval.inputs.files import Files
 from embedloom.retrieval.inputs.requests import RequestReader, Requests
-from embedloom.retrieval.search import Found
-from embedloom.retrieval.searcher import Searcher, checked_beam
+from embedloom.retrieval.retriever import Retriever, beam_width
+from embedloom.retrieval.tdm.beam_search import TopK
 from embedloom.training.devices import take_device
 from embedloom.training.evaluation import next_together
 from embedloom.training.results import refuse_overwriting, row_progress
@@ -54,35 +55,37 @@ def retrieve(
     show_inputs: bool = False,
 ) -> dict[str, Any]:
     """`children` is what the caller believes the tree to have."""
-    beam, export = checked_beam(top, beam), TreeExport.open(run)
+    beam, export = beam_width(top, beam), TreeExport.open(run)
     config = _config(export, overrides)
-    searcher = Searcher(export, take_device(config.device))
+    retriever = Retriever(run, device=take_device(config.device))
     if children not in (None, actual := export.catalogue.tree.children):
         raise InputError(f"--n_cluster is {children}, but the tree's nodes have {actual} children")
-    reader = _open_input(searcher, data, users, keep, config.data, out)
+    reader = _open_input(retriever, data, users, keep, config.data, out)
     catalogue, rows, hits, events, unknown = export.catalogue, 0, None, 0, 0
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(open_writer(out)) if world().rank == 0 else None
         stop = stack.enter_context(StopRequest())
         advance = stack.enter_context(row_progress())
-        end_batch = stack.enter_context(_profiled(profile, searcher.device))
+        end_batch = stack.enter_context(_profiled(profile, retriever.device))
         batches, started = _batches(reader, batch_size), time.perf_counter()
         while (batch := next_together(batches, stop)) is not None:
             if show_inputs:
                 log.info("Parsed, with items as keys: %s", batch)
             count = len(batch.histories)
             own = batch.cut(*(count * (world().rank + i) // world().size for i in (0, 1)))
-            found = searcher.search(own.histories, own.features, top, beam, exclude_seen)
-            found = Found.joined(list(world().broadcast_each(found)), found.leaves.shape[1])
+            found = retriever.search(own.histories, own.features, top, beam, exclude_seen)
+            found = TopK.concat(list(world().broadcast_each(found)), found.leaves.shape[1])
             if writer:
-                results = dict(zip(RESULT_COLUMNS, searcher.columns(found), strict=True))
+                results = dict(
+                    zip(RESULT_COLUMNS, _result_lists(catalogue.ids, found), strict=True)
+                )
                 writer.write(pa.table(batch.kept | results))
             if batch.targets is not None:
                 targets = catalogue.index.find(batch.targets)[:, None]
                 hits = (hits or 0) + int(((found.leaves == targets) & (targets >= 0)).sum())
             keys = batch.histories.flatten().to_numpy()
             events += len(keys)
-            unknown += int((searcher.known.find(keys) < 0).sum())
+            unknown += int((retriever.known_items.find(keys) < 0).sum())
             rows += count
             advance(rows, reader.total)
             end_batch()
@@ -99,6 +102,15 @@ def retrieve(
     }
 
 
+def _result_lists(item_ids: pa.Array, found: TopK) -> tuple[pa.Array, pa.Array]:
+    """Each user's list of ids, and list of scores."""
+    real = found.leaves >= 0
+    bounds = np.append(0, real.sum(axis=1).cumsum()).astype(np.int32)
+    ids, scores = item_ids.take(found.leaves[real]), found.scores[real]
+    ids = ids.cast(pa.string()) if ids.type == pa.large_string() else ids
+    return pa.ListArray.from_arrays(bounds, ids), pa.ListArray.from_arrays(bounds, scores)
+
+
 def _config(export: TreeExport, overrides: Sequence[str]) -> RetrievalConfig:
     if others := [text for text in overrides if not re.match(r"\s*(data\.|device\s*=)", text)]:
         raise InputError(f"retrieve takes only the keys of [data] and device, not {others[0]}")
@@ -107,7 +119,7 @@ def _config(export: TreeExport, overrides: Sequence[str]) -> RetrievalConfig:
 
 
 def _open_input(
-    searcher: Searcher,
+    retriever: Retriever,
     data: Paths,
     users: Paths | None,
     keep: Sequence[str],
@@ -116,7 +128,7 @@ def _open_input(
 ) -> RequestReader:
     if taken := [name for name in keep if names.canonical(name) in RESULT_COLUMNS]:
         raise InputError(f"a column named {taken[0]} cannot be kept: the result has that name")
-    export = searcher.export
+    export = retriever.export
     files = Files(data, config)
     refuse_overwriting(out, data)
     if users is not None and not export.users.columns:

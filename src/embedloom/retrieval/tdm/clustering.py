@@ -1,24 +1,35 @@
-"""Balanced clustering: the order in which items fill the leaves of an even tree."""
+"""Balanced clustering of item vectors into a tree, and first vectors from co-occurrence."""
 
 import numpy as np
+import torch
 
 from embedloom.errors import InputError
 from embedloom.kernels.cpu import lanes
-from embedloom.kernels.cpu.jit import helper
+from embedloom.kernels.cpu.jit import helper, kernel
 from embedloom.kernels.cpu.pointers import address_of, prefetch_bytes
 from embedloom.kernels.cpu.threads import parallel
-from embedloom.retrieval.scorers.dots import dot
-from embedloom.retrieval.tree import Tree
+from embedloom.retrieval.interactions import Histories
+from embedloom.retrieval.scorers.recurrent_kernels import dot
+from embedloom.retrieval.tdm.tree import Tree
 
 _ITERATIONS = 10
 _AHEAD = 8
+_WINDOW = 5
+_ITERATIONS = 6
+_SPARE_COLUMNS = 8
 
 
 def cluster(vectors: np.ndarray, children: int, seed: int) -> tuple[Tree, np.ndarray]:
-    """An even tree, and the row of `vectors` that each of its leaves holds.
+    """Arrange vectors in a balanced tree.
 
     Each range of leaves is cut in two by 2-means, with the sizes of both sides fixed by the tree.
     More than two children take several such cuts. The thread count does not change the result.
+
+    Returns:
+        The tree, and the row of `vectors` that each of its leaves holds.
+
+    Raises:
+        InputError: If a vector is not finite.
     """
     vectors = np.ascontiguousarray(vectors, np.float32)
     if not np.isfinite([vectors.min(), vectors.max()]).all():
@@ -37,7 +48,7 @@ def cluster(vectors: np.ndarray, children: int, seed: int) -> tuple[Tree, np.nda
 
 
 def _cuts(tree: Tree, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    """Start, middle and stop of each range, but for ranges of siblings, whose order is idle."""
+    """The start, middle and stop of each range. A range of siblings needs no cut."""
     first, last = tree.slots[starts], tree.slots[stops - 1]
     borders = np.zeros_like(starts)
     for height in range(1, tree.depth):
@@ -56,7 +67,7 @@ def _add(target: int, source: int, dim: int, factor: float) -> None:
 
 @helper
 def _partition(values: np.ndarray, order: np.ndarray, low: int, middle: int, high: int) -> bool:
-    """Quickselect on `low:high`, moving `order` along. Says whether anything had to move."""
+    """Quickselect on `low:high`, moving `order` along. Returns whether anything moved."""
     below, above = -np.inf, np.inf
     for i in range(low, middle):
         below = max(below, values[i])
@@ -111,3 +122,45 @@ def _bisect(
                 prefetch_bytes(base + size * order[min(i + _AHEAD, stop - 1)], size)
                 factor = -1 / (middle - start) if i < middle else 1 / (stop - middle)
                 _add(direction, base + size * order[i], dim, factor)
+
+
+def cooccurrence_vectors(users: Histories, num_items: int, dim: int, seed: int) -> np.ndarray:
+    """Unit vectors that are close for items that occur close together in histories.
+
+    They are the leading eigenvectors of the normalized co-occurrence matrix, which is applied but
+    never stored.
+
+    Returns:
+        float32 [num_items, dim], with zeros for the items that have no events.
+    """
+    items, bounds = users.leaves, np.append(0, users.stops)
+    counts = np.bincount(items, minlength=num_items)
+    # Without the added constant, each small closed group of items would claim an eigenvector.
+    scales = ((counts + counts.mean() / 2 + 1e-9) ** -0.5).astype(np.float32)
+    shape = num_items, min(num_items, dim + _SPARE_COLUMNS)
+    basis = np.random.default_rng(seed).standard_normal(shape, np.float32)
+    for _ in range(_ITERATIONS):
+        product = 2 * basis  # The shift keeps negative eigenvalues from leading.
+        _add_neighbours(items, bounds, scales, basis, product)
+        basis = torch.linalg.qr(torch.from_numpy(product)).Q.contiguous().numpy()
+    vectors = np.zeros((num_items, dim), np.float32)
+    informative = basis[:, 1 : dim + 1]  # The first only tells how common an item is.
+    vectors[:, : informative.shape[1]] = informative
+    vectors[counts == 0] = 0
+    return torch.nn.functional.normalize(torch.from_numpy(vectors), dim=1).numpy()
+
+
+@kernel
+def _add_neighbours(
+    items: np.ndarray, bounds: np.ndarray, scales: np.ndarray, rows: np.ndarray, out: np.ndarray
+) -> None:
+    for user in range(len(bounds) - 1):
+        start, stop = bounds[user], bounds[user + 1]
+        for event in range(start, stop):
+            item = items[event]
+            for near in range(max(start, event - _WINDOW), min(stop, event + _WINDOW + 1)):
+                if near != event:
+                    other = items[near]
+                    weight = scales[item] * scales[other]
+                    for j in range(rows.shape[1]):
+                        out[item, j] += weight * rows[other, j]

@@ -1,20 +1,20 @@
 """Adding items to a fitted tree and removing them, without training."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from embedloom.data import names
+from embedloom.data import Schema, names
 from embedloom.data.files import Paths
 from embedloom.errors import InputError
-from embedloom.retrieval.attributes import alike
 from embedloom.retrieval.catalogue import Catalogue, KeyIndex, joined_ids
-from embedloom.retrieval.exports import TreeExport, export_folder
+from embedloom.retrieval.export import TreeExport, export_folder
 from embedloom.retrieval.inputs.described import (
     NO_COLUMNS,
     id_column,
@@ -24,11 +24,12 @@ from embedloom.retrieval.inputs.described import (
 )
 from embedloom.retrieval.inputs.files import Columns, Files, keys_of, own_ids
 from embedloom.retrieval.inputs.requests import list_separator
-from embedloom.retrieval.stages import describe
+from embedloom.retrieval.training import describe
 from embedloom.training.run_folder import RunFolder
 
 Edit = Callable[[Catalogue], Catalogue]
 SIMILAR = "similar"
+_MOST_ALIKE = 16
 
 
 def add(path: Path, items: Paths) -> dict[str, int]:
@@ -172,3 +173,45 @@ def _neighbours(
             )
             raise InputError(f"item {ids[row].as_py()!r} cannot be placed: {why}")
     return found
+
+
+def alike(
+    schema: Schema, known: Mapping[str, pa.Array], new: Mapping[str, pa.Array]
+) -> Iterator[np.ndarray]:
+    """For each new row, the few known rows that are most like it.
+
+    A shared category counts for more the rarer it is. Numbers, by their distance in deviations,
+    mostly break ties.
+    """
+    postings = {
+        column.name: _postings(known[column.name], column.separator)
+        for column in schema.of_kind("id", "list")
+    }
+    numbers = {c.name: known[c.name].to_numpy(False) for c in schema.of_kind("number")}
+    spreads = {name: pc.stddev(known[name]).as_py() or 1.0 for name in numbers}
+    count = len(next(iter(known.values())))
+    for row in pa.table(dict(new)).to_pylist():
+        scores = np.zeros(count, np.float32)
+        for column in schema.of_kind("id", "list"):
+            for value in _split(row[column.name], column.separator):
+                if (rows := postings[column.name].get(value)) is not None:
+                    scores[rows] += 1 + np.log(count / len(rows))
+        for name, values in numbers.items():
+            if row[name] is not None:
+                scores += np.nan_to_num(1 / (1 + np.abs(values - row[name]) / spreads[name]))
+        best = np.flatnonzero(scores == scores.max()) if scores.any() else np.empty(0, np.int64)
+        yield best[:: max(1, len(best) // _MOST_ALIKE)]
+
+
+def _split(text: str | None, separator: str | None) -> list[str]:
+    if text is None:
+        return []
+    return [part.strip(" []'\"") for part in text.split(separator)] if separator else [text]
+
+
+def _postings(column: pa.Array, separator: str | None) -> dict[str, np.ndarray]:
+    rows: dict[str, list[int]] = {}
+    for row, text in enumerate(column.to_pylist()):
+        for value in _split(text, separator):
+            rows.setdefault(value, []).append(row)
+    return {value: np.array(found) for value, found in rows.items()}

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,24 +15,28 @@ from embedloom.data import Schema
 from embedloom.data.files import Paths
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
-from embedloom.retrieval import rounds, samples
+from embedloom.retrieval import interactions
 from embedloom.retrieval.catalogue import Catalogue
-from embedloom.retrieval.clustering import cluster
 from embedloom.retrieval.config import RetrievalConfig
-from embedloom.retrieval.exports import export_run
-from embedloom.retrieval.first_tree import first_tree
+from embedloom.retrieval.export import export_run
 from embedloom.retrieval.folder import USERS_FILE, open_run, read_users_schema, trained_model
 from embedloom.retrieval.inputs.described import NO_COLUMNS, Described, read_described
 from embedloom.retrieval.inputs.files import Files
 from embedloom.retrieval.inputs.log import Log, read_log
 from embedloom.retrieval.model import encoded
 from embedloom.retrieval.task import CUTOFFS, TreeTask
+from embedloom.retrieval.tdm.building import first_tree
+from embedloom.retrieval.tdm.clustering import cluster
 from embedloom.training import run
+from embedloom.training.config import OptimizerConfig
 from embedloom.training.devices import reproducibly, take_device
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config, to_toml
 
 log = logging.getLogger(__name__)
+_EPOCHS = {"recurrent": 6, "window": 1}
+_FEWEST_STEPS = 300
+_WARMUP_SHARE, _PLATEAU_END = 0.03, 0.3
 
 
 def fit(
@@ -102,7 +107,7 @@ def train(
     with _threads_for(config):
         events, catalogue = read_log(Files(data, config.data)), Catalogue.load(folder.path)
         training = _Training(folder, config, catalogue, events, _read_users(folder, users, config))
-        end = rounds.next_end(training.ends, _step_of(folder), resume=resume)
+        end = next_end(training.ends, _step_of(folder), resume=resume)
         # The loop refuses changes to keys that it does not know. These are in no checkpoint.
         free = {name: getattr(config, name) for name in ("data", "tree", "loss")}
         _save_config(folder, open_run(path)[1].model_copy(update=free))
@@ -144,7 +149,7 @@ class _Training:
         leaves = catalogue.index.find(events.keys)
         if unknown := int((leaves < 0).sum()):
             log.warning("%s events are left out: their items are not in the tree", f"{unknown:,}")
-        self._events, self._tested, self._targets = samples.split(
+        self._events, self._tested, self._targets = interactions.split(
             leaves, events.bounds, features, config.data.holdout
         )
         if not len(self._events.leaves):
@@ -152,20 +157,20 @@ class _Training:
                 f"no event is left to train on once each user's last {config.data.holdout} is held "
                 "out. To train on everything, add --no-holdout"
             )
-        self.ends = rounds.round_ends(config, len(self._events.leaves))
+        self.ends = round_ends(config, len(self._events.leaves))
 
     def run(self, end: int, *, new_data: bool = False) -> dict[str, Any]:
         config, folder = self._config, self._folder
         task = TreeTask(config, self._catalogue, self._schema, self._events)
         scorer, identity = (
             task.model.head.scorer,
-            samples.identity_of(self._catalogue.keys, self._events),
+            interactions.fingerprint_of(self._catalogue.keys, self._events),
         )
-        held_out = samples.HeldOutSamples(self._tested, self._targets, identity)
+        held_out = interactions.HeldOutSet(self._tested, self._targets, identity)
         summary = run.fit(
             task,
-            rounds.for_round(config, self.ends, end),
-            samples.TrainingSamples(
+            for_round(config, self.ends, end),
+            interactions.TrainingSet(
                 self._events, identity, scorer.history, scorer.targets_per_history
             ),
             held_out if held_out.estimate_rows() else None,
@@ -238,3 +243,41 @@ def _step_of(folder: RunFolder) -> int:
 def _threads_for(config: RetrievalConfig) -> contextlib.AbstractContextManager[None]:
     """The first tree and the first rows, too, must not depend on the threads that a rank has."""
     return reproducibly(torch.device("cpu")) if config.deterministic else contextlib.nullcontext()
+
+
+def round_ends(config: RetrievalConfig, events: int) -> list[int]:
+    """The last step of each round."""
+    train, rounds = config.train, config.tree.rounds
+    per_epoch = math.ceil(events / train.batch_size)
+    limits = [limit for limit in (train.steps, (train.epochs or 0) * per_epoch) if limit]
+    total = min(limits, default=max(_FEWEST_STEPS, _EPOCHS[config.model.scorer] * per_epoch))
+    return sorted({-(-total * (done + 1) // rounds) for done in range(rounds)})
+
+
+def next_end(ends: list[int], step: int, *, resume: bool) -> int:
+    """Beyond the planned rounds, each is as long as the first."""
+    if step < ends[-1] and (resume or step in (0, *ends)):
+        return next(end for end in ends if end > step)
+    return step + ends[0] - ((step - ends[-1]) % ends[0] if resume else 0)
+
+
+def for_round(config: RetrievalConfig, ends: list[int], end: int) -> RetrievalConfig:
+    """The config under which the loop stops at step `end`."""
+    total = ends[-1]
+
+    def scheduled(optimizer: OptimizerConfig) -> OptimizerConfig:
+        if optimizer.decay_steps:
+            return optimizer
+        warmup = optimizer.warmup_steps or int(_WARMUP_SHARE * total)
+        start = max(warmup, int(_PLATEAU_END * total) if end <= total else end - ends[0])
+        steps = max(1, max(total, end) - start)
+        schedule = {"warmup_steps": warmup, "decay_start": start, "decay_steps": steps}
+        return optimizer.model_copy(update=schedule)
+
+    sections = {
+        "train": config.train.model_copy(update={"steps": end, "epochs": None}),
+        "eval": config.eval.model_copy(update={"every": config.eval.every or end}),
+        "dense": scheduled(config.dense),
+        "sparse": scheduled(config.sparse),
+    }
+    return config.model_copy(update=sections)
