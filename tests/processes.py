@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 
 from embedloom.cli import main
-from embedloom.training.job import joined_job
-from embedloom.training.launch import STORE_VARIABLE, _environment
+from embedloom.distributed.job import joined_job
+from embedloom.distributed.launch import STORE_VARIABLE, _environment
 
 ROOT = Path(__file__).parents[1]
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from embedloom.cli import main
-from embedloom.training import job
+from embedloom.distributed import job
 from tests import processes
 from tests.cli import runs
 from tests.cli.runs import (

@@ -9,6 +9,7 @@ import random
 from pathlib import Path
 
 import pyarrow.csv
+import pytest
 
 import embedloom as el
 from embedloom.cli import main
@@ -20,11 +21,9 @@ HISTORIES = [[], ["i1"], ["i3", "i4", "i5"], ["i20", "unknown", "i21"], ["i9", "
 def embedloom(line, *settings, status=0):
     """Run a command in this process, with each setting as a `--set`, and return its result."""
     arguments = [*line.split(), "--json", *(f"--set={setting}" for setting in settings)]
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        try:
-            main(arguments)
-        except SystemExit as exit_:
-            assert (exit_.code or 0) == status, f"embedloom {line} exited with {exit_.code}"
+    with contextlib.redirect_stdout(io.StringIO()) as printed, pytest.raises(SystemExit) as exit_:
+        main(arguments)
+    assert exit_.value.code == status, f"embedloom {line} exited with {exit_.value.code}"
     return None if status else json.loads(printed.getvalue())
 
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from embedloom.distributed.launch import is_rank, launch
 from embedloom.errors import InputError
-from embedloom.training.launch import is_rank, launch
 
 PATH_HELP = "A file, folder or glob. May be repeated."
 
@@ -42,7 +42,7 @@ def run_on_ranks(context: typer.Context, ranks: int | None, work: Callable[[], R
             f"--ranks is {ranks}, but the job has {started}. Leave it out under torchrun"
         )
 
-    from embedloom.training.job import joined_job
+    from embedloom.distributed.job import joined_job
 
     with joined_job():
         result = work()

@@ -15,9 +15,9 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from embedloom.distributed.launch import STORE_VARIABLE, is_rank
 from embedloom.errors import InputError
-from embedloom.training.launch import STORE_VARIABLE, is_rank
-from embedloom.training.signals import Stopped
+from embedloom.signals import Stopped
 
 _BEAT_SECONDS = 1.0
 _SILENT_BEATS = 20

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from embedloom.training.signals import STOP_SIGNALS, StopRequest
+from embedloom.signals import STOP_SIGNALS, StopRequest
 
 # Local ranks meet through this file, so that no port has to be picked or opened to the network.
 STORE_VARIABLE = "EMBEDLOOM_STORE"
