@@ -22,9 +22,9 @@ from benchmarks import results, workload
 from benchmarks.table_peers import tune_allocator
 from benchmarks.workload import COLUMN_SIZES, COLUMNS, Step, ratios, spread
 from embedloom.data import Batch, Column, Schema
-from embedloom.kernels.dense import products
+from embedloom.kernels.dense import matmul
+from embedloom.nn.dense import FusedMLP
 from embedloom.ranking import RankingConfig
-from embedloom.ranking.stacks import Stack
 from embedloom.ranking.task import ClickTask
 from embedloom.training.optimizers import Optimizers
 from embedloom.training.passes import Passes
@@ -134,7 +134,7 @@ CONTENDERS = {
     "TorchRec, eager": functools.partial(torchrec_step, compiled=False),
     "TorchRec, compiled": functools.partial(torchrec_step, compiled=True),
     "torch's MLPs": functools.partial(mlps_step, kind=nn.Sequential),
-    "own MLPs": functools.partial(mlps_step, kind=Stack),
+    "own MLPs": functools.partial(mlps_step, kind=FusedMLP),
 }
 
 
@@ -155,7 +155,7 @@ def main() -> None:
     if options.tuned_allocator:
         tune_allocator()
     if options.torch_products:
-        products._OWN_KERNEL = False
+        matmul._OWN_KERNEL = False
     config = load_config(RankingConfig, [RECIPE], options.set)
     batches = make_batches(config.train.batch_size, (options.rounds + 1) * options.steps)
     steps = {name: make(batches, config) for name, make in CONTENDERS.items()}

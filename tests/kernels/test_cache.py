@@ -47,12 +47,22 @@ def test_it_runs_where_nothing_can_be_written(tmp_path):
     assert "NUMBA_CACHE_DIR" in notice
 
 
+VALUE = """
+from embedloom.kernels.cpu.jit import helper
+
+@helper
+def value():
+    return {}
+"""
 FILLING = """
 from embedloom.kernels.cpu.threads import parallel
+from embedloom.keys import (
+    middle,
+)
 
 @parallel(grain=1)
 def fill(_, start, stop, out):
-    out[start] = {}
+    out[start] = {} + middle.value()
 """
 FILL = """
 import numpy as np
@@ -64,11 +74,19 @@ print(*out)
 """
 
 
-def test_a_changed_kernel_is_compiled_again(tmp_path):
+def test_a_kernel_is_compiled_again_only_if_code_that_it_reaches_has_changed(tmp_path):
     package = tmp_path / "embedloom"
     left_out = shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(embedloom.__file__).parent, package, ignore=left_out)
     (tmp_path / "program.py").write_text(FILL)
-    for value in "1", "22":
-        (package / "keys/filling.py").write_text(FILLING.format(value))
-        assert run(tmp_path)[0] == [value]
+    (package / "keys/middle.py").write_text("from embedloom.keys.value import value")
+    (package / "keys/value.py").write_text(VALUE.format(0))
+    for name, text, expected, notices in [
+        ("filling", FILLING.format(1), "1", 1),
+        ("filling", FILLING.format(22), "22", 1),
+        ("value", VALUE.format(300), "322", 1),
+        ("unrelated", VALUE.format(4), "322", 0),
+    ]:
+        (package / f"keys/{name}.py").write_text(text)
+        printed, said = run(tmp_path)
+        assert (printed, len(said)) == ([expected], notices)

@@ -6,8 +6,8 @@ import torch
 
 from embedloom import optim
 from embedloom.data import Batch, Column, Schema
+from embedloom.nn.dense import DotInteraction
 from embedloom.ranking import RankingConfig
-from embedloom.ranking.interaction import DotInteraction
 from embedloom.ranking.models import build_model
 from embedloom.training.settings import load_config
 

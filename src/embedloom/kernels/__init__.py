@@ -1,4 +1,4 @@
-"""Arrays in, arrays out: the compiled loops under the tables, for each kind of device."""
+"""Compiled code for tables (`cpu`, `cuda`) and for dense layers (`dense`)."""
 
 import functools
 import importlib
@@ -27,7 +27,11 @@ def on(device: torch.device) -> "Kernels":
 
 
 def checked_device(name: str | torch.device) -> torch.device:
-    """The device, with its index, if tables can run on it."""
+    """Parse a device name, and fill in the current GPU's index if it has none.
+
+    Raises:
+        InputError: Tables cannot run on that device, or this machine does not have it.
+    """
     try:
         device = torch.device(name)
     except RuntimeError:

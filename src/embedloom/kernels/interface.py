@@ -1,4 +1,4 @@
-"""What the kernels of each kind of device do. `cpu/ops.py` and `cuda/ops.py` are such modules.
+"""The protocol of a device's kernels. The modules `cpu/ops.py` and `cuda/ops.py` implement it.
 
 `stores` holds the host addresses of `STORE` records, and `bounds` cuts the keys into one segment
 for each. Callers have checked every size and index. No function waits for a GPU unless it says so.
@@ -15,6 +15,8 @@ from embedloom.kernels.transfers import Download
 
 
 class Kernels(Protocol):
+    """What tables need from a device. `kernels.on(device)` returns the implementation."""
+
     LEAVES_TOMBSTONES: bool
     """Whether a removed key's slot stays taken until the index is built anew."""
     MOST_COPIED_BYTES: int
@@ -22,38 +24,52 @@ class Kernels(Protocol):
 
     # Arrays
 
-    def has_row(self, rows: Tensor) -> Tensor: ...
+    def has_row(self, rows: Tensor) -> Tensor:
+        """Return the mask `rows != NO_ROW`."""
 
     def wants_row(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """Which keys were seen, and have no row."""
+        """Return the mask of the keys that have a count and no row."""
 
-    def select(self, mask: Tensor, bounds: np.ndarray) -> Selection: ...
+    def select(self, mask: Tensor, bounds: np.ndarray) -> Selection:
+        """Find where the mask is true, in each segment."""
 
-    def ramps(
+    def segmented_arange(
         self, firsts: np.ndarray, steps: np.ndarray | int, sizes: np.ndarray, device: torch.device
     ) -> Tensor:
-        """`first + step * arange(size)` for each segment, end to end."""
+        """Concatenate `first + step * arange(size)` over the segments."""
+
+    def ramps(  # forwarding
+        self, firsts: np.ndarray, steps: np.ndarray | int, sizes: np.ndarray, device: torch.device
+    ) -> Tensor: ...
 
     def group(self, labels: Tensor, num_labels: int) -> tuple[Tensor, Download]:
-        """The stable order of small whole numbers, and how often each occurs."""
+        """Return the stable argsort of labels below `num_labels`, and each label's count."""
 
     def hash_keys(self, keys: Tensor) -> Tensor:
         """`mix64` of each key, as int64."""
 
-    def find_buckets(self, keys: Tensor) -> Tensor: ...
+    def find_buckets(self, keys: Tensor) -> Tensor:
+        """Return each key's bucket: the top `BUCKET_BITS` of its hash."""
 
     # From ids to distinct keys
 
     def lay_out_columns(self, matrix: Tensor, order: np.ndarray) -> Tensor:
-        """The columns of a contiguous matrix end to end, in the order given."""
+        """Concatenate the columns of a contiguous matrix, in the order given."""
 
     def deduplicate(self, ids: Tensor, bounds: np.ndarray, positions: bool, world: int) -> Plan:
-        """Waits once, for the number of keys."""
+        """Find each table's distinct keys. Waits once, for their number.
+
+        Args:
+            ids: The ids of all tables, concatenated.
+            bounds: The offsets of the tables in `ids`.
+            positions: Whether the plan should also list where each key occurs.
+            world: The number of ranks. A GPU counts each rank's keys in the same pass.
+        """
 
     def add_up_repeats(
         self, keys: Tensor, counts: Tensor, bounds: np.ndarray
     ) -> tuple[KeySet, Tensor]:
-        """A set in which one entry has each key's total, and where that is for each of `keys`."""
+        """Sum the counts of equal keys. Returns the totals, and each key's index among them."""
 
     # Stores
 
@@ -80,7 +96,7 @@ class Kernels(Protocol):
         """Give the `new` keys the rows from `sizes` on, fill those in, and note them in `rows`."""
 
     def enter(self, store: int, size: int, device: torch.device) -> None:
-        """Enter all rows into an empty index."""
+        """Insert the first `size` rows into an empty index."""
 
     def remove(
         self, stores: np.ndarray, sizes: np.ndarray, rows: Tensor, bounds: np.ndarray
@@ -101,12 +117,12 @@ class Kernels(Protocol):
     # Vectors
 
     def check_offsets(self, features: np.ndarray, device: torch.device) -> Download:
-        """For each `FEATURE`, whether its offsets fail to rise from 0 to at most its ids."""
+        """Flag each `FEATURE` whose offsets do not start at 0, decrease, or pass its last id."""
 
     def read_bags(
         self, features: np.ndarray, plan: Plan, addresses: Tensor, in_stores: bool
     ) -> None:
-        """Write each bag's vector. Rows that are `in_stores` are aligned as their dim allows."""
+        """Pool each bag's rows. Rows that are `in_stores` are aligned as their dim allows."""
 
     def needs_positions(self, id_bounds: np.ndarray) -> bool:
         """Whether `sum_gradients` wants a plan with positions for tables with so many ids."""
@@ -114,12 +130,13 @@ class Kernels(Protocol):
     def sum_gradients(
         self, features: np.ndarray, plan: Plan, dims: np.ndarray, scaled: bool
     ) -> Tensor:
-        """From each bag's gradient to one for each key, flat. A repeat gives the same bits."""
+        """Sum the bags' gradients per distinct key, deterministically, into one flat tensor."""
 
     def sum_vectors(self, plan: Plan, dims: np.ndarray, addresses: Tensor, scale: float) -> Tensor:
         """As `sum_gradients`, where each id has a float32 vector at its address."""
 
-    def sum_rows(self, matrix: Tensor, mask: Tensor) -> Tensor: ...
+    def sum_rows(self, matrix: Tensor, mask: Tensor) -> Tensor:
+        """Sum the rows of the matrix where the mask is true."""
 
     def weight_gradients(
         self, feature: np.ndarray, plan: Plan, addresses: Tensor, result: Tensor
@@ -136,22 +153,24 @@ class Kernels(Protocol):
     ) -> None:
         """Write the vectors of each segment of `addresses` to its target, as packed float32."""
 
-    def square_norms(self, matrix: Tensor) -> Tensor: ...
+    def square_norms(self, matrix: Tensor) -> Tensor:
+        """Return each row's sum of squares, with bits that do not depend on the other rows."""
 
     def update(
         self, rule: str, records: np.ndarray, bounds: np.ndarray, device: torch.device
     ) -> None:
-        """Apply one of the rules in `updates.py` as each `UPDATE` says."""
+        """Apply one of the rules in `optimizers.py` as each `UPDATE` says."""
 
     # Eviction
 
-    def score_rows(self, store: int, size: int, by_count: bool, device: torch.device) -> Tensor: ...
+    def score_rows(self, store: int, size: int, by_count: bool, device: torch.device) -> Tensor:
+        """Return each row's eviction score: its last use, below its count if `by_count`."""
 
     def nth_lowest(self, scores: Tensor, number: int) -> int:
-        """Counted from 0. Waits."""
+        """Return the score at index `number` in sorted order. Waits."""
 
     def order_victims(self, scores: Tensor, keys: Tensor) -> Tensor:
-        """The order by (score, key hash)."""
+        """Return the argsort by score, with ties broken by key hash."""
 
     def take_candidates(
         self, queues: np.ndarray, device: torch.device

@@ -1,4 +1,4 @@
-"""The records that Python fills in and kernels read. Addresses are int64, and 0 is none.
+"""The records that Python fills in and kernels read. Addresses are int64, and 0 is null.
 
 With them, one call works on many tables of different dims and dtypes. A `STORE` is in host memory,
 and all that it points to is on the table's device.

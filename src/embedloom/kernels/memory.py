@@ -1,4 +1,4 @@
-"""Memory on any device."""
+"""Allocation on any device. On the CPU, it uses huge pages and recycles buffers."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from embedloom.kernels.cpu import memory as host
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device) -> Tensor:
+    """Like `torch.empty`."""
     if device == CPU:
         return host.empty(*shape, dtype=dtype)
     return torch.empty(shape, dtype=dtype, device=device)

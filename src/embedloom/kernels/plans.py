@@ -1,7 +1,7 @@
 """Keys of several tables in one array, and the plan that maps a batch's ids onto them.
 
-What there is one of per key or id is a tensor on the tables' device. What there is one of per
-table is a NumPy array, which the host can read without waiting.
+Per-key and per-id values are tensors on the tables' device. Per-table values are NumPy arrays,
+which the host can read without waiting for a GPU.
 """
 
 from dataclasses import dataclass
@@ -15,14 +15,19 @@ from embedloom.kernels.transfers import Download
 NO_COUNTS = torch.empty(0, dtype=torch.int64, device="cpu")
 
 
-def bounds_of(sizes: list[int] | np.ndarray) -> np.ndarray:
-    bounds = np.zeros(len(sizes) + 1, np.int64)
-    np.add.accumulate(sizes, out=bounds[1:], dtype=np.int64)
-    return bounds
+def lengths_to_offsets(lengths: list[int] | np.ndarray) -> np.ndarray:
+    """Return where each segment starts, and where the last ends: [2, 3] gives [0, 2, 5]."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.add.accumulate(lengths, out=offsets[1:], dtype=np.int64)
+    return offsets
 
 
-def sizes_of(bounds: np.ndarray) -> np.ndarray:
-    return bounds[1:] - bounds[:-1]
+def offsets_to_lengths(offsets: np.ndarray) -> np.ndarray:
+    """Return each segment's length: [0, 2, 5] gives [2, 3]."""
+    return offsets[1:] - offsets[:-1]
+
+
+bounds_of, sizes_of = lengths_to_offsets, offsets_to_lengths  # forwarding
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +43,7 @@ class KeySet:
 
     @property
     def sizes(self) -> list[int]:
-        return sizes_of(self.bounds).tolist()
+        return offsets_to_lengths(self.bounds).tolist()
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +63,7 @@ class Plan:
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    """The places under a mask, table by table, before the host knows how many there are."""
+    """The indices where a mask is true, by table. On a GPU, the host learns their number later."""
 
     places: Tensor
     """In rising order. Whatever follows the last table's is padding."""
@@ -70,7 +75,7 @@ class Selection:
 
 @dataclass(frozen=True, slots=True)
 class Screening:
-    """What waiting stores say of a `KeySet`. The masks are false for a key that has a row."""
+    """The admission decision for each key of a `KeySet`. All masks are false if it has a row."""
 
     totals: Tensor
     """Each key's count, with what was counted while it waited."""

@@ -17,7 +17,7 @@ def send(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
 
 
 def request(tensor: Tensor) -> Callable[[], Tensor]:
-    """Start a copy to the host. The result waits for it, but not for work that is queued later."""
+    """Start a copy to the host. Returns a function that waits for it, but not for later work."""
     if tensor.is_cpu:
         return lambda: tensor
     copy = tensor.to("cpu", non_blocking=True)
@@ -31,7 +31,7 @@ def request(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 class Download:
-    """A few numbers that kernels work out for the host. From a GPU, they arrive in their turn."""
+    """A small result for the host. From a GPU, it is copied asynchronously."""
 
     __slots__ = ("_source",)
 
@@ -40,9 +40,11 @@ class Download:
 
     @property
     def is_here(self) -> bool:
+        """Whether the values were on the host from the start, or `get` has fetched them."""
         return isinstance(self._source, np.ndarray)
 
     def get(self) -> np.ndarray:
+        """Return the values, waiting for the copy if need be."""
         if not isinstance(self._source, np.ndarray):
             self._source = self._source().numpy()
         return self._source

@@ -1,4 +1,4 @@
-"""`to_keys`, for anything that users hold ids in."""
+"""`to_keys`: from ids in any container to int64 keys."""
 
 import itertools
 import math
@@ -20,7 +20,11 @@ def to_keys(ids: Any) -> torch.Tensor:
     An integer is its own key, and so is its canonical decimal text. Any other text is hashed.
     `None`, NaN, the empty text and words such as `NA` all give one key, that of a missing id.
 
-    `ids` is one value, nested lists, a tensor, a NumPy or Arrow array, or a pandas column.
+    Args:
+        ids: One value, nested lists, a tensor, a NumPy or Arrow array, or a pandas column.
+
+    Raises:
+        InputError: An id is neither a number nor text, or is a float too large to be exact.
 
     >>> to_keys([260, "260", 260.0, "260.0", "0260"]).tolist()
     [260, 260, 260, 260, 588587114208105190]
@@ -50,6 +54,7 @@ def is_inexact(values: np.ndarray) -> np.ndarray:
 
 
 def inexact_message(value: Any) -> str:
+    """The error message for a value for which `is_inexact` holds."""
     return f"the id {value} is a float too large to be exact; store ids as integers or text"
 
 

@@ -70,6 +70,7 @@ def _xxh64(data: np.ndarray, start: int, end: int) -> int64:
 
 @helper
 def is_missing(data: np.ndarray, start: int, end: int) -> bool:
+    """Whether `data[start:end]` is empty or one of `MISSING_WORDS`."""
     if end - start > 4:
         return False
     code = end - start

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from embedloom.data import Batch
-from embedloom.ranking.crossing import multiply_add
+from embedloom.nn.dense import CrossNetwork, FusedMLP
 from embedloom.ranking.features import Features
 from embedloom.ranking.layers import Logit, linear, mlp
-from embedloom.ranking.stacks import Stack
 
 
 class DCNv2(nn.Module):
@@ -22,15 +21,14 @@ class DCNv2(nn.Module):
         self.features = features
         width = features.num_numbers + len(features.names) * features.dim
         rank = min(cross_rank, width)
-        self.crosses = nn.ModuleList(
-            Stack(linear(width, rank, bias=False), linear(rank, width)) for _ in range(cross_layers)
+        self.crosses = CrossNetwork(
+            FusedMLP(linear(width, rank, bias=False), linear(rank, width))
+            for _ in range(cross_layers)
         )
         widths = [width, *top]
         self.top = mlp(widths)
         self.logit = Logit(widths[-1])
 
     def forward(self, batch: Batch) -> Tensor:
-        crossed = inputs = torch.cat([batch.numbers, self.features(batch).flatten(1)], dim=1)
-        for cross in self.crosses:
-            crossed = multiply_add(crossed, inputs, cross(crossed))
-        return self.logit(self.top(crossed))
+        inputs = torch.cat([batch.numbers, self.features(batch).flatten(1)], dim=1)
+        return self.logit(self.top(self.crosses(inputs)))

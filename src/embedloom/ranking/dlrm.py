@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from embedloom.data import Batch
+from embedloom.nn.dense import DotInteraction
 from embedloom.ranking.features import Features
-from embedloom.ranking.interaction import DotInteraction
 from embedloom.ranking.layers import Logit, mlp
 
 

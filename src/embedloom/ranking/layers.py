@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from embedloom.ranking.stacks import Stack
+from embedloom.nn.dense import FusedMLP
 
 
 def linear(inputs: int, outputs: int, *, bias: bool = True) -> nn.Linear:
@@ -19,7 +19,7 @@ def linear(inputs: int, outputs: int, *, bias: bool = True) -> nn.Linear:
 
 
 def mlp(widths: Sequence[int]) -> nn.Sequential:
-    layers = Stack()
+    layers = FusedMLP()
     for inputs, outputs in itertools.pairwise(widths):
         layers.append(linear(inputs, outputs)).append(nn.ReLU(inplace=True))
     return layers

@@ -1,4 +1,4 @@
-"""For a store on disk: which frames to give up, and reading records back."""
+"""For tiered tables: CLOCK replacement in the row cache, and parallel reads from disk."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ HOTTEST, FREE, PINNED = 3, 64, 128
 
 @kernel
 def choose_frames(heat: np.ndarray, hand: int, chosen: np.ndarray) -> int:
-    """Sweep like a clock's hand, cooling each frame, and pin the cold ones. Returns the hand."""
+    """Fill `chosen` with cold frames by the CLOCK algorithm, and pin them. Returns the new hand."""
     taken = 0
     while taken < len(chosen):
         hand = hand + 1 if hand + 1 < len(heat) else 0

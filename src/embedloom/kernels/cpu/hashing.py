@@ -22,6 +22,12 @@ def mix64(value: Any) -> Any:
 
 
 @parallel(grain=16384)
+def hash_keys(_: int, start: int, stop: int, keys: np.ndarray, hashes: np.ndarray) -> None:
+    for i in range(start, stop):
+        hashes[i] = mix64(keys[i])
+
+
+@parallel(grain=16384)
 def find_buckets(_: int, start: int, stop: int, keys: np.ndarray, buckets: np.ndarray) -> None:
     for i in range(start, stop):
         buckets[i] = mix64(keys[i]) >> np.uint64(64 - BUCKET_BITS)

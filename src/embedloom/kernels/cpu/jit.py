@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ import xxhash
 from numba.core.caching import FunctionCache, NullCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -22,14 +24,30 @@ log = logging.getLogger(__name__)
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 _PACKAGE = Path(__file__).parents[2]
-_COMPILES = re.compile(rb"\n(from|import) (numba|embedloom\.kernels\.cpu\.(jit|threads))")
+_LAYOUT = _PACKAGE / "kernels/layout.py"
+_COMPILES = re.compile(r"^(from|import) (numba|embedloom\.kernels\.cpu\.(jit|threads))", re.M)
+_IMPORTS = re.compile(r"^(?:from|import) embedloom([\w.]*)(?: import (\([^)]*|.*))?", re.M)
+
+# A fork waits for a thread that is compiling or loading a kernel. The child could never take
+# a lock that such a thread held.
+os.register_at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
 
 
-def kernel(function: Function) -> Function:
-    """Compile a function that Python calls. It releases the GIL and is cached on disk."""
+def kernel(function: Function, source: Callable[..., Any] | None = None) -> Function:
+    """Compile a function that Python calls. It releases the GIL and is cached on disk.
+
+    Args:
+        function: The function to compile, when it is first called.
+        source: If `function` is a generated wrapper, the function that it wraps. A change to that
+            one's file, or to compiled code that the file imports, invalidates the cache.
+    """
     compiled = numba.njit(**_OPTIONS)(function)
     try:
-        compiled._cache = _PackageCache(function)
+        compiled._cache = _PackageCache(function, Path((source or function).__code__.co_filename))
     except RuntimeError:  # No folder is writable.
         compiled._cache = _NoCache()
     return cast(Function, compiled)
@@ -46,8 +64,12 @@ def helper(function: Function) -> Function:
 class _PackageCache(FunctionCache):
     """Numba watches only a kernel's own file, and would miss a change to a helper it inlines."""
 
+    def __init__(self, function: Callable[..., Any], source: Path) -> None:
+        super().__init__(function)
+        self._digest = _digest(source)  # Now: by the first call, the files may have changed.
+
     def _index_key(self, signature: Any, codegen: Any) -> Any:
-        return signature, codegen.magic_tuple(), _digest()
+        return signature, codegen.magic_tuple(), self._digest
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         # Numba would first import all that it needs to compile, which takes over half a second.
@@ -70,11 +92,27 @@ def _say_once(message: str) -> None:
 
 
 @functools.cache
-def _digest() -> str:
-    """Of every file that has compiled code, and of the records that such code reads."""
-    sources = (path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
-    records = (_PACKAGE / "kernels/layout.py").read_bytes()
-    return xxhash.xxh3_64_hexdigest(b"".join([records, *filter(_COMPILES.search, sources)]))
+def _digest(source: Path) -> str:
+    """Hash the compiled code and record layouts that a file can reach through its imports."""
+    reached, hashes = [source], []
+    for path in reached:  # The list grows as it is walked.
+        own_hash, imports = _scan(path)
+        hashes.append(own_hash)
+        reached += [other for other in imports if other not in reached]
+    return xxhash.xxh3_64_hexdigest(b"".join(sorted(hashes)))
+
+
+@functools.cache
+def _scan(path: Path) -> tuple[bytes, set[Path]]:
+    """Return a file's hash (empty if it has no compiled code), and our files that it imports."""
+    text, imports = path.read_text(encoding="utf-8"), set()
+    for module, names in _IMPORTS.findall(text):
+        base = _PACKAGE.joinpath(*module.split("."))
+        for stem in base, *(base / name for name in re.findall(r"\w+", names)):
+            imports |= {stem.with_suffix(".py"), stem / "__init__.py"}
+    is_compiled = path == _LAYOUT or _COMPILES.search(text)
+    own_hash = xxhash.xxh3_64_digest(text.encode()) if is_compiled else b""
+    return own_hash, set(filter(os.path.isfile, imports))
 
 
 class _HelperCompiler(Compiler):

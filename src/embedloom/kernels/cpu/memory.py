@@ -41,7 +41,7 @@ def zeroed(size: int) -> torch.Tensor:
 def touch(block: torch.Tensor) -> None:
     """Write to each huge page of zeroed bytes.
 
-    One that is read first is shared, and the write that follows may break it into small pages.
+    A page that is read first maps the shared zero page, and a later write may split it.
     """
     block.numpy()[::_HUGE_PAGE] = 0
 

@@ -1,4 +1,4 @@
-"""The kernels' interface on the CPU: each function makes room for results, and runs Numba code."""
+"""The `Kernels` protocol on the CPU: each function allocates results and runs Numba code."""
 
 import functools
 
@@ -7,20 +7,25 @@ import torch
 from torch import Tensor, from_numpy
 
 from embedloom.kernels.cpu import (
-    admission,
-    distinct,
+    dedup,
+    eviction,
+    gradients,
     hashing,
     index,
     memory,
-    offsets,
+    optimizers,
     pooling,
-    sums,
-    updates,
-    victims,
 )
 from embedloom.kernels.cpu import rows as storage
 from embedloom.kernels.layout import NO_ROW
-from embedloom.kernels.plans import KeySet, Plan, Screening, Selection, bounds_of, sizes_of
+from embedloom.kernels.plans import (
+    KeySet,
+    Plan,
+    Screening,
+    Selection,
+    lengths_to_offsets,
+    offsets_to_lengths,
+)
 from embedloom.kernels.transfers import Download
 
 LEAVES_TOMBSTONES = False
@@ -51,13 +56,13 @@ def wants_row(rows: Tensor, counts: Tensor) -> Tensor:
 def select(mask: Tensor, bounds: np.ndarray) -> Selection:
     places = mask.numpy().nonzero()[0]
     cuts = places.searchsorted(bounds)
-    return Selection(from_numpy(places), from_numpy(cuts), Download(cuts), sizes_of(cuts))
+    return Selection(from_numpy(places), from_numpy(cuts), Download(cuts), offsets_to_lengths(cuts))
 
 
-def ramps(
+def segmented_arange(
     firsts: np.ndarray, steps: np.ndarray | int, sizes: np.ndarray, device: torch.device
 ) -> Tensor:
-    bounds = bounds_of(sizes)
+    bounds = lengths_to_offsets(sizes)
     slopes = steps if isinstance(steps, int) else steps.repeat(sizes)
     origins = (firsts - steps * bounds[:-1]).repeat(sizes)
     return from_numpy(origins + slopes * np.arange(bounds[-1]))
@@ -75,7 +80,7 @@ def _stable_order(values: np.ndarray, highest: int) -> np.ndarray:
 
 def hash_keys(keys: Tensor) -> Tensor:
     hashes = np.empty(len(keys), np.uint64)
-    victims.hash_keys(len(keys), keys, hashes)
+    hashing.hash_keys(len(keys), keys, hashes)
     return from_numpy(hashes.view(np.int64))
 
 
@@ -93,19 +98,19 @@ def lay_out_columns(matrix: Tensor, order: np.ndarray) -> Tensor:
 
 def deduplicate(ids: Tensor, bounds: np.ndarray, positions: bool, world: int) -> Plan:
     size, num_tables = ids.numel(), len(bounds) - 1
-    scratch, loose_keys = _int32s(distinct.SLOTS_PER_ID * size), _int64s(size)
+    scratch, loose_keys = _int32s(dedup.SLOTS_PER_ID * size), _int64s(size)
     loose_counts, inverse, sizes = _int32s(size), _int32s(size), np.empty(num_tables, np.int64)
-    distinct.number_ids(num_tables, bounds, ids, scratch, loose_keys, loose_counts, inverse, sizes)
+    dedup.number_ids(num_tables, bounds, ids, scratch, loose_keys, loose_counts, inverse, sizes)
 
-    cuts = bounds_of(sizes)
+    cuts = lengths_to_offsets(sizes)
     num_keys = int(cuts[-1])
     keys, counts = _int64s(num_keys), _int64s(num_keys)
-    distinct.pack(num_tables, bounds, cuts, loose_keys, loose_counts, keys, counts, inverse)
+    dedup.pack(num_tables, bounds, cuts, loose_keys, loose_counts, keys, counts, inverse)
     found, starts, places = KeySet(from_numpy(keys), from_numpy(counts), cuts), _NONE, _NONE
     if positions:
         starts, places = from_numpy(_int32s(num_keys + 1)), from_numpy(_int32s(size))
         starts.numpy()[0] = 0
-        distinct.list_positions(num_tables, bounds, cuts, counts, inverse, starts, places)
+        dedup.list_positions(num_tables, bounds, cuts, counts, inverse, starts, places)
     return Plan(ids, bounds, found, from_numpy(inverse), starts, places)
 
 
@@ -131,7 +136,7 @@ def screen(stores: np.ndarray, thresholds: np.ndarray, wanted: KeySet, rows: Ten
     size = len(rows)
     totals, places, verdicts = _int64s(size), _int64s(size), np.empty((3, size), bool)
     results = totals, places, _int64s(size), verdicts
-    admission.screen(wanted.bounds, stores, thresholds, wanted.keys, wanted.counts, rows, *results)
+    index.screen(wanted.bounds, stores, thresholds, wanted.keys, wanted.counts, rows, *results)
     return Screening(*map(from_numpy, (totals, places, *verdicts)))
 
 
@@ -178,12 +183,12 @@ def raise_to_one(pages: int, rows: Tensor) -> None:
 
 def check_offsets(features: np.ndarray, device: torch.device) -> Download:
     faulty = np.empty(len(features), bool)
-    offsets.check(features, faulty)
+    pooling.check_offsets(features, faulty)
     return Download(faulty)
 
 
 def read_bags(features: np.ndarray, plan: Plan, addresses: Tensor, in_stores: bool) -> None:
-    bounds = bounds_of(features["num_bags"])
+    bounds = lengths_to_offsets(features["num_bags"])
     is_large = bool(4 * features["num_bags"].dot(features["dim"]) > _CACHE_BYTES)
     pooling.read_bags(bounds, features, bounds, plan.ids, plan.inverse, addresses, is_large)
 
@@ -191,7 +196,7 @@ def read_bags(features: np.ndarray, plan: Plan, addresses: Tensor, in_stores: bo
 def needs_positions(id_bounds: np.ndarray) -> bool:
     # A thread that walks a table's bags does the work of several that gather by key.
     threads = torch.get_num_threads()
-    return threads > 4 and bool(threads * sizes_of(id_bounds).max() > 4 * id_bounds[-1])
+    return threads > 4 and bool(threads * offsets_to_lengths(id_bounds).max() > 4 * id_bounds[-1])
 
 
 def sum_gradients(features: np.ndarray, plan: Plan, dims: np.ndarray, scaled: bool) -> Tensor:
@@ -205,11 +210,13 @@ def sum_gradients(features: np.ndarray, plan: Plan, dims: np.ndarray, scaled: bo
         cuts = np.arange(threads + 1) * len(features) // threads
         unseen = np.empty((threads, len(key_bounds) + 8), np.int64)  # A cache line apart.
         unseen[:, : len(key_bounds)] = key_bounds
-        sums.sum_by_row(threads, cuts, features, plan.inverse, unseen, result.data_ptr(), address)
+        gradients.sum_by_row(
+            threads, cuts, features, plan.inverse, unseen, result.data_ptr(), address
+        )
     else:
         parts, firsts = -(-threads // len(dims)), features["first_id"].searchsorted(plan.id_bounds)
         arguments = features, firsts, key_bounds, outputs, plan.ids, plan.inverse, address
-        sums.sum_by_table(parts * len(dims), parts, *arguments)
+        gradients.sum_by_table(parts * len(dims), parts, *arguments)
     return result
 
 
@@ -230,8 +237,8 @@ def sum_vectors(plan: Plan, dims: np.ndarray, addresses: Tensor, scale: float) -
 
 
 def _trace(features: np.ndarray, plan: Plan, scales: np.ndarray) -> np.ndarray:
-    sources, bounds = _int64s(len(plan.ids)), bounds_of(features["num_bags"])
-    sums.trace_bags(bounds, features, bounds, plan.ids, sources, scales)
+    sources, bounds = _int64s(len(plan.ids)), lengths_to_offsets(features["num_bags"])
+    gradients.trace_bags(bounds, features, bounds, plan.ids, sources, scales)
     return sources
 
 
@@ -239,13 +246,13 @@ def _sum_by_key(plan: Plan, dims: np.ndarray, sources: np.ndarray, scales: np.nd
     result, outputs = _room_for_sums(plan, dims)
     bounds, nothing = plan.distinct.bounds, _minus_zeros(int(dims.max(initial=0)))
     terms = plan.starts, plan.positions, sources, scales, nothing.ctypes.data
-    sums.sum_by_key(bounds, bounds, dims, outputs, *terms)
+    gradients.sum_by_key(bounds, bounds, dims, outputs, *terms)
     return result
 
 
 def _room_for_sums(plan: Plan, dims: np.ndarray) -> tuple[Tensor, np.ndarray]:
     """A vector for each key, and the address of each table's first."""
-    firsts = bounds_of(sizes_of(plan.distinct.bounds) * dims)
+    firsts = lengths_to_offsets(offsets_to_lengths(plan.distinct.bounds) * dims)
     result = memory.empty(int(firsts[-1]))
     return result, result.data_ptr() + 4 * firsts
 
@@ -279,17 +286,17 @@ def copy_vectors(
 
 def square_norms(matrix: Tensor) -> Tensor:
     norms = memory.empty(len(matrix))
-    updates.square_norms(len(matrix), matrix.data_ptr(), matrix.shape[1], norms)
+    optimizers.square_norms(len(matrix), matrix.data_ptr(), matrix.shape[1], norms)
     return norms
 
 
 def update(rule: str, records: np.ndarray, bounds: np.ndarray, device: torch.device) -> None:
-    getattr(updates, rule)(bounds, bounds, records)
+    getattr(optimizers, rule)(bounds, bounds, records)
 
 
 def score_rows(store: int, size: int, by_count: bool, device: torch.device) -> Tensor:
     scores = _int64s(size)
-    victims.score_rows(size, store, by_count, scores)
+    eviction.score_rows(size, store, by_count, scores)
     return from_numpy(scores)
 
 
@@ -305,8 +312,11 @@ def order_victims(scores: Tensor, keys: Tensor) -> Tensor:
 
 
 def take_candidates(queues: np.ndarray, device: torch.device) -> list[tuple[Tensor, Tensor]]:
-    firsts, taken = bounds_of(queues["wanted"]), np.empty(len(queues), np.int64)
+    firsts, taken = lengths_to_offsets(queues["wanted"]), np.empty(len(queues), np.int64)
     rows, places = _int64s(int(firsts[-1])), _int64s(int(firsts[-1]))
-    victims.take_candidates(len(queues), queues, firsts, rows, places, taken)
+    eviction.take_candidates(len(queues), queues, firsts, rows, places, taken)
     spans = map(slice, firsts.tolist(), (firsts[:-1] + taken).tolist())
     return [(from_numpy(rows[span]), from_numpy(places[span])) for span in spans]
+
+
+ramps = segmented_arange  # forwarding

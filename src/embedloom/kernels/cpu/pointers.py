@@ -16,9 +16,9 @@ LINE = 64
 """Bytes in a cache line."""
 
 BURST = 8
-"""Far-flung rows are prefetched this many at a time, two bursts before they are needed.
+"""Scattered rows are prefetched this many at a time, two bursts before they are needed.
 
-A prefetch holds up what follows until its page is found. In a tight loop those searches overlap.
+A prefetch stalls later instructions during a TLB miss. In a tight loop those misses overlap.
 """
 
 AHEAD = 32

@@ -1,35 +1,96 @@
-"""From distinct rows to a vector per bag."""
+"""The forward pass: from the rows of the distinct keys to one vector per bag.
+
+A feature is a `FEATURE` record. Positions count among all ids of the lookup.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from embedloom.kernels.cpu.encodings import element_bytes, load_row
-from embedloom.kernels.cpu.features import bag_range, divisor, is_padding, weight_at
-from embedloom.kernels.cpu.jit import helper
+from embedloom.kernels.cpu.jit import helper, kernel
 from embedloom.kernels.cpu.lanes import (
     PAIR,
+    STRIP,
     WIDTH,
     by_dim,
     finish_streaming,
     load,
+    load_strip,
+    over,
+    plus,
     splat,
     store,
+    store_strip,
     stream,
     total,
+    zero_strip,
 )
 from embedloom.kernels.cpu.pointers import (
     AHEAD,
     BURST,
     LINE,
     address_of,
+    float32s,
+    int64s,
     prefetch,
     prefetch_bytes,
     rows_ahead,
 )
-from embedloom.kernels.cpu.strips import STRIP, load_strip, over, plus, store_strip, zeros
+from embedloom.kernels.cpu.rows import element_bytes, load_row
 from embedloom.kernels.cpu.threads import parallel
 from embedloom.kernels.layout import FLOAT32
+
+
+@helper
+def bag_range(feature: Any, bag: int) -> tuple[int, int]:
+    offsets = int64s(feature.offsets)
+    end = offsets[bag + 1] if bag + 1 < feature.num_bags else feature.num_ids
+    return feature.first_id + offsets[bag], feature.first_id + end
+
+
+@helper
+def is_padding(feature: Any, key: int) -> bool:
+    return feature.padded != 0 and key == feature.padding_key
+
+
+@helper
+def weight_at(feature: Any, position: int) -> Any:
+    if feature.weights:
+        return float32s(feature.weights)[position - feature.first_id]
+    return np.float32(1)
+
+
+@helper
+def divisor(feature: Any, begin: int, end: int, ids: np.ndarray) -> int:
+    """What the sum of a bag is divided by."""
+    if not feature.mean:
+        return 1
+    members = end - begin
+    if feature.padded:
+        for i in range(begin, end):
+            members -= ids[np.uint64(i)] == feature.padding_key
+    return max(members, 1)
+
+
+@helper
+def share_of(feature: Any, begin: int, end: int, ids: np.ndarray) -> Any:
+    """How much of a bag's gradient each of its ids gets, before any weight."""
+    return np.float32(1 / divisor(feature, begin, end, ids)) if feature.mean else np.float32(1)
+
+
+@kernel
+def check_offsets(features: np.ndarray, faulty: np.ndarray) -> None:
+    """Mark the features whose offsets are invalid, before any other kernel trusts them."""
+    for number in range(len(features)):
+        feature = features[number]
+        offsets, size = int64s(feature.offsets), feature.num_bags + feature.closed
+        faulty[number] = False
+        if feature.offsets and size:
+            last = offsets[size - 1]
+            wrong = last != feature.num_ids if feature.closed else last > feature.num_ids
+            for i in range(1, size):
+                wrong |= offsets[i] < offsets[i - 1]
+            faulty[number] = wrong or offsets[0] != 0
 
 
 @helper
@@ -85,7 +146,7 @@ def _pool_bags(
         begin, end = bag_range(feature, bag)
         ahead, members = min(AHEAD, len(inverse) - end), divisor(feature, begin, end, ids)
         for j in range(0, in_strips, STRIP):
-            strip = zeros()
+            strip = zero_strip()
             for i in range(begin, end):
                 prefetch_bytes(_row_at(i + ahead, inverse, addresses) + 4 * j, 4 * STRIP)
                 strip = plus(strip, load_strip(_row_at(i, inverse, addresses) + 4 * j))

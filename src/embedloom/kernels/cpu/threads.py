@@ -2,11 +2,11 @@
 
 Numba's thread pools would spin against torch's, and none that it ships survives both a fork and
 concurrent callers. Here a kernel enters `GOMP_parallel` itself, just as a torch operator does.
+`embedloom.forking` makes that safe across a fork.
 """
 
 import ctypes
 import functools
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -44,10 +44,6 @@ def work_alone() -> None:
     _state.launcher = 0
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=work_alone)  # The team's threads are not in the child.
-
-
 def parallel(grain: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Compile `body(segment, start, stop, *args)` into `run(bounds, *args)`.
 
@@ -76,7 +72,7 @@ def parallel(grain: int) -> Callable[[Callable[..., None]], Callable[..., None]]
             tasks = (bounds[len(bounds) - 1] + grain - 1) // grain
             run_tasks(launcher if tasks > 1 and threads > 1 else 0, threads, tasks, bounds, args)
 
-        compiled_launch = kernel(_named_after(body, launch))
+        compiled_launch = kernel(_named_after(body, launch), source=body)
 
         @functools.wraps(body)
         def run(bounds: np.ndarray | int, *args: Any) -> None:

@@ -5,10 +5,16 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from embedloom.kernels.cuda.launching import constant, grid_for, kernel, launch
-from embedloom.kernels.cuda.records import block_of, segment_of
+from embedloom.kernels.cuda.launching import (
+    block_of,
+    constant,
+    grid_for,
+    kernel,
+    launch,
+    segment_of,
+)
 from embedloom.kernels.layout import NO_ROW
-from embedloom.kernels.plans import Selection, bounds_of, sizes_of
+from embedloom.kernels.plans import Selection, lengths_to_offsets, offsets_to_lengths
 from embedloom.kernels.transfers import Download
 
 
@@ -23,7 +29,7 @@ def wants_row(rows: Tensor, counts: Tensor) -> Tensor:
 def select(mask: Tensor, bounds: np.ndarray) -> Selection:
     places = mask.nonzero_static(size=len(mask), fill_value=len(mask)).view(-1)
     cuts = torch.searchsorted(places, constant(bounds, mask.device))
-    return Selection(places, cuts, Download(cuts), sizes_of(bounds))
+    return Selection(places, cuts, Download(cuts), offsets_to_lengths(bounds))
 
 
 def group(labels: Tensor, num_labels: int) -> tuple[Tensor, Download]:
@@ -42,18 +48,18 @@ def sum_rows(matrix: Tensor, mask: Tensor) -> Tensor:
     return matrix.masked_fill(~mask[:, None], 0).sum(0)
 
 
-def ramps(
+def segmented_arange(
     firsts: np.ndarray, steps: np.ndarray | int, sizes: np.ndarray, device: torch.device
 ) -> Tensor:
-    bounds = bounds_of(sizes)
+    bounds = lengths_to_offsets(sizes)
     lines = constant(np.column_stack([firsts, np.broadcast_to(steps, len(sizes))]), device)
     values = torch.empty(int(bounds[-1]), dtype=torch.int64, device=device)
-    launch(_ramps, device, grid_for(sizes), lines, constant(bounds, device), values)
+    launch(_segmented_arange, device, grid_for(sizes), lines, constant(bounds, device), values)
     return values
 
 
 @kernel
-def _ramps(lines: tl.tensor, bounds: tl.tensor, values: tl.tensor) -> None:
+def _segmented_arange(lines: tl.tensor, bounds: tl.tensor, values: tl.tensor) -> None:
     first, size = segment_of(bounds)
     i, active = block_of(size)
     line = lines + 2 * tl.program_id(1)

@@ -6,8 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from embedloom.kernels import layout
-from embedloom.kernels.cuda.launching import grid_for, kernel, launch
-from embedloom.kernels.cuda.records import block_of
+from embedloom.kernels.cuda.launching import block_of, grid_for, kernel, launch
 
 
 @triton.jit

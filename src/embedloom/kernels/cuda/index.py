@@ -10,24 +10,29 @@ import triton.language as tl
 from torch import Tensor
 
 from embedloom.kernels.cuda.hashing import home_slot, mix64, next_slot
-from embedloom.kernels.cuda.launching import LANES, constant, grid_for, headers_at, kernel, launch
-from embedloom.kernels.cuda.records import (
+from embedloom.kernels.cuda.launching import (
     COUNT,
     INDEX,
     INDEX_SLOTS,
     KEY,
+    LANES,
     LAST_SEEN,
     NO_ROW,
     NOW,
     STORE_WORDS,
     any_of,
     block_of,
+    constant,
     entries_of,
+    grid_for,
     has_work,
+    headers_at,
     int64s,
+    kernel,
+    launch,
     segment_of,
 )
-from embedloom.kernels.plans import KeySet, Screening, sizes_of
+from embedloom.kernels.plans import KeySet, Screening, offsets_to_lengths
 from embedloom.kernels.transfers import Download
 
 TOMBSTONE = tl.constexpr(-1)
@@ -81,7 +86,15 @@ def find(stores: np.ndarray, wanted: KeySet) -> Tensor:
     device, rows = wanted.keys.device, torch.empty_like(wanted.keys)
     tables = constant(headers_at(stores), device), constant(wanted.bounds, device)
     counts = wanted.counts if len(wanted.counts) else None
-    launch(_find, device, grid_for(sizes_of(wanted.bounds)), *tables, wanted.keys, counts, rows)
+    launch(
+        _find,
+        device,
+        grid_for(offsets_to_lengths(wanted.bounds)),
+        *tables,
+        wanted.keys,
+        counts,
+        rows,
+    )
     return rows
 
 
@@ -100,7 +113,7 @@ def _find(
 
 def count_unknown(keys: KeySet, known: Tensor) -> Download:
     device, sums = known.device, keys.keys.new_zeros(len(keys.bounds) - 1)
-    grid, bounds = grid_for(sizes_of(keys.bounds)), constant(keys.bounds, device)
+    grid, bounds = grid_for(offsets_to_lengths(keys.bounds)), constant(keys.bounds, device)
     launch(_count_unknown, device, grid, bounds, keys.counts, known, sums)
     return Download(sums)
 
@@ -115,7 +128,7 @@ def _count_unknown(bounds: tl.tensor, counts: tl.tensor, known: tl.tensor, sums:
 
 
 def screen(stores: np.ndarray, thresholds: np.ndarray, wanted: KeySet, rows: Tensor) -> Screening:
-    device, grid = rows.device, grid_for(sizes_of(wanted.bounds))
+    device, grid = rows.device, grid_for(offsets_to_lengths(wanted.bounds))
     tables = (constant(part, device) for part in (headers_at(stores), thresholds, wanted.bounds))
     masks = (torch.empty_like(rows, dtype=torch.bool) for _ in range(3))
     results = torch.empty_like(rows), torch.empty_like(rows), *masks

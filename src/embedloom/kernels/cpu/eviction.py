@@ -1,10 +1,9 @@
-"""Scores rows for eviction, and checks queued candidates against the store."""
+"""Scores rows for eviction, and checks that cached eviction candidates are still valid."""
 
 from typing import Any
 
 import numpy as np
 
-from embedloom.kernels.cpu.hashing import mix64
 from embedloom.kernels.cpu.index import prefetch_entry, prefetch_slot, row_of
 from embedloom.kernels.cpu.jit import helper
 from embedloom.kernels.cpu.pointers import entry_at, int64s, open_pages, row_address, store_at
@@ -24,12 +23,6 @@ def score_rows(
     entries = open_pages(store_at(store_address).entries)
     for row in range(start, stop):
         scores[row] = _score(entry_at(row_address(entries, row)), by_count)
-
-
-@parallel(grain=16384)
-def hash_keys(_: int, start: int, stop: int, keys: np.ndarray, hashes: np.ndarray) -> None:
-    for i in range(start, stop):
-        hashes[i] = mix64(keys[i])
 
 
 @parallel(grain=1)

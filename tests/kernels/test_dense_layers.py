@@ -1,6 +1,7 @@
 """The kernels above the tables, against plain torch in float64."""
 
 import copy
+import itertools
 
 import numba
 import pytest
@@ -8,24 +9,31 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from embedloom.kernels.dense import pairs, panels, products, tiles
-from embedloom.ranking.crossing import multiply_add
-from embedloom.ranking.interaction import DotInteraction
-from embedloom.ranking.layers import mlp
-from embedloom.ranking.stacks import Stack
+from embedloom.kernels.dense import matmul, tiles
+from embedloom.nn.dense import CrossNetwork, DotInteraction, FusedMLP
 
 
 @pytest.fixture(autouse=True)
 def _fused_at_any_size(monkeypatch):
-    monkeypatch.setattr("embedloom.ranking.stacks.outruns_torch", lambda terms, dtype: True)
+    monkeypatch.setattr("embedloom.nn.dense.is_faster_than_torch", lambda terms, dtype: True)
 
 
 @pytest.fixture(params=["own kernel", "torch"])
 def _each_means(request, monkeypatch):
-    monkeypatch.setattr(products, "_OWN_KERNEL", request.param == "own kernel")
-    monkeypatch.setattr(products, "_HAS_BFLOAT16", request.param == "torch")
-    monkeypatch.setattr(products, "_FEWEST_OWN_TERMS", 1)
-    monkeypatch.setattr(products, "_FEWEST_OWN_ROWS", 1)
+    monkeypatch.setattr(matmul, "_OWN_KERNEL", request.param == "own kernel")
+    monkeypatch.setattr(matmul, "_HAS_BFLOAT16", request.param == "torch")
+    monkeypatch.setattr(matmul, "_FEWEST_OWN_TERMS", 1)
+    monkeypatch.setattr(matmul, "_FEWEST_OWN_ROWS", 1)
+
+
+def mlp(widths):
+    layers = FusedMLP()
+    for inputs, outputs in itertools.pairwise(widths):
+        linear = nn.Linear(inputs, outputs)
+        nn.init.xavier_normal_(linear.weight)
+        nn.init.zeros_(linear.bias)
+        layers.append(linear).append(nn.ReLU(inplace=True))
+    return layers
 
 
 def assert_near(actual, expected, share=1e-5):
@@ -64,7 +72,7 @@ def test_a_product_matches_torch_and_writes_only_its_result(shape, turned, skip_
         ((None, False, gate), exact * (gate > 0)),
     ]:
         room = torch.full((rows + 2, columns), torch.nan)
-        panels.multiply(left, right, room[1:-1], *ending, skip_zeros=skip_zeros)
+        matmul.multiply(left, right, room[1:-1], *ending, skip_zeros=skip_zeros)
         assert_near([room[1:-1]], [expected])
         assert room[[0, -1]].isnan().all()
 
@@ -86,7 +94,7 @@ def test_the_tile_for_avx512_is_right_on_any_processor():
 
 @pytest.mark.parametrize("lanes", [8, 16])
 def test_each_tile_of_pairs_is_right_on_any_processor(lanes):
-    tile, rows = pairs.tile_of_pairs(lanes), lanes // 4
+    tile, rows = tiles.tile_of_pairs(lanes), lanes // 4
 
     @numba.njit
     def run(starts, dim, out, height):
@@ -102,7 +110,7 @@ def test_each_tile_of_pairs_is_right_on_any_processor(lanes):
 
 
 def stacks():
-    bare = Stack(nn.Linear(301, 90, bias=False), nn.Linear(90, 301))
+    bare = FusedMLP(nn.Linear(301, 90, bias=False), nn.Linear(90, 301))
     frozen = mlp([301, 130, 170, 9])
     frozen[0].requires_grad_(False)
     frozen[2].weight.requires_grad_(False)
@@ -218,8 +226,8 @@ def test_the_kernels_give_the_same_bits_on_any_number_of_threads():
     def results():
         torch.manual_seed(1)
         left, right, out = torch.randn(200, 1500), torch.randn(1500, 90), torch.empty(2, 200, 90)
-        panels.multiply(left, right, out[0], None, False, None)
-        panels.multiply(left.relu(), right, out[1], None, False, None, skip_zeros=True)
+        matmul.multiply(left, right, out[0], None, False, None)
+        matmul.multiply(left.relu(), right, out[1], None, False, None, skip_zeros=True)
         inputs = [torch.randn(200, *shape, requires_grad=True) for shape in [(24,), (20, 24)]]
         return out, output_and_gradients(DotInteraction(20), inputs, [], torch.randn(200, 234))
 
@@ -233,15 +241,26 @@ def test_the_kernels_give_the_same_bits_on_any_number_of_threads():
     assert_close(*found, rtol=0, atol=0)
 
 
+class Constant(nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        self.value = value
+
+    def forward(self, _):
+        return self.value
+
+
 @pytest.mark.parametrize("twice", [False, True])
 def test_a_cross_layers_sum_matches_torch(twice):
     inputs = torch.randn(2, 1100, 500).unbind()
     first, second = (tensor.clone().requires_grad_() for tensor in inputs)
 
+    network = CrossNetwork([Constant(second)])
+
     def gradients(function):
-        output = function(first, first, second)
+        output = function(first)
         found = torch.autograd.grad(output.square().sum(), [first, second], create_graph=twice)
         return torch.autograd.grad(found[0].sum(), [first, second]) if twice else (output, *found)
 
-    assert is_fused(multiply_add(first, first, second))
-    assert_near(gradients(multiply_add), gradients(lambda a, b, c: a + b * c))
+    assert is_fused(network(first))
+    assert_near(gradients(network), gradients(lambda x: x + x * second))

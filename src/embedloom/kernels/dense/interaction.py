@@ -1,6 +1,6 @@
 """DLRM's pairwise dot products, and their gradients.
 
-A row's vectors are read once, into the core's cache. The next row's are fetched while it is worked.
+A row's vectors are read once, into the core's cache, while the next row's are prefetched.
 """
 
 import math
@@ -13,9 +13,7 @@ from embedloom.kernels.cpu import lanes, memory
 from embedloom.kernels.cpu.jit import helper
 from embedloom.kernels.cpu.pointers import LINE, copy_bytes, float32s, int64s, prefetch_bytes
 from embedloom.kernels.cpu.threads import parallel
-from embedloom.kernels.dense.pairs import COLUMNS, tile_of_pairs
-from embedloom.kernels.dense.tiles import ROWS, tile_product
-from embedloom.kernels.dense.vectors import LANES, NOTHING
+from embedloom.kernels.dense.tiles import COLUMNS, LANES, NOTHING, ROWS, tile_of_pairs, tile_product
 
 _WIDTH = 16
 _HEIGHT = LANES // COLUMNS
@@ -28,7 +26,7 @@ _tile_of_pairs = tile_of_pairs(LANES)
 _tile_product = tile_product(_WIDTH)
 
 
-def dots(dense: Tensor, vectors: Tensor) -> Tensor:
+def forward(dense: Tensor, vectors: Tensor) -> Tensor:
     """[rows, dim] and [rows, n, dim] -> the first, then the products of all n + 1, pair by pair."""
     rows, count, dim = vectors.shape
     out = memory.empty(rows, dim + count * (count + 1) // 2)
@@ -36,7 +34,8 @@ def dots(dense: Tensor, vectors: Tensor) -> Tensor:
     return out
 
 
-def gradients(dense: Tensor, vectors: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
+def backward(dense: Tensor, vectors: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the gradients of `dense` and `vectors`, given that of the output."""
     to_dense, to_vectors = memory.empty(*dense.shape), memory.empty(*vectors.shape)
     past_cache = to_vectors.nbytes > _CACHE_BYTES and dense.shape[1] % lanes.WIDTH == 0
     addresses = (tensor.data_ptr() for tensor in (upstream, to_dense, to_vectors))

@@ -1,17 +1,27 @@
-"""From the gradients of bags to one for each key.
+"""The backward pass: sums the gradients of bags into one gradient per distinct key.
 
-A key's terms are added in the order of their positions, so the three ways give the same bits.
+There are three strategies, by table, by row and by key. Each adds a key's terms in the order of
+their positions, so all give the same bits.
 """
 
 from typing import Any
 
 import numpy as np
 
-from embedloom.kernels.cpu.features import bag_range, share_of, weight_at
 from embedloom.kernels.cpu.jit import helper
-from embedloom.kernels.cpu.lanes import PAIR, WIDTH, by_dim, load, store
+from embedloom.kernels.cpu.lanes import (
+    PAIR,
+    STRIP,
+    WIDTH,
+    by_dim,
+    load,
+    load_strip,
+    store,
+    store_sum,
+    times,
+)
 from embedloom.kernels.cpu.pointers import AHEAD, prefetch, prefetch_bytes, rows_ahead
-from embedloom.kernels.cpu.strips import STRIP, load_strip, store_sum, times
+from embedloom.kernels.cpu.pooling import bag_range, share_of, weight_at
 from embedloom.kernels.cpu.threads import parallel
 
 _ONE = np.float32(1)

@@ -13,9 +13,16 @@ from torch import Tensor
 
 from embedloom.kernels import layout
 from embedloom.kernels.cuda.hashing import home_slot, mix64, next_slot
-from embedloom.kernels.cuda.launching import constant, grid_for, kernel, launch
-from embedloom.kernels.cuda.records import any_of, block_of, segment_of
-from embedloom.kernels.plans import KeySet, Plan, bounds_of, sizes_of
+from embedloom.kernels.cuda.launching import (
+    any_of,
+    block_of,
+    constant,
+    grid_for,
+    kernel,
+    launch,
+    segment_of,
+)
+from embedloom.kernels.plans import KeySet, Plan, lengths_to_offsets, offsets_to_lengths
 from embedloom.kernels.transfers import Download
 
 _SLOTS_PER_ID = tl.constexpr(4)
@@ -24,7 +31,7 @@ _BUCKET_BITS = tl.constexpr(layout.BUCKET_BITS)
 
 
 def deduplicate(ids: Tensor, bounds: np.ndarray, positions: bool, world: int) -> Plan:
-    device, grid = ids.device, grid_for(sizes_of(bounds))
+    device, grid = ids.device, grid_for(offsets_to_lengths(bounds))
     firsts, totals = _count_at_firsts(ids, None, bounds)
     ranks = (totals != 0).cumsum(0, dtype=torch.int32)
     keys, counts, inverse = torch.empty_like(ids), torch.empty_like(ids), torch.empty_like(firsts)
@@ -36,7 +43,7 @@ def deduplicate(ids: Tensor, bounds: np.ndarray, positions: bool, world: int) ->
     order = inverse.sort(stable=True).indices if positions else ids[:0]
 
     by_owner = arriving.get().copy()
-    cuts = bounds_of(by_owner.sum(0))
+    cuts = lengths_to_offsets(by_owner.sum(0))
     distinct = KeySet(keys[: cuts[-1]], counts[: cuts[-1]], cuts, by_owner)
     starts = ids.new_zeros(len(distinct.keys) + 1 if positions else 0)
     if positions:
@@ -54,7 +61,11 @@ def _count_at_firsts(
     ids: Tensor, counts: Tensor | None, bounds: np.ndarray
 ) -> tuple[Tensor, Tensor]:
     """Each id's first position, and there the sum of its counts, which are 1 unless given."""
-    device, grid, cuts = ids.device, grid_for(sizes_of(bounds)), constant(bounds, ids.device)
+    device, grid, cuts = (
+        ids.device,
+        grid_for(offsets_to_lengths(bounds)),
+        constant(bounds, ids.device),
+    )
     slots = ids.new_full((_SLOTS_PER_ID.value * len(ids),), _EMPTY.value, dtype=torch.int32)
     firsts, totals = torch.empty_like(ids, dtype=torch.int32), torch.zeros_like(ids)
     launch(_compete, device, grid, ids, cuts, slots)

@@ -1,4 +1,4 @@
-"""The optimizers' rules, with the operations of `cpu/updates.py` in the same order."""
+"""The sparse optimizers' update rules, with the operations of `cpu/optimizers.py` in order."""
 
 import numpy as np
 import torch
@@ -10,30 +10,28 @@ from embedloom.kernels import layout
 from embedloom.kernels.cuda import vectors
 from embedloom.kernels.cuda.hashing import mix64, row_state
 from embedloom.kernels.cuda.launching import (
-    alignment_of,
-    constant,
-    grid_for,
-    headers_at,
-    kernel,
-    launch,
-    tile_for,
-)
-from embedloom.kernels.cuda.records import (
     DIM,
     ENCODING,
     NO_ROW,
     SEED,
     STORE_WORDS,
     WEIGHTS,
+    alignment_of,
     block_of,
+    constant,
     field,
     float32s,
+    grid_for,
+    headers_at,
     int64s,
+    kernel,
+    launch,
     row_address,
     segment_of,
+    tile_for,
     words_in,
 )
-from embedloom.kernels.plans import sizes_of
+from embedloom.kernels.plans import offsets_to_lengths
 
 _WORDS = words_in(layout.UPDATE)
 _KEYS, _ROWS = field(layout.UPDATE, "keys"), field(layout.UPDATE, "rows")
@@ -43,14 +41,14 @@ _SLOTS, _SETTINGS = field(layout.UPDATE, "first_slot"), field(layout.UPDATE, "a"
 
 def update(rule: str, records: np.ndarray, bounds: np.ndarray, device: torch.device) -> None:
     if rule == "ftrl":  # A schedule may start or end at a rate of 0, and the rule divides by it.
-        bounds = np.append(0, (sizes_of(bounds) * (records["a"] != 0)).cumsum())
+        bounds = np.append(0, (offsets_to_lengths(bounds) * (records["a"] != 0)).cumsum())
     headers = headers_at(records["store"])
     align = alignment_of(headers["dim"], records["gradients"])
     tile = tile_for(headers["dim"], align)
     launch(
         _update,
         device,
-        grid_for(sizes_of(bounds), tile["height"]),
+        grid_for(offsets_to_lengths(bounds), tile["height"]),
         *(constant(part, device) for part in (headers, records, bounds)),
         rule=rule,
         **tile,

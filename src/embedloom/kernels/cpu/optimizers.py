@@ -1,11 +1,10 @@
-"""The optimizers' rules. Each reads a row, its slots and its gradient once."""
+"""The sparse optimizers' update rules. Each reads a row, its slots and its gradient once."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from embedloom.kernels.cpu.encodings import load_row, store_row
 from embedloom.kernels.cpu.hashing import mix64, row_state
 from embedloom.kernels.cpu.jit import helper
 from embedloom.kernels.cpu.lanes import (
@@ -30,6 +29,7 @@ from embedloom.kernels.cpu.pointers import (
     row_address,
     store_at,
 )
+from embedloom.kernels.cpu.rows import load_row, store_row
 from embedloom.kernels.cpu.threads import parallel
 from embedloom.kernels.layout import FLOAT32, NO_ROW
 

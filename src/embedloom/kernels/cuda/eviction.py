@@ -1,4 +1,4 @@
-"""Scores rows for eviction, and checks queued candidates against the store."""
+"""Scores rows for eviction, and checks that cached eviction candidates are still valid."""
 
 import numpy as np
 import torch
@@ -7,23 +7,27 @@ import triton.language as tl
 from torch import Tensor
 
 from embedloom.kernels import layout
-from embedloom.kernels.cuda.arrays import ramps, select
+from embedloom.kernels.cuda.arrays import segmented_arange, select
 from embedloom.kernels.cuda.hashing import hash_keys
 from embedloom.kernels.cuda.index import probe
-from embedloom.kernels.cuda.launching import constant, grid_for, headers_at, kernel, launch
-from embedloom.kernels.cuda.records import (
+from embedloom.kernels.cuda.launching import (
     COUNT,
     LAST_SEEN,
     NO_ROW,
     STORE_WORDS,
     block_of,
+    constant,
     entries_of,
     field,
+    grid_for,
+    headers_at,
     int64s,
+    kernel,
+    launch,
     segment_of,
     words_in,
 )
-from embedloom.kernels.plans import bounds_of
+from embedloom.kernels.plans import lengths_to_offsets
 
 _WORDS = words_in(layout.QUEUE)
 _KEYS, _SCORES = field(layout.QUEUE, "keys"), field(layout.QUEUE, "scores")
@@ -68,7 +72,7 @@ def take_candidates(queues: np.ndarray, device: torch.device) -> list[tuple[Tens
     wanted, lengths = queues["wanted"], queues["stop"] - queues["start"]
     sizes = np.minimum(2 * wanted, lengths)
     while True:
-        bounds = bounds_of(sizes)
+        bounds = lengths_to_offsets(sizes)
         rows = torch.empty(int(bounds[-1]), dtype=torch.int64, device=device)
         launch(_check_queues, device, grid_for(sizes), *records, constant(bounds, device), rows)
         holding = select(rows != layout.NO_ROW, bounds)
@@ -77,8 +81,8 @@ def take_candidates(queues: np.ndarray, device: torch.device) -> list[tuple[Tens
         if ((taken == wanted) | (sizes == lengths)).all():
             break
         sizes = np.minimum(4 * sizes, lengths)
-    at = holding.places[ramps(found[:-1], 1, taken, device)]
-    places = at + ramps(queues["start"] - bounds[:-1], 0, taken, device)
+    at = holding.places[segmented_arange(found[:-1], 1, taken, device)]
+    places = at + segmented_arange(queues["start"] - bounds[:-1], 0, taken, device)
     return list(zip(rows[at].split(taken.tolist()), places.split(taken.tolist()), strict=True))
 
 
