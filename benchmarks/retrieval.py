@@ -20,9 +20,7 @@ import numpy as np
 
 from benchmarks.quality import data_folder
 from embedloom.retrieval import Retriever
-from embedloom.retrieval.config import LogConfig
-from embedloom.retrieval.inputs.files import Files
-from embedloom.retrieval.inputs.log import read_log
+from embedloom.retrieval.inputs import InteractionsConfig, read_interactions
 
 DATA_SETS = {
     "ml-1m": "ml-1m/sequences.txt.gz",
@@ -34,7 +32,7 @@ CUTOFFS, SEEN = (10, 50, 200), 200
 
 def read_split(path, holdout):
     """The items' keys, and as places among them each user's history and target."""
-    log = read_log(Files(path, LogConfig()))
+    log = read_interactions(path, InteractionsConfig())
     users = np.split(log.item_keys.searchsorted(log.keys), log.bounds[1:-1])
     users = [items for items in users if len(items) >= holdout]
     return log, [items[:-holdout] for items in users], [items[-holdout] for items in users]

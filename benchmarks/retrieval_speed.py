@@ -23,7 +23,7 @@ from embedloom.retrieval import Retriever
 from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.export import TreeExport
-from embedloom.retrieval.inputs.described import NO_COLUMNS
+from embedloom.retrieval.inputs import NO_COLUMNS
 from embedloom.retrieval.model import ScoringModel
 from embedloom.retrieval.tdm.clustering import cluster
 

@@ -6,16 +6,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from embedloom.errors import InputError
-from embedloom.retrieval.config import LogConfig
-from embedloom.retrieval.inputs.files import Files
-from embedloom.retrieval.inputs.log import read_log
+from embedloom.retrieval.inputs import InteractionsConfig, read_interactions
 
 EXPECTED = {9: [5, 7, 6], 3: [8]}
 ROWS = [(9, 7, 20), (3, 8, 5), (9, 6, 20), (9, 5, 3)]
 
 
 def read(path, **settings):
-    log = read_log(Files(path, LogConfig(**settings)))
+    log = read_interactions(path, InteractionsConfig(**settings))
     ids = dict(zip(log.item_keys.tolist(), log.item_ids.to_pylist(), strict=True))
     spans = zip(log.columns[0].to_pylist(), log.bounds[:-1], log.bounds[1:], strict=True)
     return {user: [ids[key] for key in log.keys[start:stop]] for user, start, stop in spans}

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from embedloom.errors import InputError
 from embedloom.retrieval.catalogue import Catalogue, node_attributes
-from embedloom.retrieval.inputs.described import NO_COLUMNS
+from embedloom.retrieval.inputs import NO_COLUMNS
 from embedloom.retrieval.tdm.clustering import cluster, cooccurrence_vectors
 from embedloom.retrieval.tdm.tree import Tree
 from tests.retrieval.support import histories_of, leaves_under

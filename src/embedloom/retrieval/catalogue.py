@@ -1,10 +1,12 @@
-"""A tree with its items, and the one Parquet file that holds both."""
+"""The catalogue: a tree with its items and their attributes, and the file that holds it."""
 
+import base64
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,37 +17,31 @@ import xxhash
 from embedloom.data import Schema
 from embedloom.errors import InputError
 from embedloom.retrieval.tdm.tree import MAX_SLOTS, Tree
-from embedloom.storage import explained, write_file
+from embedloom.storage import explained, refuse_newer, write_bytes
 
 TREE_FILE = "tree.parquet"
-VERSION = 1
-_METADATA = b"embedloom.tree"
+VERSION = 2
+_METADATA, _CHECKSUM = b"embedloom.tree", b"embedloom.xxh3"
+_BLANK_CHECKSUM = b"?" * 16
 _ATTRIBUTE = "attribute."
 
 
 class KeyIndex:
+    """Finds keys in a non-empty array of distinct keys."""
+
     def __init__(self, keys: np.ndarray) -> None:
         self._order = np.argsort(keys)
         self._sorted = keys[self._order]
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """Each key's place, or -1."""
+        """Each key's position, or -1."""
         places = self._sorted[:-1].searchsorted(keys)
         return np.where(self._sorted[places] == keys, self._order[places], -1)
 
 
-def joined_ids(parts: Sequence[pa.Array]) -> pa.Array:
-    """Of one type: where numbers meet text, text."""
-    types = {part.type for part in parts}
-    if len(types) > 1:
-        signed = all(pa.types.is_integer(kind) and kind != pa.uint64() for kind in types)
-        types = {pa.int64() if signed else pa.large_string()}
-    return pa.concat_arrays([part.cast(*types) for part in parts])
-
-
 @dataclass(frozen=True, eq=False)
 class Catalogue:
-    """Each array has an entry per leaf."""
+    """The items at the leaves of a tree. Each array has an entry per leaf."""
 
     tree: Tree
     keys: np.ndarray
@@ -53,21 +49,31 @@ class Catalogue:
     """The items as the user knows them."""
     schema: Schema
     attributes: dict[str, pa.Array]
+    source: pa.Schema | None = None
+    """The items file's id column and then its attributes, with the file's names and types."""
+    run_config: dict[str, Any] | None = None
+    """In a run, the config that the tree was made under, so that both change in one write."""
 
     @functools.cached_property
     def index(self) -> KeyIndex:
+        """From a key to its leaf."""
         return KeyIndex(self.keys)
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of which item is where."""
+        """A hash of the tree's shape and of which item is at each leaf."""
         digest = xxhash.xxh3_64(f"{self.tree.children} {self.tree.depth}".encode())
         digest.update(self.tree.slots.tobytes())
         digest.update(self.keys.tobytes())
         return digest.hexdigest()
 
+    def describe(self) -> dict[str, int]:
+        """The tree's size, as the commands report it."""
+        tree = self.tree
+        return {"items": tree.num_leaves, "children": tree.children, "levels": tree.depth + 1}
+
     def arranged(self, tree: Tree, order: np.ndarray) -> "Catalogue":
-        """With item `order[i]` at leaf i of another tree."""
+        """A copy with item `order[i]` at leaf i of another tree."""
         return replace(
             self,
             tree=tree,
@@ -76,58 +82,101 @@ class Catalogue:
             attributes={name: column.take(order) for name, column in self.attributes.items()},
         )
 
-    def to_bytes(self) -> pa.Buffer:
+    def inserted(
+        self, keys: np.ndarray, ids: pa.Array, values: Mapping[str, pa.Array], beside: np.ndarray
+    ) -> "Catalogue":
+        """A copy with new items, each in the slot of the leaf that `beside` gives, and after it."""
+        places = np.append(np.arange(len(self.keys)), beside)
+        order = np.argsort(places, kind="stable")
+        attributes = {k: pa.concat_arrays([old, values[k]]) for k, old in self.attributes.items()}
+        longer = replace(
+            self,
+            keys=np.append(self.keys, keys),
+            ids=concat_ids([self.ids, ids]),
+            attributes=attributes,
+        )
+        return longer.arranged(replace(self.tree, slots=self.tree.slots[places[order]]), order)
+
+    def filtered(self, keep: np.ndarray) -> "Catalogue":
+        """A copy with only the leaves for which `keep` is true, each in its slot."""
+        return self.arranged(replace(self.tree, slots=self.tree.slots[keep]), np.flatnonzero(keep))
+
+    def with_items_of(self, other: "Catalogue") -> "Catalogue":
+        """This tree with exactly `other`'s items. A new one stays beside its neighbour there."""
+        leaves = self.index.find(other.keys)
+        known, new = leaves >= 0, np.flatnonzero(leaves < 0)
+        if not known.any():
+            return replace(other, run_config=self.run_config)
+        if not len(new) and len(other.keys) == len(self.keys):
+            return self
+        values = {name: column.take(new) for name, column in other.attributes.items()}
+        beside = leaves[forward_fill(known)[new]]
+        both = self.inserted(other.keys[new], other.ids.take(new), values, beside)
+        return both.filtered(other.index.find(both.keys) >= 0)
+
+    def to_bytes(self) -> bytes:
+        """The Parquet file. Its metadata ends with a checksum of the whole file."""
         about = {
             "version": VERSION,
             "children": self.tree.children,
             "depth": self.tree.depth,
             "digest": self.digest,
             "schema": self.schema.to_json(),
+            "source": self.source and base64.b64encode(self.source.serialize()).decode(),
+            "run_config": self.run_config,
         }
         columns = {"item": self.ids, "key": self.keys, "slot": self.tree.slots}
         columns |= {_ATTRIBUTE + name: column for name, column in self.attributes.items()}
-        table, sink = (
-            pa.table(columns, metadata={_METADATA: json.dumps(about)}),
-            pa.BufferOutputStream(),
-        )
-        pq.write_table(table, sink, write_page_checksum=True)
-        return sink.getvalue()
+        table = pa.table(columns, metadata={_METADATA: json.dumps(about)})
+        sink = pa.BufferOutputStream()
+        with pq.ParquetWriter(sink, table.schema) as writer:
+            writer.write_table(table)
+            writer.add_key_value_metadata({_CHECKSUM: _BLANK_CHECKSUM})
+        blank = sink.getvalue().to_pybytes()
+        return _replace_last(blank, _BLANK_CHECKSUM, xxhash.xxh3_64_hexdigest(blank).encode())
 
     def save(self, folder: Path) -> None:
-        draft = folder / f".{TREE_FILE}.draft"
-        with explained("write the tree"):
-            draft.unlink(missing_ok=True)
-            try:
-                write_file(folder, draft.name, [self.to_bytes()])
-                draft.replace(folder / TREE_FILE)
-            finally:
-                draft.unlink(missing_ok=True)
+        """Replace the folder's tree in one step."""
+        write_bytes(folder / TREE_FILE, self.to_bytes())
 
     @classmethod
     def load(cls, folder: Path) -> "Catalogue":
+        """Read the folder's tree.
+
+        Raises:
+            InputError: If the file is missing, damaged, or of a newer version.
+        """
         path = folder / TREE_FILE
         if not path.exists():
             raise InputError(f"{path} is missing")
+        with explained("read the tree"):
+            data = path.read_bytes()
         try:
-            return cls._from_table(pq.ParquetFile(path, page_checksum_verification=True).read())
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+            file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+            about = json.loads(file.metadata.metadata[_METADATA])
+            refuse_newer(path, about["version"], VERSION)
+            if about["version"] != 1 or "source" in about:
+                _verify(data, file.metadata.metadata[_CHECKSUM])
+            elif json.loads(file.schema_arrow.metadata[_METADATA]) != about:
+                # Version 1 has checksums only on its pages, but Arrow stores the metadata twice.
+                raise ValueError("the two copies of its metadata differ")
+            return cls._from_table(file.read(), about)
         except (OSError, pa.ArrowException, ValueError, LookupError, TypeError) as error:
             cause = str(error).partition("\n")[0]
+            if isinstance(error, InputError) and cause.startswith(str(path)):
+                raise
             raise InputError(f"{path}: the tree is damaged ({cause})") from None
 
     @classmethod
-    def _from_table(cls, table: pa.Table) -> "Catalogue":
-        about = json.loads(table.schema.metadata[_METADATA])
-        if about["version"] != VERSION:
-            raise InputError(f"the tree has version {about['version']}: upgrade Embedloom")
+    def _from_table(cls, table: pa.Table, about: dict[str, Any]) -> "Catalogue":
         slots, keys = (table[name].to_numpy().astype(np.int64) for name in ("slot", "key"))
-        tree, schema = (
-            Tree(about["children"], about["depth"], slots),
-            Schema.from_json(about["schema"]),
-        )
+        tree = Tree(about["children"], about["depth"], slots)
+        schema = Schema.from_json(about["schema"])
         attributes = {c.name: table[_ATTRIBUTE + c.name].combine_chunks() for c in schema.columns}
-        catalogue = cls(tree, keys, table["item"].combine_chunks(), schema, attributes)
+        if source := about.get("source"):
+            source = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(source)))
+        ids = table["item"].combine_chunks()
+        catalogue = cls(tree, keys, ids, schema, attributes, source, about.get("run_config"))
         if catalogue.digest != about["digest"]:
             raise ValueError("its items do not match its checksum")
         fits = tree.children > 1 and 0 < tree.depth < 63 and tree.children**tree.depth <= MAX_SLOTS
@@ -138,6 +187,34 @@ class Catalogue:
         ):
             raise ValueError("its slots do not fit its shape")
         return catalogue
+
+
+def _verify(data: bytes, checksum: bytes) -> None:
+    blank = _replace_last(data, checksum, _BLANK_CHECKSUM)
+    if xxhash.xxh3_64_hexdigest(blank).encode() != checksum:
+        raise ValueError("its bytes do not match its checksum")
+
+
+def _replace_last(data: bytes, old: bytes, new: bytes) -> bytes:
+    return new.join(data.rsplit(old, 1))
+
+
+def concat_ids(parts: Sequence[pa.Array]) -> pa.Array:
+    """Join arrays of ids. Where numbers meet text, all become text."""
+    types = {part.type for part in parts}
+    if len(types) > 1:
+        signed = all(pa.types.is_integer(kind) and kind != pa.uint64() for kind in types)
+        types = {pa.int64() if signed else pa.large_string()}
+    return pa.concat_arrays([part.cast(*types) for part in parts])
+
+
+def forward_fill(known: np.ndarray) -> np.ndarray:
+    """For each position, the last known one up to it, or else the first known one.
+
+    >>> forward_fill(np.array([False, True, False, True])).tolist()
+    [1, 1, 1, 3]
+    """
+    return np.maximum.accumulate(np.where(known, np.arange(len(known)), known.argmax()))
 
 
 def node_attributes(catalogue: Catalogue) -> dict[str, pa.Array]:
@@ -157,7 +234,7 @@ def _means(tree: Tree, column: pa.Array) -> pa.Array:
 
 
 def _modes(tree: Tree, column: pa.Array) -> pa.Array:
-    """Of equally common values, the least."""
+    """Of equally common values, it takes the smallest."""
     distinct = column.drop_null().unique().sort()
     leaves = column.is_valid().to_numpy(zero_copy_only=False).nonzero()[0]
     values = pc.index_in(column.drop_null(), distinct).to_numpy()

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from embedloom.data import ColumnConfig, DataConfig
+from embedloom.retrieval.inputs import InteractionsConfig
 from embedloom.training import config as base
 from embedloom.training.config import Count, Decay, NonNegative, Positive, RunConfig, Section, Steps
 
@@ -17,49 +17,6 @@ _WINDOW_DEFAULTS: dict[str, dict[str, Any]] = {
     "train": {"batch_size": 128},
     "loss": {"negatives": [12, 6]},
 }
-_READER_KEYS = {"separator", "decimal", "encoding", "skip_bad_rows", "pad_short_rows"}
-
-
-class LogConfig(Section):
-    """How logs, requests, item attributes and user features are read."""
-
-    layout: Literal["log", "lines", "requests"] | None = None
-    """An event per row, `user item item ...` lines, or a history per row. Unset: told from it."""
-    user: str | None = None
-    """The column of user ids. Unset: the one with a usual name, as for the next four."""
-    item: str | None = None
-    """The column of item ids."""
-    time: str | None = None
-    """The column that orders a user's events, or `none` for the order of the rows."""
-    history: str | None = None
-    """Requests: the column with a list of items."""
-    target: str | None = None
-    """Requests: the column with the item that should be found."""
-    time_format: str | None = None
-    """For times that are neither numbers nor ISO 8601, their format as for strptime."""
-    history_separator: Annotated[str, Field(pattern=r"^[\x01-\x7f]$")] | None = None
-    """The character between the items of a history that is stored as text."""
-    newest_first: bool = False
-    """Whether lists and lines begin with the newest item."""
-    holdout: Annotated[int, Field(ge=0, le=1000)] = 1
-    """Each user's last events to keep from training. The first of them is evaluated on."""
-    items: dict[str, ColumnConfig] = Field(default={})
-    """Settings for the columns of --items, as `data.columns` for click models."""
-    users: dict[str, ColumnConfig] = Field(default={})
-    """The same for --users."""
-    skip_bad_rows: bool = False
-    separator: str | None = None
-    decimal: Literal[".", ","] | None = None
-    encoding: str | None = None
-    pad_short_rows: bool | None = None
-
-    def for_readers(self, **others: Any) -> DataConfig:
-        return DataConfig(**self.model_dump(include=_READER_KEYS) | others)
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        self.for_readers()
-        return self
 
 
 class TreeConfig(Section):
@@ -79,7 +36,7 @@ class ScorerConfig(Section):
     layers: Annotated[int, Field(gt=0, le=64)] = 2
     """recurrent: the number of blocks."""
     hidden: Width = 128
-    """recurrent: the memories in a block."""
+    """recurrent: the width of a block's recurrent state."""
     dropout: Decay = 0.2
     """recurrent: on the events and on each block's output."""
     windows: Widths = Field(default=[1, 1, 1, 2, 2, 2, 5, 6, 10, 20])
@@ -121,7 +78,7 @@ class TreeTrainConfig(base.TrainConfig):
     batch_size: Annotated[int, Field(gt=0, le=2**24)] = 2048
     log_every: Count = 50
     keep_best: bool = False
-    """The held-out items are a test set, so they choose nothing."""
+    """Off, since the held-out items are a test set and must not choose the model."""
 
 
 class TreeEvalConfig(base.EvalConfig):
@@ -155,7 +112,7 @@ class RetrievalConfig(RunConfig):
     eval: TreeEvalConfig = TreeEvalConfig()
     dense: TreeDenseConfig = TreeDenseConfig()
     sparse: TreeSparseConfig = TreeSparseConfig()
-    data: LogConfig = LogConfig()
+    data: InteractionsConfig = InteractionsConfig()
     tree: TreeConfig = TreeConfig()
     model: ScorerConfig = ScorerConfig()
     loss: LossConfig = LossConfig()

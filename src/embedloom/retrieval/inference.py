@@ -12,15 +12,18 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from embedloom.data import names, open_writer
-from embedloom.data.files import Paths
+from embedloom.data import Paths, names, open_writer
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
-from embedloom.retrieval.config import LogConfig, RetrievalConfig
+from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.export import TreeExport
-from embedloom.retrieval.inputs.described import read_described
-from embedloom.retrieval.inputs.files import Files
-from embedloom.retrieval.inputs.requests import RequestReader, Requests
+from embedloom.retrieval.inputs import (
+    InputTable,
+    InteractionsConfig,
+    RequestReader,
+    Requests,
+    read_feature_table,
+)
 from embedloom.retrieval.retriever import Retriever, beam_width
 from embedloom.retrieval.tdm.beam_search import TopK
 from embedloom.training.devices import take_device
@@ -123,18 +126,18 @@ def _open_input(
     data: Paths,
     users: Paths | None,
     keep: Sequence[str],
-    config: LogConfig,
+    config: InteractionsConfig,
     out: Path,
 ) -> RequestReader:
     if taken := [name for name in keep if names.canonical(name) in RESULT_COLUMNS]:
         raise InputError(f"a column named {taken[0]} cannot be kept: the result has that name")
     export = retriever.export
-    files = Files(data, config)
+    files = InputTable(data, config)
     refuse_overwriting(out, data)
     if users is not None and not export.users.columns:
         log.warning("--users is left out: the model was trained without user features")
         users = None
-    described = None if users is None else read_described(users, "user", config, export.users)
+    described = None if users is None else read_feature_table(users, "user", config, export.users)
     return RequestReader(files, export.users, described, keep)
 
 

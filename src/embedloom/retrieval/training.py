@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 from embedloom import checkpoint
-from embedloom.data import Schema
-from embedloom.data.files import Paths
+from embedloom.data import Paths, Schema
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.retrieval import interactions
@@ -20,9 +19,13 @@ from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.export import export_run
 from embedloom.retrieval.folder import USERS_FILE, open_run, read_users_schema, trained_model
-from embedloom.retrieval.inputs.described import NO_COLUMNS, Described, read_described
-from embedloom.retrieval.inputs.files import Files
-from embedloom.retrieval.inputs.log import Log, read_log
+from embedloom.retrieval.inputs import (
+    NO_COLUMNS,
+    FeatureTable,
+    Interactions,
+    read_feature_table,
+    read_interactions,
+)
 from embedloom.retrieval.model import encoded
 from embedloom.retrieval.task import CUTOFFS, TreeTask
 from embedloom.retrieval.tdm.building import first_tree
@@ -59,7 +62,7 @@ def fit(
     config = load_config(RetrievalConfig, files, overrides)
     take_device(config.device)  # before any data is read
     with _threads_for(config):
-        events = read_log(Files(data, config.data))
+        events = read_interactions(data, config.data)
         described = _read_users(folder, users, config)
         catalogue = Catalogue.load(folder.path) if step else first_tree(config, events, items, tree)
         training = _Training(folder, config, catalogue, events, described)
@@ -87,10 +90,10 @@ def init(
     folder.check_vacant()
     config = load_config(RetrievalConfig, [config_file] if config_file else [], overrides)
     with _threads_for(config):
-        events = None if data is None else read_log(Files(data, config.data))
+        events = None if data is None else read_interactions(data, config.data)
         catalogue = first_tree(config, events, items, tree)
     _start(folder, config, catalogue)
-    return describe(catalogue)
+    return catalogue.describe()
 
 
 def train(
@@ -105,7 +108,7 @@ def train(
     folder, config = open_run(path, overrides)
     take_device(config.device)
     with _threads_for(config):
-        events, catalogue = read_log(Files(data, config.data)), Catalogue.load(folder.path)
+        events, catalogue = read_interactions(data, config.data), Catalogue.load(folder.path)
         training = _Training(folder, config, catalogue, events, _read_users(folder, users, config))
         end = next_end(training.ends, _step_of(folder), resume=resume)
         # The loop refuses changes to keys that it does not know. These are in no checkpoint.
@@ -140,8 +143,8 @@ class _Training:
         folder: RunFolder,
         config: RetrievalConfig,
         catalogue: Catalogue,
-        events: Log,
-        users: Described | None,
+        events: Interactions,
+        users: FeatureTable | None,
     ) -> None:
         self._folder, self._config, self._catalogue = folder, config, catalogue
         self._schema = users.schema if users else NO_COLUMNS
@@ -188,13 +191,15 @@ class _Training:
         }
 
 
-def _read_users(folder: RunFolder, path: Paths | None, config: RetrievalConfig) -> Described | None:
+def _read_users(
+    folder: RunFolder, path: Paths | None, config: RetrievalConfig
+) -> FeatureTable | None:
     schema: Schema | None = read_users_schema(folder.path) if _step_of(folder) else None
     if path is None and schema and schema.columns:
         raise InputError(f"{folder.path} was trained with user features: add --users")
     if path is not None and schema and not schema.columns:
         log.warning("--users is left out: %s was trained without user features", folder.path)
-    return None if path is None else read_described(path, "user", config.data, schema)
+    return None if path is None else read_feature_table(path, "user", config.data, schema)
 
 
 def _start(folder: RunFolder, config: RetrievalConfig, catalogue: Catalogue) -> None:

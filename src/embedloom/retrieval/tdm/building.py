@@ -1,4 +1,4 @@
-"""The tree that training starts from."""
+"""Builds the tree that training starts from."""
 
 import logging
 from collections.abc import Mapping
@@ -8,13 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedloom.data.files import Paths
+from embedloom.data import Paths
 from embedloom.errors import InputError
 from embedloom.retrieval import torcheasyrec
-from embedloom.retrieval.catalogue import Catalogue, joined_ids
+from embedloom.retrieval.catalogue import Catalogue, concat_ids, forward_fill
 from embedloom.retrieval.config import RetrievalConfig
-from embedloom.retrieval.inputs.described import NO_COLUMNS, Described, read_described
-from embedloom.retrieval.inputs.log import Log
+from embedloom.retrieval.inputs import NO_COLUMNS, FeatureTable, Interactions, read_feature_table
 from embedloom.retrieval.interactions import split
 from embedloom.retrieval.tdm.clustering import cluster, cooccurrence_vectors
 from embedloom.retrieval.tdm.tree import Tree
@@ -23,16 +22,26 @@ log = logging.getLogger(__name__)
 
 
 def first_tree(
-    config: RetrievalConfig, events: Log | None, items: Paths | None, given: Path | None
+    config: RetrievalConfig, events: Interactions | None, items: Paths | None, given: Path | None
 ) -> Catalogue:
-    """The given tree; or one from the items that occur together; or else one by category."""
+    """Take the given tree, or cluster the items that occur together, or else sort by category.
+
+    Args:
+        config: The run's config.
+        events: The log, if there is one.
+        items: A file of items and their attributes.
+        given: A folder of TorchEasyRec's tree files.
+
+    Raises:
+        InputError: If none of the three is given, or one cannot be read.
+    """
     if given is not None:
         tree, keys, ids = torcheasyrec.read_tree(given)
         if items is None and (given / torcheasyrec.FEATURES).is_dir():
             items = given / torcheasyrec.FEATURES
         elif items is None:
             log.info("Attributes in node_table.txt have no names. To use them, add --items")
-    described = None if items is None else read_described(items, "item", config.data)
+    described = None if items is None else read_feature_table(items, "item", config.data)
     if given is not None:
         return _catalogue(tree, keys, ids, described)
 
@@ -43,10 +52,10 @@ def first_tree(
     keys, firsts = np.unique(np.concatenate([keys for keys, _ in sources]), return_index=True)
     if not len(keys):
         raise InputError("the log has no items")
-    ids = joined_ids([ids for _, ids in sources]).take(firsts)
+    ids = concat_ids([ids for _, ids in sources]).take(firsts)
     even = Tree.even(len(keys), config.tree.children)
     catalogue = _catalogue(even, keys, ids, described)
-    catalogue = catalogue.arranged(even, order_by_category(ids, catalogue.attributes))
+    catalogue = catalogue.arranged(even, _order_by_category(ids, catalogue.attributes))
     if events is None:
         return catalogue
 
@@ -54,14 +63,13 @@ def first_tree(
     vectors = cooccurrence_vectors(users, len(keys), config.tables.dim, config.seed)
     if catalogue.attributes:
         # An item without events goes with the one before it, which has its categories if any has.
-        known = vectors.any(axis=1)
-        vectors = vectors[
-            np.maximum.accumulate(np.where(known, np.arange(len(keys)), known.argmax()))
-        ]
+        vectors = vectors[forward_fill(vectors.any(axis=1))]
     return catalogue.arranged(*cluster(vectors, config.tree.children, config.seed))
 
 
-def _catalogue(tree: Tree, keys: np.ndarray, ids: pa.Array, items: Described | None) -> Catalogue:
+def _catalogue(
+    tree: Tree, keys: np.ndarray, ids: pa.Array, items: FeatureTable | None
+) -> Catalogue:
     if items is None:
         return Catalogue(tree, keys, ids, NO_COLUMNS, {})
     if lacking := pc.index_in(keys, pa.array(items.keys)).null_count:
@@ -69,8 +77,8 @@ def _catalogue(tree: Tree, keys: np.ndarray, ids: pa.Array, items: Described | N
     return Catalogue(tree, keys, ids, items.schema, items.rows_for(keys))
 
 
-def order_by_category(ids: pa.Array, values: Mapping[str, pa.Array]) -> np.ndarray:
-    """By each category in turn, then by id."""
+def _order_by_category(ids: pa.Array, values: Mapping[str, pa.Array]) -> np.ndarray:
+    """Sort by each category in turn, and then by id."""
     columns = [*(c for c in values.values() if not pa.types.is_floating(c.type)), ids]
     table = pa.table({str(number): column for number, column in enumerate(columns)})
     order = pc.sort_indices(table, [(name, "ascending") for name in table.column_names])

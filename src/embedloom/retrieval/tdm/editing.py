@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from embedloom.data import Schema, names
 from embedloom.data.files import Paths
 from embedloom.errors import InputError
-from embedloom.retrieval.catalogue import Catalogue, KeyIndex, joined_ids
+from embedloom.retrieval.catalogue import Catalogue, KeyIndex, concat_ids
 from embedloom.retrieval.export import TreeExport, export_folder
 from embedloom.retrieval.inputs.described import (
     NO_COLUMNS,
@@ -53,7 +53,7 @@ def add(path: Path, items: Paths) -> dict[str, int]:
             return replace(
                 old,
                 keys=np.append(old.keys, keys[rows]),
-                ids=joined_ids([old.ids, ids.take(rows)]),
+                ids=concat_ids([old.ids, ids.take(rows)]),
                 attributes={
                     name: pa.concat_arrays([column, attributes[name].take(rows)])
                     for name, column in old.attributes.items()
@@ -73,7 +73,7 @@ def remove(path: Path, ids: Sequence[str] = (), items: Paths | None = None) -> d
         listed = [pa.array(ids, pa.large_string())]
         if items is not None:
             listed.append(read_described(items, "item", export.config.data, NO_COLUMNS).ids)
-        named = joined_ids(listed)
+        named = concat_ids(listed)
         keys = keys_of(named)
         if not len(keys):
             raise InputError("name the items to remove, or give a file of them with --items")
