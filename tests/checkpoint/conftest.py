@@ -2,7 +2,6 @@ import pytest
 
 from embedloom import storage
 from embedloom.checkpoint import ordering, parts, stores
-from embedloom.checkpoint.foreign import sources, spill
 from embedloom.cli import main
 from embedloom.tables import columns
 
@@ -17,8 +16,6 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(storage, "CHUNK_BYTES", 1000)
     monkeypatch.setattr(stores, "CHUNK_BYTES", 200)
     monkeypatch.setattr(parts, "_BATCH_BYTES", 500)
-    monkeypatch.setattr(sources, "_BATCH_BYTES", 500)
-    monkeypatch.setattr(spill, "GROUP_BYTES", 2000)
 
 
 @pytest.fixture

@@ -8,9 +8,10 @@ import torch
 
 import embedloom as el
 from embedloom import ranking
-from embedloom.checkpoint import foreign
-from embedloom.retrieval import torcheasyrec, training
+from embedloom.interop import easyrec, mxrec
+from embedloom.retrieval import training
 from embedloom.retrieval.catalogue import Catalogue
+from embedloom.retrieval.tdm import torcheasyrec
 from tests.cli import runs
 from tests.retrieval import support
 
@@ -58,5 +59,5 @@ def _foreign_checkpoints():
     table = el.Embedding(dim=16, name="input_layer__item__embedding_weights")
     table(torch.arange(5))
     el.save("theirs", table)
-    foreign.export_easyrec(Path("theirs"), Path("model/model.ckpt-1000-embedding"), fixed_size=True)
-    foreign.export_mxrec(Path("theirs"), Path("saved-model/sparse-model-1000"))
+    easyrec.export_easyrec(Path("theirs"), Path("model/model.ckpt-1000-embedding"), fixed_size=True)
+    mxrec.export_mxrec(Path("theirs"), Path("saved-model/sparse-model-1000"))

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import embedloom as el
 from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.inputs.described import NO_COLUMNS
+from embedloom.retrieval.tdm.torcheasyrec import read_tree, write_tree
 from embedloom.retrieval.tdm.tree import Tree
-from embedloom.retrieval.torcheasyrec import read_tree, write_tree
 from tests.retrieval.support import SMALL, sets
 
 FILES = "node_table.txt", "edge_table.txt", "predict_edge_table.txt", "serving_tree"

@@ -27,7 +27,7 @@ def flat_settings(value: Any, name: str) -> dict[str, Any]:
     {'run.adam.betas': [0.9, 0.99], 'run.layers[0].width': 8}
     """
     if isinstance(value, Mapping):
-        children = {f"{name}.{key}": item for key, item in value.items()}
+        children = {f"{name}.{key}" if name else key: item for key, item in value.items()}
     elif isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in value):
         children = {f"{name}[{number}]": item for number, item in enumerate(value)}
     else:

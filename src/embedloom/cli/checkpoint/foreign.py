@@ -59,13 +59,14 @@ def import_(
     as_json: AsJson = False,
 ) -> None:
     """Make a checkpoint from EasyRec's or mxRec's tables, to warm-start a run from."""
-    from embedloom.checkpoint import describe, foreign
+    from embedloom.checkpoint import describe
+    from embedloom.interop import conversion, easyrec, mxrec
     from embedloom.storage import explained
 
     with explained(f"read {path}"):
         if system is System.easyrec:
             _refuse(system, without_ssd=without_ssd)
-            found = foreign.read_easyrec(
+            found = easyrec.read_easyrec(
                 path,
                 tables=tables or (),
                 step=step,
@@ -75,10 +76,8 @@ def import_(
             )
         else:
             _refuse(system, dim=dim, rows=rows, slot=slot)
-            found = foreign.read_mxrec(
-                path, tables=tables or (), step=step, without_ssd=without_ssd
-            )
-    notes = foreign.write_checkpoint(found, out)
+            found = mxrec.read_mxrec(path, tables=tables or (), step=step, without_ssd=without_ssd)
+    notes = conversion.import_checkpoint(found, out)
     print_notes(notes)
     print_summary(describe(out) | {"notes": notes}, as_json)
 
@@ -87,9 +86,14 @@ def export(
     path: Checkpoint,
     system: Annotated[System, typer.Option("--to", help="The system that will read it.")],
     out: Annotated[
-        Path, typer.Option(metavar="DIR", help="The folder. Earlier files of these tables go.")
+        Path,
+        typer.Option(metavar="DIR", help="The folder. It replaces these tables' earlier files."),
     ],
     tables: Tables = None,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TABLE=NAME", help="Write a table under this name. May be repeated."),
+    ] = None,
     parts: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="EasyRec: parts for each table. The default is 1."),
@@ -101,15 +105,21 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a checkpoint's tables and their slots in EasyRec's or mxRec's layout."""
-    from embedloom.checkpoint import foreign
+    from embedloom.interop import easyrec, mxrec
 
     if system is System.easyrec:
-        notes = foreign.export_easyrec(
-            path, out, tables=tables or (), parts=parts or 1, fixed_size=fixed_size, rows=rows or ()
+        notes = easyrec.export_easyrec(
+            path,
+            out,
+            tables=tables or (),
+            renames=rename or (),
+            parts=parts or 1,
+            fixed_size=fixed_size,
+            rows=rows or (),
         )
     else:
         _refuse(system, parts=parts not in (None, 1), fixed_size=fixed_size, rows=rows)
-        notes = foreign.export_mxrec(path, out, tables=tables or ())
+        notes = mxrec.export_mxrec(path, out, tables=tables or (), renames=rename or ())
     print_notes(notes)
     report({"path": str(out), "notes": notes}, printable(f"wrote {out}"), as_json)
 

@@ -47,7 +47,8 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write the tree as TorchEasyRec's files."""
-    from embedloom.retrieval import catalogue, folder, torcheasyrec, training
+    from embedloom.retrieval import catalogue, folder, training
+    from embedloom.retrieval.tdm import torcheasyrec
 
     folder.check_is_tree(run)
     tree = catalogue.Catalogue.load(run)

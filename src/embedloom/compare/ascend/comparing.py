@@ -7,19 +7,18 @@ from pathlib import Path
 
 import torch
 
-from embedloom.checkpoint.foreign import read_mxrec, write_checkpoint
 from embedloom.checkpoint.reading import open_checkpoint
-from embedloom.compare.ascend.arrays import read_array
-from embedloom.compare.ascend.dump import Dump
-from embedloom.compare.ascend.ops import Ops
 from embedloom.compare.findings import Finding, Place, compare_arrays, one_sided
 from embedloom.compare.options import STAGES, Options
 from embedloom.compare.result import Comparison
-from embedloom.compare.settings import differing
+from embedloom.compare.settings import differing, flat_settings
 from embedloom.compare.steps import Numbers
 from embedloom.compare.tables import Stored, compare_tables
 from embedloom.compare.values import measure
 from embedloom.errors import InputError
+from embedloom.interop.ascend import Dump, DumpedOps, read_array
+from embedloom.interop.conversion import import_checkpoint
+from embedloom.interop.mxrec import read_mxrec
 from embedloom.storage import explained
 
 
@@ -47,7 +46,7 @@ class _Walk:
 
     def run(self) -> Comparison:
         (test, golden), result = self._dumps, self._result
-        result.settings += differing(test.settings, golden.settings)
+        result.settings += differing(*(flat_settings(dump.settings, "") for dump in self._dumps))
         result.notes.append("The TensorFlow checkpoint of the dense weights was not compared.")
         for dump in self._dumps:
             if steps := dump.unlisted_steps:
@@ -86,7 +85,7 @@ class _Walk:
         self._known_tables += foreign.tables
         for name in [name for name in foreign.tables if not self._options.wants_table(name)]:
             del foreign.tables[name]
-        notes = write_checkpoint(foreign, scratch)
+        notes = import_checkpoint(foreign, scratch)
         self._result.notes += [note for note in notes if "left out" in note]
         return scratch, open_checkpoint(scratch)[1].tables
 
@@ -115,7 +114,7 @@ class _Walk:
             return
         for rank in self._ranks if wanted else ():
             sides = [
-                (dump, Ops(dump.op_folder(step, rank), dump.ops, self._converter))
+                (dump, DumpedOps(dump.op_folder(step, rank), dump.ops, self._converter))
                 for dump in self._dumps
             ]
             for table, stage in wanted:

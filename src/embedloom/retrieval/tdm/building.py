@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 
 from embedloom.data import Paths
 from embedloom.errors import InputError
-from embedloom.retrieval import torcheasyrec
 from embedloom.retrieval.catalogue import Catalogue, concat_ids, forward_fill
 from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.inputs import NO_COLUMNS, FeatureTable, Interactions, read_feature_table
 from embedloom.retrieval.interactions import split
+from embedloom.retrieval.tdm import torcheasyrec
 from embedloom.retrieval.tdm.clustering import cluster, cooccurrence_vectors
 from embedloom.retrieval.tdm.tree import Tree
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import embedloom as el
-from tests.checkpoint.foreign.rows import expected, only, some_keys, some_rows
 from tests.checkpoint.support import Job, manifest_of, stored_rows
+from tests.interop.rows import expected, only, some_keys, some_rows
 
 SLOTS = [
     {},

@@ -6,8 +6,8 @@ import torch
 
 import embedloom as el
 from embedloom.checkpoint import warm_start
-from tests.checkpoint.foreign.rows import expected, only, some_keys, some_rows
 from tests.checkpoint.support import Job, contents, manifest_of, rows_of, stored_rows
+from tests.interop.rows import expected, only, some_keys, some_rows
 
 NAME = "input_layer__all_fea__embedding_weights"
 
