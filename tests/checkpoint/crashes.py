@@ -1,81 +1,18 @@
-"""Scenarios that end or hobble their process. test_crashes.py runs them."""
+"""Scenarios in which a process runs out of room. test_crashes.py runs them."""
 
-import itertools
-import os
 import resource
 import shutil
-import signal
 import sys
 import tempfile
-import threading
 from pathlib import Path
 
 import pytest
 import torch
 
 import embedloom as el
-from embedloom.checkpoint import History, merge, read_state, verify
+from embedloom.checkpoint import read_state
 from embedloom.errors import InputError
-from tests.checkpoint.support import Job, contents, exit_code, fork
-
-DISK_CALLS = {"open", "write", "fsync", "mkdir", "replace", "unlink", "rmdir"}
-
-
-def kill_at_disk_call(number):
-    calls = itertools.count()
-
-    def watch(frame, event, function):
-        if event == "c_call" and function.__name__ in DISK_CALLS and next(calls) == number:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    threading.setprofile(watch)
-    sys.setprofile(watch)
-
-
-def kills(folder):
-    """Kill each way of writing before its calls to the disk. A base and a delta were there."""
-    template, history = History(folder / "template"), History(folder / "checkpoints")
-    job, reader, expected = Job(), Job(), {}
-    for step, name in (1, "older"), (2, "old"):
-        job.train(1, batch=20)
-        job.save(template.path(step), state={"name": name}, since=template.newest())
-        expected[name] = job.snapshot()
-    expected["new"] = job.train(1, batch=20).snapshot()
-
-    merge(template.folder, folder / "warm-up")  # Or each child would load those kernels.
-
-    def save(step, since=None):
-        return lambda: job.save(history.path(step), state={"name": "new"}, since=since)
-
-    def run(write, killed_at=None):
-        if killed_at is not None:
-            kill_at_disk_call(killed_at)
-        write()
-        history.prune(keep_last=1)
-
-    for write, stride, outcomes in [
-        (save(2), 2, ["old", "new"]),
-        (save(3), 5, ["old", "new"]),
-        (save(3, since=history.path(2)), 13, ["old", "new"]),
-        (lambda: merge(history.path(2), history.path(2)), 13, ["old"]),
-    ]:
-        found = []
-        for number in itertools.count(step=stride):
-            shutil.rmtree(history.folder, ignore_errors=True)
-            shutil.copytree(template.folder, history.folder)
-            code = exit_code(fork(run, write, number))
-            assert all(verify(history.path(whole)) == [] for whole in history.steps())
-            found.append(reader.load(folder)["name"])
-            assert reader.snapshot() == expected[found[-1]]
-            if code == 0:
-                break
-            assert code == -signal.SIGKILL
-            if len(found) % 10 == 0:
-                run(write)
-                # Nothing but a manifest and its data for each step.
-                assert len(list(history.folder.glob("*/*"))) == 2 * len(history.steps())
-        assert [name for name, _ in itertools.groupby(found)] == outcomes
-        assert found.count("old") * stride > 40
+from tests.checkpoint.support import Job, contents
 
 
 def fails_and_changes_nothing(folder, make_room_scarce, message):

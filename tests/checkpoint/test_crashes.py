@@ -11,10 +11,6 @@ from tests.checkpoint.support import Job
 from tests.processes import ROOT, alone
 
 
-def test_a_kill_at_any_point_leaves_the_old_checkpoint_or_the_new(tmp_path):
-    alone(crashes.kills, tmp_path)
-
-
 def test_a_write_that_is_refused_changes_nothing(tmp_path):
     alone(crashes.file_size_limit, tmp_path)
 

@@ -51,9 +51,9 @@ def train_in_a_child_and_a_grandchild():
 
     def train():
         table, ids = el.Embedding(16, name="user"), torch.arange(50_000)
-        before = table(ids)
+        optimizer, before = el.optim.SGD(table, lr=0.5), table(ids)
         before.sum().backward()
-        el.optim.SGD(table, lr=0.5).step()
+        optimizer.step()
         assert torch.equal(table(ids), before - 0.5)
 
     def train_and_fork():
