@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 
 from embedloom.cli import main
 from embedloom.distributed.job import joined_job
-from embedloom.distributed.launch import STORE_VARIABLE, _environment
+from embedloom.distributed.launch import STORE_VARIABLE, rank_environment
 
 ROOT = Path(__file__).parents[1]
 
@@ -45,10 +46,29 @@ def on_ranks(count, function, *arguments, variables=None, wait_for=None):
 
     def environments(folder):
         return [
-            _environment(rank, count, folder / "store") | (variables or {}) for rank in range(count)
+            rank_environment(rank, count, folder / "store") | (variables or {})
+            for rank in range(count)
         ]
 
     return _run(environments, function, arguments, wait_for)
+
+
+@contextlib.contextmanager
+def started(function, *arguments):
+    """Call it in a new process, and kill that and its children at the end of the block."""
+    _start_server()
+    process = _FORKS.Process(target=_lead_a_group, args=(function, arguments))
+    process.start()
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def _lead_a_group(function, arguments):
+    os.setpgrp()
+    function(*arguments)
 
 
 def in_a_group(function, *arguments):
@@ -68,9 +88,13 @@ def commands(*lines):
                 raise
 
 
-def _run(environments, function, arguments, wait_for=None):
+def _start_server():
     with contextlib.chdir(ROOT):  # where the server finds tests.preloaded
         multiprocessing.forkserver.ensure_running()
+
+
+def _run(environments, function, arguments, wait_for=None):
+    _start_server()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         processes = [

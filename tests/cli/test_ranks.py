@@ -46,7 +46,7 @@ LEAN = [*PLAIN, *LIMITS, "deterministic=true", "train.slices=3", "train.precisio
 
 
 def with_a_quick_pulse(*commands):
-    job._BEAT_SECONDS = 0.25
+    job.PING_SECONDS = 0.25
     processes.commands(*commands)
 
 
@@ -110,7 +110,7 @@ def test_a_stopped_run_goes_on_with_other_numbers_of_ranks(one_rank, train, logs
     [
         ("shape", [2, 2], "error: rank 1: the model must return one logit per row"),
         ("crash", [1, 1], "ZeroDivisionError: a bug in the model"),
-        ("SIGSTOP", [1, None], "rank 0 has had no sign of life from rank 1"),
+        ("SIGSTOP", [1, None], "error: rank 1 sent no heartbeat for 5 seconds"),
     ],
 )
 def test_one_ranks_mishap_ends_the_job_with_one_message(logs, tmp_path, mishap, statuses, message):

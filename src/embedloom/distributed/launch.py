@@ -1,4 +1,8 @@
-"""Start ranks on this machine, and see to it that none outlives the others. Loads no torch."""
+"""Starts the ranks of a job on this machine, and makes sure that none outlives the others.
+
+This imports no torch. Its launchers would add that import to the start of every job, and they kill
+ranks that take over 30 seconds to save after a signal.
+"""
 
 import os
 import signal
@@ -24,12 +28,16 @@ def is_rank() -> bool:
 
 
 def launch(count: int, arguments: Sequence[str]) -> int:
-    """Run `python ARGUMENTS` as `count` ranks, and return the job's exit status."""
+    """Run `python ARGUMENTS` as `count` ranks, and pass a stop signal on to them.
+
+    Returns:
+        The job's exit status: 0, a failed rank's, or 128 plus the number of the signal.
+    """
     ranks: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory(prefix="embedloom-") as folder, StopRequest() as stop:
         try:
             for rank in range(count):
-                environment = _environment(rank, count, Path(folder) / "store")
+                environment = rank_environment(rank, count, Path(folder) / "store")
                 # A rank leaves when its stdin closes, so even SIGKILL here leaves no orphan.
                 command = [sys.executable, "-P", *arguments]
                 ranks.append(subprocess.Popen(command, env=environment, stdin=subprocess.PIPE))
@@ -40,7 +48,8 @@ def launch(count: int, arguments: Sequence[str]) -> int:
                 process.communicate()
 
 
-def _environment(rank: int, count: int, store: Path) -> dict[str, str]:
+def rank_environment(rank: int, count: int, store: Path) -> dict[str, str]:
+    """Return the environment of one of `count` local ranks that meet in the file `store`."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     return {
@@ -68,9 +77,8 @@ def _supervise(ranks: list[subprocess.Popen[bytes]], stop: StopRequest) -> int:
             forwarded = True
         time.sleep(0.05)
 
-    rank, status = min(
-        ((rank, status) for rank, status in enumerate(statuses) if status), key=lambda x: x[1]
-    )
+    # A rank that was killed has a negative status, and is the cause of the others' failures.
+    status, rank = min((status, rank) for rank, status in enumerate(statuses) if status)
     if status < 0:
         if not (stop.signal and -status in STOP_SIGNALS):
             print(f"error: rank {rank} was ended: {signal.strsignal(-status)}", file=sys.stderr)
