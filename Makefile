@@ -4,6 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 WHEELS := .venv/wheels
 PEERS := .venv-peers
+EARLIER := build/earlier
 BENCH := PYTHONPATH=$(PEERS) $(BIN)/python -m
 KEEP := $(if $(JSON),--json $(JSON))
 
@@ -15,7 +16,7 @@ ON_GPU := PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(if $(HAS_TRITON),$(PYTHON),$(B
 # Nothing is compiled at install, so Python must keep the bytecode of the little that is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo kernels test test-cpu test-simulated test-gpu lint wheel reference bench bench-gpu
+.PHONY: demo kernels test test-cpu test-simulated test-gpu test-release lint wheel reference bench bench-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/embedloom demo
@@ -36,6 +37,14 @@ test-simulated: $(INSTALLED)
 test-gpu: $(GPU_SETUP)
 	$(ON_GPU) -c 'import torch; exit(0 if torch.cuda.is_available() else "torch finds no GPU")'
 	$(ON_GPU) -m pytest tests/gpu --numprocesses=auto --maxprocesses=4 --durations=5
+
+# Against the git revision REV: its docs and examples still work, and training gives its bits.
+test-release: kernels
+	$(if $(REV),,$(error Name a revision, as in `make test-release REV=HEAD~3`))
+	rm -rf $(EARLIER) && mkdir -p $(EARLIER)
+	git archive $(REV) | tar --extract --directory $(EARLIER)
+	EMBEDLOOM_TEST_DOCS=$(EARLIER) $(BIN)/pytest tests/docs tests/test_examples.py
+	$(BIN)/python -m tests.release.same_bits $(EARLIER)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -1,3 +1,4 @@
+import os
 import re
 import runpy
 import subprocess
@@ -8,7 +9,10 @@ import pytest
 
 import embedloom as el
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+# `make test-release` names the examples of an earlier revision here.
+EXAMPLES = Path(
+    os.environ.get("EMBEDLOOM_TEST_DOCS", Path(__file__).parents[1]), "examples"
+).resolve()
 
 
 def assert_learns(output):

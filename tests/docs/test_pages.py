@@ -2,9 +2,11 @@
 
 import contextlib
 import doctest
+import os
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +15,9 @@ from embedloom.training.settings import load_config
 from tests.docs import props, shell
 from tests.processes import ROOT
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+# `make test-release` names the pages of an earlier revision here.
+SOURCE = Path(os.environ.get("EMBEDLOOM_TEST_DOCS", ROOT)).resolve()
+PAGES = sorted([*SOURCE.glob("*.md"), *SOURCE.glob("docs/*.md")])
 NEEDS_A_GPU = {"gpu.md"}
 GOES_ON_FROM_TRAINING = {"serving.md", "other-checkpoints.md"}
 
@@ -25,7 +29,9 @@ def blocks(page):
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
-    (own_model,) = (text for _, text in blocks(ROOT / "docs/training.md") if "class Pooled" in text)
+    (own_model,) = (
+        text for _, text in blocks(SOURCE / "docs/training.md") if "class Pooled" in text
+    )
     with contextlib.chdir(folder):
         props.write_all(own_model)
     return folder
@@ -54,7 +60,7 @@ def test_a_page_can_be_followed(page, files, tmp_path, monkeypatch):
 
 
 def test_links_lead_somewhere():
-    for page in [*PAGES, *ROOT.glob("docs/*/*.md")]:
+    for page in [*PAGES, *SOURCE.glob("docs/*/*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)

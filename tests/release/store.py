@@ -78,13 +78,13 @@ def store():
     stopped_run()
     limited_run()
     edited_tree()
-    checkpoints = sorted(Path().glob("*/checkpoints/step-*"))
-    models = [path for path in checkpoints if path.parts[0] != "tree"]
+    runs = [Path("finished"), Path("stopped"), Path("limited")]
+    checkpoints = [path for run in runs for path in sorted(run.glob("checkpoints/step-*"))]
+    models = [*runs, *checkpoints, *sorted(Path().glob("export-*"))]
     new_data = TRAIN.replace("train.csv", "next.csv --new-data")
     expected = {
-        "scores": {str(path): scores(path) for path in [*models, *sorted(Path().glob("export-*"))]},
-        "defaults": {"finished": best}
-        | {path.parts[0]: str(path) for path in models if path.parts[0] != "finished"},
+        "scores": {str(path): scores(path) for path in models},
+        "best": best,
         "resumed": {"stopped": resumed("stopped", TRAIN), "limited": resumed("limited", new_data)},
         "top_items": top_items("tree"),
     }

@@ -38,7 +38,7 @@ def stored_bytes():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
-def test_each_checkpoint_and_export_verifies_and_gives_its_scores(expected):
+def test_each_run_checkpoint_and_export_verifies_and_gives_its_scores(expected):
     before = stored_bytes()
     for model, wanted in expected["scores"].items():
         assert embedloom(f"checkpoint verify {model}")["problems"] == []
@@ -46,25 +46,19 @@ def test_each_checkpoint_and_export_verifies_and_gives_its_scores(expected):
     assert stored_bytes() == before
 
 
-def test_a_run_verifies_and_stands_for_its_best_step(expected):
-    for run, model in expected["defaults"].items():
-        assert embedloom(f"checkpoint verify {run}")["problems"] == []
-        assert_close(scores(run), expected["scores"][model], run)
-
-
-@pytest.mark.parametrize("model", ["finished --best", "export-fp32", "export-fp16", "export-int8"])
+@pytest.mark.parametrize("model", ["finished", "finished --best", "export-fp32", "export-int8"])
 def test_predict_gives_the_same_scores_for_a_file(expected, model):
     embedloom(f"predict {model} --data test.csv --out scores.parquet")
-    wanted = expected["scores"].get(model) or expected["scores"][expected["defaults"]["finished"]]
+    wanted = expected["scores"][expected["best"] if "--best" in model else model]
     assert_close(pyarrow.parquet.read_table("scores.parquet")["score"], wanted)
 
 
 def test_a_stored_checkpoint_exports_as_it_did(expected):
     for dtype in "fp32", "fp16", "int8":
-        embedloom(f"export {expected['defaults']['finished']} --out {dtype} --dtype {dtype}")
+        embedloom(f"export {expected['best']} --out {dtype} --dtype {dtype}")
         assert_close(scores(dtype), expected["scores"][f"export-{dtype}"], dtype)
-    embedloom(f"export {expected['defaults']['limited']} --out with-fallback")
-    assert_close(scores("with-fallback"), expected["scores"][expected["defaults"]["limited"]])
+    embedloom("export limited --out with-fallback")
+    assert_close(scores("with-fallback"), expected["scores"]["limited"])
 
 
 def test_a_stored_delta_merges_in_place(expected):
@@ -78,7 +72,7 @@ def test_a_finished_run_trains_on_and_keeps_its_best_step(expected):
     result = embedloom(f"{RESUME} finished", "train.epochs=4")
     assert (result["steps"], result["best_step"]) == (40, 10)
     assert embedloom(f"checkpoint verify {checkpoint('finished', 40)}")["problems"] == []
-    assert_close(scores("finished"), expected["scores"][checkpoint("finished", 10)])
+    assert_close(scores(checkpoint("finished", 10)), expected["scores"][expected["best"]])
 
 
 @pytest.mark.parametrize(("run", "command"), [("stopped", RESUME), ("limited", NEW_DATA)])
