@@ -25,10 +25,11 @@ from embedloom.data import Batch, Column, Schema
 from embedloom.kernels.dense import matmul
 from embedloom.nn.dense import FusedMLP
 from embedloom.ranking import RankingConfig
-from embedloom.ranking.task import ClickTask
+from embedloom.ranking.task import RankingTask
+from embedloom.training.devices import Replica
 from embedloom.training.optimizers import Optimizers
-from embedloom.training.passes import Passes
 from embedloom.training.settings import load_config
+from embedloom.training.step import TrainStep
 
 RECIPE = Path(__file__).parents[1] / "recipes/recsdk-dlrm.toml"
 NUMBERS = 13
@@ -49,15 +50,20 @@ def embedloom_step(batches: list[Batch], config: RankingConfig, *, filled: bool)
         config = config.model_copy(update={"sparse": LIKE_TORCHREC})
     numbers = [Column(name=f"i{n}", kind="number") for n in range(NUMBERS)]
     ids = [Column(name=name, kind="id", table="sparse_feature") for name in COLUMNS]
-    task = ClickTask(Schema(columns=(*numbers, *ids)), config)
-    passes, optimizers = Passes(task, config), Optimizers(task.model, config)
+    schema = Schema(columns=(*numbers, *ids, Column(name="click", kind="label")))
+    task, names = RankingTask(schema, config), schema.batch_names
+    train_step = TrainStep(task, Replica(task.model, config), config.seed)
+    optimizers = Optimizers(task.model, config)
     for rows in torch.arange(sum(COLUMN_SIZES)).split(1 << 16) if filled else ():
         task.model.features.tables({COLUMNS[0]: workload.scatter(rows)})
     starts = torch.tensor([0, *itertools.accumulate(COLUMN_SIZES)][:-1])
-    raw = [Batch(b.numbers, workload.scatter(b.ids + starts), labels=b.labels) for b in batches]
+    raw = [
+        Batch(b.numbers, workload.scatter(b.ids + starts), labels=b.labels, names=names)
+        for b in batches
+    ]
 
     def step(number: int) -> None:
-        passes.backward(raw[number], number)
+        train_step.backward(raw[number], number)
         optimizers.step(number)
 
     return step

@@ -19,7 +19,7 @@ from benchmarks.quality import data_folder, spread, train
 from benchmarks.workload import ratios
 from embedloom.data import Dataset, infer_schema
 from embedloom.ranking import RankingConfig
-from embedloom.ranking.models import build_model
+from embedloom.ranking.task import build_model
 from embedloom.tables.buckets import owners_of
 from embedloom.training.settings import load_config
 

@@ -22,7 +22,8 @@ from benchmarks.checkpoints import filled_table, plain_write, seconds
 from benchmarks.workload import ratios, resident_bytes, spread, time_in_turns
 from embedloom import ranking
 from embedloom.checkpoint.frozen import Checkpoint, Export, write_export
-from embedloom.ranking import serving
+from embedloom.serving import export as exporting
+from embedloom.serving.batch import predict
 
 DTYPES = "fp32", "fp16", "int8"
 BATCH, ROUNDS, PER_ROUND = 100_000, 7, 5
@@ -101,11 +102,11 @@ def criteo(folder: Path, scratch: Path) -> None:
     models, sizes = {"run": run}, {"run": sum(f.stat().st_size for f in run.rglob("*"))}
     for dtype in DTYPES:
         models[dtype] = scratch / dtype
-        sizes[dtype] = serving.export(run, models[dtype], dtype=dtype)["bytes"]
+        sizes[dtype] = exporting.export(run, models[dtype], dtype=dtype)["bytes"]
     for name, model in models.items():
         predictor = el.Predictor(model)
         error = abs(predictor.predict(rows) - expected).max()
-        speeds = [serving.predict(model, train, scratch / "scores.parquet") for _ in range(3)]
+        speeds = [predict(model, train, scratch / "scores.parquet") for _ in range(3)]
         one = statistics.median(seconds(predictor.predict, row) for row in singles)
         many = statistics.median(seconds(predictor.predict, rows[:500]) for _ in range(50))
         print(

@@ -20,12 +20,13 @@ from benchmarks.quality import data_folder
 from benchmarks.workload import ratios, spread
 from embedloom.data import Batch, Dataset, infer_schema
 from embedloom.ranking import RankingConfig
-from embedloom.ranking.task import ClickTask
+from embedloom.ranking.task import RankingTask
+from embedloom.training.devices import Replica
 from embedloom.training.optimizers import Optimizers
-from embedloom.training.passes import Passes
 from embedloom.training.run import fit
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config
+from embedloom.training.step import TrainStep
 
 
 def from_files(data: Dataset, config: RankingConfig) -> float:
@@ -39,17 +40,18 @@ def from_files(data: Dataset, config: RankingConfig) -> float:
         register_optimizer_step_post_hook(note),
         contextlib.redirect_stderr(io.StringIO()),
     ):
-        task = ClickTask(data.schema, config)
+        task = RankingTask(data.schema, config)
         fit(task, config, data, None, RunFolder(Path(run)), files={}, prepare=note)
     return moments[-1] - moments[0]
 
 
 def from_memory(data: Dataset, config: RankingConfig, batches: list[Batch]) -> float:
-    task = ClickTask(data.schema, config)
-    passes, optimizers = Passes(task, config), Optimizers(task.model, config)
+    task = RankingTask(data.schema, config)
+    train_step = TrainStep(task, Replica(task.model, config), config.seed)
+    optimizers = Optimizers(task.model, config)
     start = time.perf_counter()
     for step, batch in enumerate(batches):
-        passes.backward(batch, step)
+        train_step.backward(batch, step)
         optimizers.step(step)
     return time.perf_counter() - start
 

@@ -8,8 +8,10 @@ import torch
 import torch._dynamo  # torch's optimizers import it
 
 import embedloom as el
-import embedloom.ranking.serving
+import embedloom.ranking.runs
 import embedloom.retrieval
+import embedloom.serving.batch
+import embedloom.serving.export
 
 logging.getLogger("embedloom.kernels").setLevel(logging.ERROR)  # as in conftest.py
 torch.set_num_threads(1)  # Its threads would not survive a fork.

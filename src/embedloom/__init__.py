@@ -13,7 +13,7 @@ _HOMES = {
     "EmbeddingBag": "nn",
     "EmbeddingCollection": "nn",
     "InputError": "errors",
-    "Predictor": "ranking.serving",
+    "Predictor": "serving.predictor",
     "clip_grad_norm_": "optim.clipping",
     "convert": "nn.conversion",
     "load": "checkpoint",
@@ -48,7 +48,7 @@ if TYPE_CHECKING:
     from embedloom.nn.parallel import parallelize as parallelize
     from embedloom.nn.prefetching import prefetch as prefetch
     from embedloom.optim.clipping import clip_grad_norm_ as clip_grad_norm_
-    from embedloom.ranking.serving import Predictor as Predictor
+    from embedloom.serving.predictor import Predictor as Predictor
 else:
 
     def __getattr__(name: str) -> Any:

@@ -13,8 +13,8 @@ import embedloom as el
 from embedloom import checkpoint
 from embedloom.nn import tables_of
 from embedloom.ranking import RankingConfig
-from embedloom.ranking.models import build_model
-from embedloom.ranking.runs import read_schema
+from embedloom.ranking.task import build_model
+from embedloom.ranking.trained import read_schema
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config
 

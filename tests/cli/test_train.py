@@ -15,9 +15,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import embedloom as el
 from embedloom.data import Dataset
 from embedloom.ranking import RankingConfig
-from embedloom.ranking.models import build_model
-from embedloom.ranking.runs import read_schema
-from embedloom.training.display import open_display
+from embedloom.ranking.task import build_model
+from embedloom.ranking.trained import read_schema
+from embedloom.training.config import TrainConfig
+from embedloom.training.reports import open_reports
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config
 from tests.cli.runs import OWN_MODEL, ROOT, records, saved_steps, weights, write_log
@@ -255,17 +256,16 @@ def read_to_the_end(screen):
     return shown.decode()
 
 
-def test_a_terminal_gets_a_live_bar(monkeypatch):
+def test_a_terminal_gets_a_live_bar(monkeypatch, tmp_path):
     screen, terminal = pty.openpty()
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
     with os.fdopen(terminal, "w") as stream:
         monkeypatch.setattr(sys, "stderr", stream)
-        display = open_display(10)
-        print("[bold]a column[/bold]", file=sys.stderr)
         figures = {"loss": 0.5, "dense_lr": 0.01, "sparse_lr": 0.02, "rows_per_second": 1234}
-        display.write({"kind": "train", "step": 5, "keys": 77, "peak_memory_bytes": 2e9, **figures})
-        display.close()
+        with open_reports(RunFolder(tmp_path), TrainConfig(), 0, 10) as report:
+            print("[bold]a column[/bold]", file=sys.stderr)
+            report({"kind": "train", "step": 5, "keys": 77, "peak_memory_bytes": 2e9, **figures})
     shown = read_to_the_end(screen)
     for part in ["━", "loss 0.5000", "0.01/0.02", "1,234 rows/s", "77 keys", "2.0 GB", "[bold]a"]:
         assert part in shown

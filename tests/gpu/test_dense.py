@@ -12,13 +12,14 @@ from embedloom.ranking import DLRM, DCNv2
 from embedloom.retrieval.config import ScorerConfig
 from embedloom.retrieval.scorers import Candidates, build_scorer
 from embedloom.retrieval.scorers.recurrent_kernels import scan
-from embedloom.training.devices import Sender
+from embedloom.training.devices import DevicePrefetcher
 from tests.gpu.simulator import watch
 from tests.retrieval.support import histories_of
 
 
 class FixedFeatures(nn.Module):
     names, dim, num_numbers = ("a", "b", "c"), 8, 2
+    width, num_outputs = 3 * 8 + 2, 1
 
     def __init__(self):
         super().__init__()
@@ -26,6 +27,9 @@ class FixedFeatures(nn.Module):
 
     def forward(self, batch):
         return self.rows.index_select(0, batch.ids.flatten()).unflatten(0, batch.ids.shape)
+
+    def flat(self, batch):
+        return torch.cat([batch.numbers, self(batch).flatten(1)], dim=1)
 
 
 def output_and_gradients(model, output):
@@ -44,7 +48,7 @@ def test_click_models(device, kind):
         model = DCNv2(FixedFeatures(), cross_layers=2, cross_rank=4, top=[7])
     batch = Batch(torch.randn(9, 2), torch.randint(10, (9, 3)))
     expected = output_and_gradients(model, model(batch))
-    moved, send = copy.deepcopy(model).to(device), Sender(device)
+    moved, send = copy.deepcopy(model).to(device), DevicePrefetcher(device)
     moved(batch.to(device))
     with watch() as traffic:
         found = output_and_gradients(moved, moved(send(batch).on_device()))

@@ -3,7 +3,7 @@ import shutil
 import pyarrow.parquet as pq
 import pytest
 
-from embedloom.ranking import serving
+from embedloom.serving import export as exporting
 from tests.cli.conftest import command  # noqa: F401
 from tests.serving.support import OWN_CLASS, click_log, train
 
@@ -43,7 +43,7 @@ def own_run(folder, train_file):
 
 @pytest.fixture(scope="package")
 def export(folder, run):
-    serving.export(run, folder / "export")
+    exporting.export(run, folder / "export")
     return folder / "export"
 
 

@@ -10,8 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import roc_auc_score
 
+import embedloom as el
 from embedloom import ranking
-from embedloom.ranking import serving
+from embedloom.serving import export as exporting
 
 COUNTS, IDS = [f"I{n}" for n in range(1, 14)], [f"C{n}" for n in range(1, 27)]
 COLUMNS = ["label", *COUNTS, *IDS]
@@ -32,7 +33,7 @@ def run(real_data, test_file, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def export(run):
-    serving.export(run, run.with_name("fp32"))
+    exporting.export(run, run.with_name("fp32"))
     return run.with_name("fp32")
 
 
@@ -48,7 +49,7 @@ def test_fp32_loses_nothing_and_narrow_rows_next_to_nothing(
     assert auc > 0.75
     np.testing.assert_array_equal(scores(export, test_file), expected)
     for dtype, share in ("fp16", 0.6), ("int8", 0.45):
-        size = serving.export(run, tmp_path / dtype, dtype=dtype)["bytes"]
+        size = exporting.export(run, tmp_path / dtype, dtype=dtype)["bytes"]
         assert size < share * sum(path.stat().st_size for path in export.iterdir())
         assert roc_auc_score(labels, scores(tmp_path / dtype, test_file)) >= auc - 0.001
 
@@ -116,4 +117,4 @@ def test_the_same_rows_score_the_same_in_every_format(scores, export, test_file,
     assert len(np.unique(expected)) > 4000
     for suffix in "tsv", "csv", "parquet", "tfrecord":
         np.testing.assert_array_equal(scores(export, tmp_path / f"rows.{suffix}"), expected, suffix)
-    np.testing.assert_array_equal(serving.Predictor(export).predict(rows), expected)
+    np.testing.assert_array_equal(el.Predictor(export).predict(rows), expected)

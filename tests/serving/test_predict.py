@@ -9,7 +9,8 @@ import pandas as pd
 import pytest
 
 import embedloom as el
-from embedloom.ranking import serving
+from embedloom.serving import export as exporting
+from embedloom.serving.batch import predict
 from tests import processes
 from tests.serving.support import train
 
@@ -97,7 +98,7 @@ def test_usage_errors(command, export, rows, tmp_path, monkeypatch, flags, cause
 
 def test_two_ranks_write_what_one_does(command, run, export, train_file, rows, tmp_path):
     exact = tmp_path / "exact"
-    serving.export(train(tmp_path / "run", train_file, "deterministic=true"), exact)
+    exporting.export(train(tmp_path / "run", train_file, "deterministic=true"), exact)
     data = tmp_path / "in.csv"
     rows[:4097].to_csv(data, index=False)  # the last batch has fewer rows than there are ranks
     commands = [
@@ -113,7 +114,7 @@ def test_two_ranks_write_what_one_does(command, run, export, train_file, rows, t
     tolerances = {run: 1e-6, export: 1e-6, exact: 0}
     for (model, tolerance), measured in zip(tolerances.items(), evaluations, strict=True):
         found = pd.read_parquet(tmp_path / f"{model.name}.parquet")
-        serving.predict(model, data, tmp_path / "alone.parquet", keep=["user_id"])
+        predict(model, data, tmp_path / "alone.parquet", keep=["user_id"])
         alone = pd.read_parquet(tmp_path / "alone.parquet")
         assert found.user_id.tolist() == rows.user_id[:4097].tolist()
         np.testing.assert_allclose(found.score, alone.score, rtol=0, atol=tolerance)

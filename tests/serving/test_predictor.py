@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss
 
 import embedloom as el
 from embedloom import ranking
-from embedloom.ranking import serving
+from embedloom.serving import export as exporting
 from tests.serving.support import click_log, train
 
 FORMS = {
@@ -71,6 +71,6 @@ def test_loading_leaves_the_callers_random_numbers_alone(export):
 def test_scores_are_corrected_for_dropped_negatives(rows, tmp_path):
     click_log(8000).to_csv(tmp_path / "log.csv", index=False)
     run = train(tmp_path / "run", tmp_path / "log.csv", "data.keep_negatives=0.2", "dense.lr=0.05")
-    serving.export(run, tmp_path / "export")
+    exporting.export(run, tmp_path / "export")
     # Three rows in ten are clicks, but seven in ten of those that training saw.
     assert el.Predictor(tmp_path / "export").predict(rows).mean() == pytest.approx(0.3, abs=0.04)

@@ -33,14 +33,14 @@ def export(
 
     from rich.filesize import decimal
 
-    from embedloom.ranking import serving
+    from embedloom.serving import export as exporting
 
     previous = signal.signal(signal.SIGTERM, _stop)
     try:
         if table is None:
-            result = serving.export(run, out, dtype=dtype.value, best=best)
+            result = exporting.export(run, out, dtype=dtype.value, best=best)
         else:
-            result = serving.export_table(run, table, out, best=best)
+            result = exporting.export_table(run, table, out, best=best)
     finally:
         signal.signal(signal.SIGTERM, previous)
     report(result, f"{out}: {result['keys']:,} keys, {decimal(result['bytes'])}", as_json)

@@ -40,8 +40,7 @@ def init(
 
 def _config_for(data: list[str], recipes: list[Path], overrides: list[str]) -> str:
     from embedloom.data import infer_schema
-    from embedloom.ranking import RankingConfig
-    from embedloom.ranking.template import commented_config
+    from embedloom.ranking.config import RankingConfig, commented_config
     from embedloom.training.settings import load_config
 
     config = load_config(RankingConfig, recipes, overrides)

@@ -40,9 +40,9 @@ def predict(
     columns = column_names(keep)
 
     def work() -> Result:
-        from embedloom.ranking import serving
+        from embedloom.serving import batch
 
-        return serving.predict(run, data, out, keep=columns, overrides=overrides or (), best=best)
+        return batch.predict(run, data, out, keep=columns, overrides=overrides or (), best=best)
 
     result = run_on_ranks(context, ranks, work)
     skipped = f", {result['skipped_rows']:,} bad rows skipped" if result["skipped_rows"] else ""

@@ -65,6 +65,6 @@ def report(result: Result, text: str, as_json: bool) -> None:
 
 
 def print_result(result: Result, as_json: bool) -> None:
-    from embedloom.training.display import describe_evaluation
+    from embedloom.training.reports import describe_evaluation
 
     report(result, describe_evaluation(result), as_json)

@@ -1,10 +1,21 @@
-"""Click models, and runs that train and evaluate them."""
+"""Ranking models, and the runs that train and evaluate them."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from embedloom.models.dcn import DCNv2
+from embedloom.models.dlrm import DLRM
+from embedloom.models.features import Features
 from embedloom.ranking.config import RankingConfig
-from embedloom.ranking.dcn import DCNv2
-from embedloom.ranking.dlrm import DLRM
-from embedloom.ranking.features import Features
-from embedloom.ranking.runs import train
-from embedloom.ranking.serving import evaluate
 
 __all__ = ["DLRM", "DCNv2", "Features", "RankingConfig", "evaluate", "train"]
+
+# Loaded on first use, so that serving can open a model without importing the trainer.
+if TYPE_CHECKING:
+    from embedloom.ranking.runs import evaluate, train
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module("embedloom.ranking.runs"), name)

@@ -1,46 +1,105 @@
-"""The config of a run that trains a click model."""
+"""The config of a ranking run: its sections, checks that need the data, and `init`'s template."""
 
-import re
-from typing import Annotated, Any, Self
+import inspect
+import json
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from pydantic import Field, field_validator, model_validator
+import tomli_w
+from pydantic import BaseModel
 
-from embedloom.data import DataConfig
-from embedloom.training.config import RunConfig, Section
+from embedloom.data import DataConfig, Schema
+from embedloom.distributed.collectives import world
+from embedloom.errors import InputError
+from embedloom.models.registry import ModelChoice, model_section
+from embedloom.training.config import RunConfig
+from embedloom.training.devices import memory_limit
+from embedloom.training.settings import flatten, load_config
 
-Width = Annotated[int, Field(gt=0, le=65536)]
+# Beside each weight, training holds its gradient and this many values of the optimizer's.
+_OPTIMIZER_SLOTS = {"sgd": 0, "adagrad": 1, "adam": 2, "adamw": 2}
 
-
-class ModelConfig(Section):
-    """The network above the tables."""
-
-    name: str = "dlrm"
-    """dlrm, dcn (DCN-v2), or your own class as package.module:Class."""
-    bottom: list[Width] = Field(default=[64])
-    """DLRM: the hidden layers that the numbers go through, before a last one of `tables.dim`."""
-    top: list[Width] = Field(default=[256, 128])
-    """The hidden layers before the output."""
-    cross_layers: Annotated[int, Field(gt=0, le=64)] = 2
-    """DCN-v2: the number of cross layers."""
-    cross_rank: Width = 64
-    """DCN-v2: the rank of a cross layer's matrix."""
-    options: dict[str, Any] = Field(default={})
-    """Keyword arguments for your own class."""
-
-    @field_validator("name")
-    @classmethod
-    def _check_name(cls, name: str) -> str:
-        if not re.fullmatch(r"dlrm|dcn|\w+(\.\w+)*:\w+", name):
-            raise ValueError("it should be dlrm, dcn, or a class as package.module:Class")
-        return name
-
-    @model_validator(mode="after")
-    def _check_options(self) -> Self:
-        if self.options and ":" not in self.name:
-            raise ValueError(f"options are for a class of your own, not for {self.name}")
-        return self
+if TYPE_CHECKING:
+    ModelConfig = ModelChoice
+else:
+    ModelConfig = model_section()
 
 
 class RankingConfig(RunConfig):
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
+
+
+class _AnyKeys(BaseModel, extra="allow"):
+    """A part of a config, which need not be valid without the rest."""
+
+
+def given_keys(config_file: Path | None, overrides: Sequence[str]) -> dict[str, Any]:
+    """Return the keys that the caller's own config file and overrides set, by dotted name."""
+    return flatten(dict(load_config(_AnyKeys, [config_file] if config_file else [], overrides)))
+
+
+def named_class(config_file: Path | None, overrides: Sequence[str]) -> str | None:
+    """Return the `model.name` that the caller gave, which is the only class to be imported.
+
+    `config_file` is the caller's own, never the one in a run or an export.
+    """
+    return given_keys(config_file, overrides).get("model.name")
+
+
+def check_model_fits(schema: Schema, config: RankingConfig) -> None:
+    """Raise `InputError` if training the model on the CPU must run out of memory."""
+    architecture = config.model.architecture
+    need = None if architecture is None else architecture.memory_need(schema)
+    if need is None or config.device != "cpu":
+        return
+    rows = config.train.batch_size // (
+        config.train.slices if config.deterministic else world().size
+    )
+    copies = 2 + _OPTIMIZER_SLOTS[config.dense.optimizer]
+    needed, limit = 4 * (copies * need.weights + 2 * rows * need.activations), memory_limit()
+    if needed > limit:
+        raise InputError(
+            f"{need.cause}. Training that in batches of {config.train.batch_size:,} needs at least "
+            f"{needed / 1e9:,.1f} GB, and this process may use {limit / 1e9:,.1f} GB. {need.remedy}"
+        )
+
+
+def commented_config(config: RankingConfig, schema: Schema) -> str:
+    """Return TOML with every key explained, the defaults commented out, and the columns set."""
+    found = {"label": schema.label, "weight": schema.weight, "group": schema.group}
+    data = config.data.model_copy(update=found | {"columns": {}})
+    lines = list(_section(config.model_copy(update={"data": data})))
+    for column in schema.columns:
+        if settings := column.settings():
+            table = tomli_w.dumps({"data": {"columns": {column.name: settings}}})
+            lines += ["", *_comment(column.reason), table.rstrip()]
+    return "\n".join(lines) + "\n"
+
+
+def _section(section: BaseModel) -> Iterator[str]:
+    plain = section.model_dump(mode="json")
+    for name, field in type(section).model_fields.items():
+        value = getattr(section, name)
+        if isinstance(value, BaseModel):
+            yield from ["", *_comment(inspect.getdoc(value)), f"[{name}]", *_section(value)]
+        elif name != "columns":
+            yield from _comment(field.description)
+            line = f"{name} = {_toml(plain[name])}".rstrip()
+            yield f"#{line}" if value == field.default else line
+
+
+def _toml(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, dict):
+        pairs = (f"{_toml(key)} = {_toml(item)}" for key, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _comment(text: str | None) -> list[str]:
+    printable = "".join(letter if letter.isprintable() else " " for letter in text or "")
+    return textwrap.wrap(printable, 100, initial_indent="# ", subsequent_indent="# ")

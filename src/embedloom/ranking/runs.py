@@ -5,20 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from embedloom import checkpoint
-from embedloom.data import Dataset, Schema, infer_schema
-from embedloom.errors import InputError
-from embedloom.ranking.config import RankingConfig
-from embedloom.ranking.task import ClickTask
+from embedloom.data import Dataset, infer_schema
+from embedloom.ranking.config import RankingConfig, check_model_fits, named_class
+from embedloom.ranking.task import RankingTask
+from embedloom.ranking.trained import SCHEMA_FILE, open_trained, read_schema
+from embedloom.training import metrics
 from embedloom.training.devices import take_device
 from embedloom.training.run import fit
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config
-from embedloom.training.state import RunState
 
 log = logging.getLogger(__name__)
-
-SCHEMA_FILE = "schema.json"
 
 Paths = str | Sequence[str]
 
@@ -47,6 +44,8 @@ def train(
     else:
         schema = infer_schema(train_path, config.data)
         log.info("Columns:\n  %s", "\n  ".join(schema.describe()))
+    check_model_fits(schema, config)
+    task = RankingTask(schema, config, trusted_class=named_class(config_file, overrides))
     train_data = Dataset(train_path, schema, config.data)
     if eval_path:
         eval_data = Dataset(eval_path, schema, config.data)
@@ -54,31 +53,30 @@ def train(
         train_data, eval_data = train_data.hold_out()
         log.info("No --eval: the last %g%% of the rows are held out", 100 * config.data.holdout)
 
-    task, kept = ClickTask(schema, config), {SCHEMA_FILE: schema.to_json()}
+    kept = {SCHEMA_FILE: schema.to_json()}
     return fit(task, config, train_data, eval_data, folder, files=kept, new_data=new_data)
 
 
-def refuse_tree(path: Path) -> None:
-    if (path / "tree.parquet").exists():
-        raise InputError(
-            f"{path} holds a tree model, not a click model: use embedloom tree retrieve"
-        )
+def evaluate(
+    run: Path, data_path: Paths, *, overrides: Sequence[str] = (), best: bool = False
+) -> dict[str, Any]:
+    """Measure a trained model on labelled data, as `embedloom eval` does. All ranks call this.
 
+    Args:
+        run: A run, one of its checkpoints, or an export.
+        data_path: The labelled rows.
+        overrides: `KEY=VALUE` settings. A user's class is imported only if `model.name` is one.
+        best: Take the run's best checkpoint.
 
-def read_schema(folder: RunFolder) -> Schema:
-    path = folder.path / SCHEMA_FILE
-    try:
-        return Schema.from_json(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    Returns:
+        The metrics by name.
 
-
-def best_checkpoint(folder: RunFolder) -> Path:
-    newest = checkpoint.resolve(folder.path)
-    step = RunState.from_checkpoint(checkpoint.read_state(newest), newest).best_step
-    history = checkpoint.History(folder.checkpoints)
-    if step is None or step not in history.steps():
-        raise InputError(f"{folder.path} has kept no best checkpoint: see train.keep_best")
-    return history.path(step)
+    Raises:
+        InputError: On bad input.
+    """
+    # A limit that kept evaluations short during training is not meant for other data.
+    trained = open_trained(run, ["eval.batches=", *overrides], best=best)
+    task = trained.new_task()
+    data = Dataset(data_path, trained.schema, trained.config.data)
+    with trained.load(task) as replica:
+        return metrics.evaluate(task, replica, data, trained.config)

@@ -1,32 +1,77 @@
-"""Predicting a click, as the training loop sees it."""
+"""A ranking model with its heads, as training, evaluation and prediction use it."""
 
-import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from embedloom.data import Batch, Schema
 from embedloom.errors import InputError
+from embedloom.models.features import Features
+from embedloom.models.heads import BinaryHead, Head
+from embedloom.models.metrics import LabelMetrics
 from embedloom.nn import tables_of
 from embedloom.nn.clock import set_time
 from embedloom.ranking.config import RankingConfig
-from embedloom.ranking.models import build_model
-from embedloom.training.metrics import BinaryMetrics
+from embedloom.training.devices import explained_memory
 
 
-class ClickTask:
-    objective = "auc"
+def build_model(
+    schema: Schema, config: RankingConfig, *, trusted_class: str | None = None
+) -> nn.Module:
+    """Build the config's model, with starting weights that the config's seed decides.
 
-    def __init__(self, schema: Schema, config: RankingConfig) -> None:
-        self.model = build_model(schema, config)
+    Args:
+        schema: The columns.
+        config: The run's config.
+        trusted_class: The user's class that the caller named, as `named_class` finds it.
+
+    Returns:
+        A module from a `Batch` to one output per row and label.
+
+    Raises:
+        InputError: If the config names any other class, or the model does not fit in memory.
+    """
+    features = Features(schema, config.tables, config.seed)
+    with torch.random.fork_rng(devices=[]), explained_memory("Make the model smaller"):
+        torch.default_generator.manual_seed(config.seed)
+        return config.model.build(features, trusted_class)
+
+
+class RankingTask:
+    """The `Task` of a ranking model. The loss is the sum of the heads', and the first head leads.
+
+    Args:
+        schema: The columns.
+        config: The run's config.
+        trusted_class: As for `build_model`.
+        heads: A head for each of the schema's labels, in their order. By default all are binary.
+
+    Attributes:
+        score_names: The columns that `predict` returns: `score`, or `score_<label>` for several.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        config: RankingConfig,
+        *,
+        trusted_class: str | None = None,
+        heads: Sequence[Head] | None = None,
+    ) -> None:
+        self.model = build_model(schema, config, trusted_class=trusted_class)
+        self.heads: Sequence[Head] = heads or [
+            BinaryHead(label, grouped=bool(schema.group), keep_negatives=config.data.keep_negatives)
+            for label in schema.labels
+        ]
+        first, *others = self.heads
+        self.objective, self.higher_is_better = first.objective, first.higher_is_better
+        self.score_names = [f"score_{head.label}" for head in self.heads] if others else ["score"]
         self._timed = any(table.limits.ttl_seconds for table in tables_of(self.model).values())
         if self._timed and schema.time is None:
             raise InputError("ttl_seconds needs the data's clock: name its column in data.time")
-        self._grouped = schema.group is not None
-        # Dropping negatives raises the odds of a click by a known factor. Adding it in the loss
-        # leaves the model to learn the true odds, so its scores need no correction afterwards.
-        self._sampling_shift = -math.log(config.data.keep_negatives)
 
     def begin_step(self, batch: Batch) -> None:
         if self._timed:
@@ -34,28 +79,35 @@ class ClickTask:
             set_time(self.model, batch.times)
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        assert batch.labels is not None
-        logits = _logits(model, batch)
-        if self._sampling_shift:
-            logits = logits + self._sampling_shift
-        return binary_cross_entropy_with_logits(
-            logits, batch.labels, batch.weights, reduction="sum"
+        first, *others = (head.loss(output, batch) for head, output in self._outputs(model, batch))
+        return sum(others, first)
+
+    def new_metrics(self) -> LabelMetrics:
+        return LabelMetrics({head.label: head.new_metrics() for head in self.heads})
+
+    def eval_step(self, model: nn.Module, batch: Batch, metrics: LabelMetrics) -> None:
+        for head, output in self._outputs(model, batch):
+            head.update_metrics(metrics.by_label[head.label], output, batch)
+
+    def find_fault(self, metrics: Mapping[str, Any]) -> str | None:
+        by_label = metrics.get("labels", {})
+        faults = (
+            head.find_fault({**metrics, **by_label.get(head.label, {})}) for head in self.heads
         )
+        return next(filter(None, faults), None)
 
-    def new_metrics(self) -> BinaryMetrics:
-        return BinaryMetrics(grouped=self._grouped)
+    def predict(self, model: nn.Module, batch: Batch) -> dict[str, np.ndarray]:
+        """Return each head's scores for the batch's rows, under `score_names`."""
+        scores = (head.predict(output) for head, output in self._outputs(model, batch))
+        return dict(zip(self.score_names, scores, strict=True))
 
-    def measure(self, model: nn.Module, batch: Batch, metrics: BinaryMetrics) -> None:
-        columns = (_logits(model, batch), batch.labels, batch.weights, batch.groups)
-        arrays: list[Any] = [None if column is None else column.cpu().numpy() for column in columns]
-        metrics.add(*arrays)
-
-
-def _logits(model: nn.Module, batch: Batch) -> Tensor:
-    logits = model(batch)
-    if logits.shape not in ((len(batch),), (len(batch), 1)):
+    def _outputs(self, model: nn.Module, batch: Batch) -> Iterator[tuple[Head, Tensor]]:
+        outputs, rows, count = model(batch), len(batch), len(self.heads)
+        if count == 1 and outputs.shape in ((rows,), (rows, 1)):
+            return zip(self.heads, [outputs.flatten().float()], strict=True)
+        if outputs.shape == (rows, count):
+            return zip(self.heads, outputs.float().unbind(1), strict=True)
         raise InputError(
-            f"the model must return one logit per row, but gave {list(logits.shape)} "
-            f"for {len(batch)} rows"
+            f"the model must return one logit per row{' and label' if count > 1 else ''}, "
+            f"but gave {list(outputs.shape)} for {rows} rows"
         )
-    return logits.flatten().float()

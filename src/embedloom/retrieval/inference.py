@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from embedloom.data import Paths, names, open_writer
+from embedloom.data import Paths, names
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.retrieval.config import RetrievalConfig
@@ -27,8 +27,8 @@ from embedloom.retrieval.inputs import (
 from embedloom.retrieval.retriever import Retriever, beam_width
 from embedloom.retrieval.tdm.beam_search import TopK
 from embedloom.training.devices import take_device
-from embedloom.training.evaluation import next_together
-from embedloom.training.results import refuse_overwriting, row_progress
+from embedloom.training.inference import open_output, synchronized
+from embedloom.training.progress import Progress
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config
 from embedloom.training.signals import StopRequest
@@ -66,12 +66,12 @@ def retrieve(
     reader = _open_input(retriever, data, users, keep, config.data, out)
     catalogue, rows, hits, events, unknown = export.catalogue, 0, None, 0, 0
     with contextlib.ExitStack() as stack:
-        writer = stack.enter_context(open_writer(out)) if world().rank == 0 else None
+        writer = stack.enter_context(open_output(out, data))
         stop = stack.enter_context(StopRequest())
-        advance = stack.enter_context(row_progress())
+        progress = stack.enter_context(contextlib.closing(Progress("{:,} rows", delay=5)))
         end_batch = stack.enter_context(_profiled(profile, retriever.device))
         batches, started = _batches(reader, batch_size), time.perf_counter()
-        while (batch := next_together(batches, stop)) is not None:
+        for batch in synchronized(batches, stop):
             if show_inputs:
                 log.info("Parsed, with items as keys: %s", batch)
             count = len(batch.histories)
@@ -90,7 +90,7 @@ def retrieve(
             events += len(keys)
             unknown += int((retriever.known_items.find(keys) < 0).sum())
             rows += count
-            advance(rows, reader.total)
+            progress.update(rows, total=reader.total)
             end_batch()
         if not rows:
             raise InputError(f"{reader.files.name}: there are no rows")
@@ -133,7 +133,6 @@ def _open_input(
         raise InputError(f"a column named {taken[0]} cannot be kept: the result has that name")
     export = retriever.export
     files = InputTable(data, config)
-    refuse_overwriting(out, data)
     if users is not None and not export.users.columns:
         log.warning("--users is left out: the model was trained without user features")
         users = None

@@ -1,6 +1,7 @@
 """Predicting the path to the next item, as the training loop sees it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -45,6 +46,7 @@ class HitRates:
 
 class TreeTask:
     objective = "hit_rate_10"
+    higher_is_better = True
 
     def __init__(
         self, config: RetrievalConfig, catalogue: Catalogue, users: Schema, events: Histories
@@ -85,7 +87,7 @@ class TreeTask:
         self._vectors = None
         return HitRates()
 
-    def measure(self, model: nn.Module, batch: NextItemBatch, metrics: HitRates) -> None:
+    def eval_step(self, model: nn.Module, batch: NextItemBatch, metrics: HitRates) -> None:
         features, vectors = model(batch.histories, with_vectors=self._vectors is None)
         self._vectors = vectors if self._vectors is None else self._vectors
         histories, settings = replace(batch.histories, features=None), self._config.eval
@@ -100,6 +102,9 @@ class TreeTask:
             beam=settings.beam,
         )
         metrics.add(found.leaves, batch.targets)
+
+    def find_fault(self, metrics: Mapping[str, Any]) -> str | None:
+        return None
 
     def _first_rows(self) -> np.ndarray:
         count, dim = self.model.catalogue.tree.num_leaves, self._config.tables.dim

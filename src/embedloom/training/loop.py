@@ -15,15 +15,15 @@ from typing import Any
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.training.config import RunConfig
-from embedloom.training.devices import Sender, Sent
-from embedloom.training.evaluation import UnreadableData, evaluate
-from embedloom.training.meter import Throughput, sizes, table_statistics
+from embedloom.training.devices import DevicePrefetcher, PrefetchedBatch
+from embedloom.training.inference import UnreadableData
+from embedloom.training.metrics import Throughput, evaluate, sizes, table_statistics
 from embedloom.training.optimizers import Optimizers
-from embedloom.training.passes import Passes
 from embedloom.training.reports import Report
 from embedloom.training.saving import Saver
 from embedloom.training.signals import Stopped, StopRequest
 from embedloom.training.state import RunState
+from embedloom.training.step import TrainStep
 from embedloom.training.task import Source, Task
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Loop:
     config: RunConfig
     train_data: Source
     eval_data: Source | None
-    passes: Passes
+    train_step: TrainStep
     optimizers: Optimizers
     saver: Saver
     report: Report
@@ -47,7 +47,7 @@ class Loop:
     throughput: Throughput = field(default_factory=Throughput)
 
     def __post_init__(self) -> None:
-        self._send = Sender(self.passes.device)
+        self._send = DevicePrefetcher(self.train_step.replica.device)
 
     def run(self) -> dict[str, Any]:
         try:
@@ -75,7 +75,7 @@ class Loop:
                     raise Stopped(signal)
                 started = time.perf_counter()
 
-    def _batches(self) -> Generator[tuple[Sent, bool]]:
+    def _batches(self) -> Generator[tuple[PrefetchedBatch, bool]]:
         """The rest of this epoch's batches, each with whether it is the last.
 
         The batch after it has been read by then, and is on its way to the device.
@@ -86,7 +86,7 @@ class Loop:
             seed=self.config.seed,
             start=self.state.batch,
             training=True,
-            share=self.passes.share,
+            share=self.train_step.replica.share,
         ) as on_host:
             batches = map(self._send, on_host)
             batch = next(batches, None)
@@ -97,11 +97,11 @@ class Loop:
                 batch = following
             yield batch, True
 
-    def _step(self, sent: Sent) -> int:
+    def _step(self, sent: PrefetchedBatch) -> int:
         """Train on the batch. Returns the stop signal that any rank has had, or 0."""
         state, batch = self.state, sent.on_host
         self.task.begin_step(batch)
-        own_loss = self.passes.backward(sent.on_device(), state.step)
+        own_loss = self.train_step.backward(sent.on_device(), state.step)
         losses, signals = world().all_gather_floats([own_loss, self.stop.signal])
         if not math.isfinite(loss := sum(losses)):
             raise InputError(
@@ -171,7 +171,7 @@ class Loop:
     def _evaluate(self, data: Source) -> None:
         state = self.state
         try:
-            result = evaluate(self.task, self.passes, data, self.config, self.stop)
+            result = evaluate(self.task, self.train_step.replica, data, self.config, self.stop)
         except UnreadableData as error:
             self.saver.save(state)
             raise InputError(f"{error}. Step {state.step} is saved: go on with --resume") from None

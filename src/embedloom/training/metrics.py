@@ -1,66 +1,136 @@
-"""How well scores predict labels of 0 and 1."""
+"""What a run measures over all ranks: evaluation metrics, speed, and the tables' statistics."""
 
-import math
-from fractions import Fraction
+import itertools
+import resource
+import sys
+import time
+from typing import Any
 
-import numpy as np
+from torch import nn
 
+from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
-from embedloom.training.auc import GroupedAuc, StreamingAuc
+from embedloom.nn import tables_of
+from embedloom.tables import Table
+from embedloom.training.config import RunConfig
+from embedloom.training.devices import Replica
+from embedloom.training.inference import synchronized
+from embedloom.training.signals import StopRequest
+from embedloom.training.task import Source, Task
+
+# The size of an evaluation batch does not affect the metrics, and small batches are slow.
+_MIN_EVAL_BATCH_SIZE = 2048
 
 
-class BinaryMetrics:
-    """AUC, log loss, calibration and normalized entropy; with `grouped`, grouped AUC too."""
+def evaluate(
+    task: Task, replica: Replica, data: Source, config: RunConfig, stop: StopRequest | None = None
+) -> dict[str, Any]:
+    """Evaluate the task's model on `data`. This is collective.
 
-    def __init__(self, *, grouped: bool = False) -> None:
-        self._auc = StreamingAuc()
-        self._grouped_auc = GroupedAuc() if grouped else None
-        # Exact sums, so that it does not matter which rank added which rows.
-        self._sums = dict.fromkeys(["weight", "positive", "predicted", "loss"], Fraction())
+    Returns:
+        The task's metrics, and `rows`, `skipped_rows`, `unknown_id_share` and `rows_per_second`.
 
-    def add(
-        self,
-        logits: np.ndarray,
-        labels: np.ndarray,
-        weights: np.ndarray | None = None,
-        groups: np.ndarray | None = None,
-    ) -> None:
-        if not np.isfinite(logits).all():
-            raise InputError(
-                "the model gave a score that is not finite: training has diverged. "
-                "Lower dense.lr or sparse.lr, or set train.clip_norm"
-            )
-        weights = np.ones(len(labels)) if weights is None else weights.astype(np.float64)
-        self._auc.add(logits, labels, weights)
-        if self._grouped_auc is not None and groups is not None:
-            self._grouped_auc.add(groups, logits, labels, weights)
+    Raises:
+        UnreadableData: On all ranks, if any of them meets bad data.
+        Stopped: On all ranks, if `stop` has had a signal on any of them.
+    """
+    batch_size, limit = config.train.batch_size, config.eval.batches
+    if limit is None:
+        batch_size = max(batch_size, _MIN_EVAL_BATCH_SIZE)
+    own_metrics, rows = task.new_metrics(), 0
+    counts_before, started = _id_counts(task.model), time.perf_counter()
+    replica.model.eval()
+    try:
+        with data.batches(batch_size, share=replica.share) as batches:
+            for batch in synchronized(itertools.islice(batches, limit), stop):
+                replica.infer(lambda model, part: task.eval_step(model, part, own_metrics), batch)
+                rows += batch.global_rows
+    finally:
+        replica.model.train()
+    if not rows:
+        raise InputError("the evaluation data has no rows")
 
-        logits = logits.astype(np.float64)
-        softplus = np.logaddexp(0, logits)
-        scores, losses = np.exp(logits - softplus), softplus - labels * logits
-        terms: list[np.ndarray | float] = [1.0, labels, scores, losses]
-        for name, term in zip(self._sums, terms, strict=True):
-            self._sums[name] += Fraction(float((weights * term).sum()))
+    metrics = task.new_metrics()
+    for part in world().broadcast_each(own_metrics):
+        metrics.merge(part)
+    counts = zip(_id_counts(task.model), counts_before, strict=True)
+    ids, unknown = (now - before for now, before in counts)
+    return {
+        **metrics.compute(),
+        "rows": rows,
+        "skipped_rows": data.skipped_rows,
+        "unknown_id_share": unknown / ids if ids else 0.0,
+        "rows_per_second": rows / (time.perf_counter() - started),
+    }
 
-    def merge(self, other: "BinaryMetrics") -> None:
-        self._auc.merge(other._auc)
-        if self._grouped_auc is not None and other._grouped_auc is not None:
-            self._grouped_auc.merge(other._grouped_auc)
-        for name, value in other._sums.items():
-            self._sums[name] += value
 
-    def compute(self) -> dict[str, float | None]:
-        """A metric is None where the rows do not define it, as AUC with no positive."""
-        weight, positive, predicted, loss = map(float, self._sums.values())
-        entropy = -sum(
-            part * math.log(part / weight) for part in (positive, weight - positive) if part
-        )
-        result = {
-            "auc": self._auc.value(),
-            "logloss": loss / weight if weight else None,
-            "calibration": predicted / positive if positive else None,
-            "normalized_entropy": loss / entropy if entropy else None,
+class Throughput:
+    """Rows per second of training. Reading counts as training; evaluating and saving do not."""
+
+    def __init__(self) -> None:
+        self._rows, self._seconds = 0, 0.0
+        self._mark = (0, 0.0)
+
+    def add(self, rows: int, seconds: float) -> None:
+        """Count a step."""
+        self._rows += rows
+        self._seconds += seconds
+
+    def overall(self) -> float:
+        """Return the rate over all steps."""
+        return self._rows / self._seconds if self._rows else 0.0
+
+    def since_last_asked(self) -> float:
+        """Return the rate over the steps since the previous call."""
+        rows, seconds = self._rows - self._mark[0], self._seconds - self._mark[1]
+        self._mark = (self._rows, self._seconds)
+        return rows / seconds if rows else 0.0
+
+
+def sizes(model: nn.Module) -> dict[str, int]:
+    """Return `keys`, `table_bytes` and `peak_memory_bytes`, each summed over all ranks."""
+    tables = _id_tables(model)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    own = {
+        "keys": sum(table.num_keys for table in tables),
+        "table_bytes": sum(table.nbytes for table in tables),
+        "peak_memory_bytes": peak if sys.platform == "darwin" else peak * 1024,
+    }
+    return dict(zip(own, map(int, world().all_reduce_floats(list(own.values()))), strict=True))
+
+
+def table_statistics(model: nn.Module) -> dict[str, dict[str, float]]:
+    """Return each table's size now and its counts since the start of the run, over all ranks."""
+    own = {
+        table.name: {
+            "keys": table.num_keys,
+            "waiting": len(table.waiting or ()),
+            "bytes": table.nbytes,
+            "disk_bytes": table.disk_bytes,
+            "admitted": table.stats.admitted,
+            "evicted": table.stats.evicted,
+            "ids": table.stats.train_ids,
+            "misses": table.stats.train_unknown,
         }
-        if self._grouped_auc is not None:
-            result["grouped_auc"] = self._grouped_auc.value()
-        return result
+        for table in _id_tables(model)
+    }
+    flat = [count for counts in own.values() for count in counts.values()]
+    totals = iter(world().all_reduce_floats(flat))
+    statistics: dict[str, dict[str, float]] = {}
+    for name, counts in own.items():
+        figures = {key: int(next(totals)) for key in counts}
+        hit_rate = 1 - figures.pop("misses") / max(figures["ids"], 1)
+        statistics[name] = {**figures, "hit_rate": hit_rate}
+    return statistics
+
+
+def _id_tables(model: nn.Module) -> list[Table]:
+    """The model's tables, without those that only hold a fallback row."""
+    return [table for table in tables_of(model).values() if not table.is_fallback]
+
+
+def _id_counts(model: nn.Module) -> list[float]:
+    """How many ids have been looked up in eval mode, and how many of them had no row."""
+    stats = [table.stats for table in _id_tables(model)]
+    own = [sum(s.eval_ids for s in stats), sum(s.eval_unknown for s in stats)]
+    return world().all_reduce_floats(own)

@@ -1,19 +1,56 @@
-"""Where a run's figures go: metrics.jsonl, TensorBoard and the display."""
+"""Where a run's figures go: metrics.jsonl, TensorBoard and the terminal."""
 
 import contextlib
 import importlib.util
 import json
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
+
+from rich.filesize import decimal
 
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.training.config import TrainConfig
-from embedloom.training.display import Record, open_display
+from embedloom.training.progress import Progress
 from embedloom.training.run_folder import RunFolder
 
+Record = Mapping[str, Any]
 Report = Callable[[Record], None]
+
+_TRAIN_FORMAT = (
+    "loss {loss:.4f}, lr {dense_lr:.2g}/{sparse_lr:.2g}, {rows_per_second:,.0f} rows/s, "
+    "{keys:,} keys, peak memory {memory}"
+)
+_EVAL_FORMATS = {
+    "auc": "AUC {:.4f}",
+    "logloss": "log loss {:.4f}",
+    "best_auc": "best AUC {:.4f}",
+    "grouped_auc": "grouped AUC {:.4f}",
+    "hit_rate_10": "hit rate {:.4f} at 10",
+    "hit_rate_50": "{:.4f} at 50",
+    "hit_rate_200": "{:.4f} at 200",
+    "calibration": "calibration {:.3f}",
+    "normalized_entropy": "NE {:.4f}",
+    "unknown_id_share": "unknown ids {:.1%}",
+    "rows": "{:,} rows",
+    "skipped_rows": "{:,} bad rows skipped",
+    "rows_per_second": "{:,.0f} rows/s",
+}
+
+
+def describe_evaluation(record: Record) -> str:
+    """Return an evaluation's metrics as one line of text.
+
+    >>> describe_evaluation({"auc": None, "logloss": 0.5, "rows": 1200, "skipped_rows": 0})
+    'AUC undefined, log loss 0.5000, 1,200 rows'
+    """
+    return ", ".join(
+        form.partition("{")[0] + "undefined" if record[name] is None else form.format(record[name])
+        for name, form in _EVAL_FORMATS.items()
+        if name in record and (name != "skipped_rows" or record[name])
+    )
 
 
 class _Sink(Protocol):
@@ -47,7 +84,24 @@ class _TensorBoard:
         self._writer.close()
 
 
+class _Terminal:
+    def __init__(self, last_step: int) -> None:
+        self._progress = Progress("step {:,}", last_step)
+
+    def write(self, record: Record) -> None:
+        if record["kind"] == "eval":
+            line = f"step {record['step']:,} eval: {describe_evaluation(record)}"
+            print(line, file=sys.stderr, flush=True)
+        elif record["kind"] == "train":
+            memory = decimal(record["peak_memory_bytes"])
+            self._progress.update(record["step"], _TRAIN_FORMAT.format(memory=memory, **record))
+
+    def close(self) -> None:
+        self._progress.close()
+
+
 def check_reports(config: TrainConfig) -> None:
+    """Raise `InputError` if the config asks for TensorBoard and it is not installed."""
     if config.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise InputError("train.tensorboard needs TensorBoard: pip install tensorboard")
 
@@ -56,7 +110,7 @@ def check_reports(config: TrainConfig) -> None:
 def open_reports(
     folder: RunFolder, config: TrainConfig, step: int, last_step: int
 ) -> Iterator[Report]:
-    """A function that takes the records after `step`. Only rank 0's does anything."""
+    """Yield a function that reports the records after `step`. It does nothing but on rank 0."""
     sinks: list[_Sink] = []
 
     def report(record: Record) -> None:
@@ -69,7 +123,7 @@ def open_reports(
             sinks.append(_MetricsFile(folder.metrics))
             if config.tensorboard:
                 sinks.append(_TensorBoard(folder.tensorboard, step))
-            sinks.append(open_display(last_step))
+            sinks.append(_Terminal(last_step))
         yield report
     finally:
         for sink in sinks:

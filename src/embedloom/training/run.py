@@ -9,10 +9,9 @@ from embedloom import compare
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.training.config import RunConfig
-from embedloom.training.display import shows_bar
 from embedloom.training.loop import Loop
 from embedloom.training.optimizers import Optimizers
-from embedloom.training.passes import open_passes
+from embedloom.training.progress import shows_bar
 from embedloom.training.reports import check_reports, open_reports
 from embedloom.training.resuming import starting_state
 from embedloom.training.run_folder import RunFolder
@@ -20,6 +19,7 @@ from embedloom.training.saving import Saver
 from embedloom.training.settings import config_values, to_toml
 from embedloom.training.signals import StopRequest
 from embedloom.training.state import RunState
+from embedloom.training.step import open_step
 from embedloom.training.task import Source, Task
 
 
@@ -46,7 +46,7 @@ def fit(
         with eval_data.batches(1) as batches:
             if next(batches, None) is None:
                 raise InputError("the evaluation data has no rows")
-    with open_passes(task, config) as passes:
+    with open_step(task, config) as train_step:
         optimizers = Optimizers(task.model, config)
         saver = Saver(folder, config.train, task.model, optimizers)
         saver.restore(state)
@@ -64,7 +64,7 @@ def fit(
                 config=config,
                 train_data=train_data,
                 eval_data=eval_data,
-                passes=passes,
+                train_step=train_step,
                 optimizers=optimizers,
                 saver=saver,
                 report=report,

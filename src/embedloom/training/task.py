@@ -1,10 +1,12 @@
-"""What the loop needs to know about the thing that it trains."""
+"""What the trainer needs to know about a model, its data and its metrics."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, Self
 
 from torch import Tensor, nn
+
+from embedloom.models.metrics import Metrics
 
 
 class Rows(Protocol):
@@ -17,11 +19,11 @@ class Rows(Protocol):
     def clone(self) -> Self: ...
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        """With `change` applied to the tensors that belong on the model's device."""
+        """Return the rows with `change` applied to the tensors that go to the model's device."""
 
 
 class Source(Protocol):
-    """Global batches, which do not depend on who shares them. `embedloom.data.Dataset` is one."""
+    """Global batches, which are the same on any number of ranks. `data.Dataset` is one."""
 
     @property
     def skipped_rows(self) -> int: ...
@@ -36,31 +38,35 @@ class Source(Protocol):
         training: bool = ...,
         share: Callable[[int], tuple[int, int]] = ...,
     ) -> AbstractContextManager[Any]:
-        """An iterator of `Rows`, from batch `start` to the epoch's end."""
+        """Open an iterator of `Rows`, from batch `start` to the end of the epoch."""
 
     def estimate_rows(self, training: bool = ...) -> int: ...
     def fingerprint(self) -> str: ...
 
 
-class Metrics(Protocol):
-    def merge(self, other: Self) -> None: ...
-    def compute(self) -> dict[str, Any]: ...
-
-
 class Task(Protocol):
-    """The methods are handed `model` as it must be called: on several ranks, wrapped."""
+    """A model with its loss and its metrics.
+
+    `loss` and `eval_step` are given the module to call, which on several ranks wraps `model`.
+    """
 
     model: nn.Module
     objective: str
-    """The metric that picks the best checkpoint. More is better."""
+    """The metric that picks the best checkpoint."""
+    higher_is_better: bool
+    """The direction of `objective`."""
 
     def begin_step(self, batch: Any) -> None:
-        """Called once in each step on every rank, with its whole share on the host."""
+        """Called once per training step on every rank, with its whole share on the host."""
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        """The sum over the batch's rows, of which there may be none."""
+        """Return the loss summed over the batch's rows. The batch may be empty."""
 
-    def new_metrics(self) -> Metrics: ...
+    def new_metrics(self) -> Metrics:
+        """Return empty metrics, at the start of an evaluation."""
 
-    def measure(self, model: nn.Module, batch: Any, metrics: Any) -> None:
-        """Add the batch to `metrics`."""
+    def eval_step(self, model: nn.Module, batch: Any, metrics: Any) -> None:
+        """Score the batch and add it to `metrics`."""
+
+    def find_fault(self, metrics: Mapping[str, Any]) -> str | None:
+        """Say why a model with this evaluation is unfit for use, or return None if it is fit."""

@@ -8,7 +8,7 @@ from embedloom import optim
 from embedloom.data import Batch, Column, Schema
 from embedloom.nn.dense import DotInteraction
 from embedloom.ranking import RankingConfig
-from embedloom.ranking.models import build_model
+from embedloom.ranking.task import build_model
 from embedloom.training.settings import load_config
 
 

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import log_loss, roc_auc_score
 
 from embedloom.errors import InputError
-from embedloom.training import auc
-from embedloom.training.metrics import BinaryMetrics
+from embedloom.models.metrics import BinaryMetrics
 
 
 def sample(rows, centre=0.0, spread=1.0, seed=0):
@@ -36,6 +35,7 @@ def test_weighted_metrics_match_scikit_learn():
     assert result == pytest.approx(
         {
             "auc": roc_auc_score(labels, logits, sample_weight=weights),
+            "base_rate": np.average(labels, weights=weights),
             "logloss": loss,
             "calibration": np.average(scores, weights=weights) / rate,
             "normalized_entropy": loss
@@ -64,8 +64,8 @@ def test_auc_stays_close_in_bounded_memory(centre, spread):
 
 
 def test_merged_parts_give_the_same_bits_as_the_whole(monkeypatch):
-    monkeypatch.setattr(auc, "_MAX_BINS", 500)
-    monkeypatch.setattr(auc, "_MAX_GROUPED_ROWS", 1000)
+    monkeypatch.setattr("embedloom.models.metrics._MAX_BINS", 500)
+    monkeypatch.setattr("embedloom.models.metrics._MAX_GROUPED_ROWS", 1000)
     columns = (*sample(9000), np.ones(9000), np.arange(9000) % 301)
     merged = BinaryMetrics(grouped=True)
     for start, stop in [(8900, 9000), (0, 0), (0, 8000), (8000, 8900)]:
@@ -86,7 +86,7 @@ def test_grouped_auc_is_the_mean_over_groups_with_both_labels(monkeypatch):
     columns = (logits, labels, np.ones(3000), groups)
     assert measured(*columns, grouped=True).compute()["grouped_auc"] == pytest.approx(expected)
 
-    monkeypatch.setattr(auc, "_MAX_GROUPED_ROWS", 2000)
+    monkeypatch.setattr("embedloom.models.metrics._MAX_GROUPED_ROWS", 2000)
     sampled = measured(*columns, grouped=True).compute()["grouped_auc"]
     assert 0 < abs(sampled - expected) < 0.05
 
@@ -94,6 +94,7 @@ def test_grouped_auc_is_the_mean_over_groups_with_both_labels(monkeypatch):
 def test_what_the_rows_do_not_define_is_none():
     result = measured(np.zeros(3, np.float32), np.zeros(3, np.float32)).compute()
     assert result == {
+        "base_rate": 0,
         "auc": None,
         "logloss": pytest.approx(np.log(2)),
         "calibration": None,

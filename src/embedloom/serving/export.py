@@ -1,4 +1,4 @@
-"""What `embedloom export` does."""
+"""Writing a trained model for inference, or one of its tables: what `embedloom export` does."""
 
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,27 @@ from embedloom.checkpoint.frozen import RowType, write_export
 from embedloom.checkpoint.reading import table_named
 from embedloom.data import open_writer
 from embedloom.errors import InputError
-from embedloom.ranking.serving.trained import KIND, open_trained
+from embedloom.ranking.trained import KIND, open_trained
 from embedloom.storage import PathLike
 
 
 def export(
     run: Path, out: PathLike, *, dtype: RowType = "fp32", best: bool = False
 ) -> dict[str, Any]:
-    """Write a folder for inference. No model is built, so the tables need not fit in memory."""
+    """Write an export. No model is built and no class is imported, and rows are streamed.
+
+    Args:
+        run: A run, one of its checkpoints, or another export.
+        out: A new or empty folder.
+        dtype: How rows are stored: fp32, fp16 or int8.
+        best: Take the run's best checkpoint.
+
+    Returns:
+        The export's `tables`, `keys` and `bytes`.
+
+    Raises:
+        InputError: If `out` is taken, or a row cannot be stored. Nothing is written then.
+    """
     if Path(out).suffix.lower() == ".parquet":
         raise InputError(f"an export is a folder; to write a table to {out}, add --table NAME")
     trained = open_trained(run, best=best)
@@ -31,7 +44,7 @@ def export(
 
 
 def export_table(run: Path, name: str, out: PathLike, *, best: bool = False) -> dict[str, Any]:
-    """Write one table as the columns `key` and `vector`."""
+    """Like `export`, but write only the table `name`: a file of the columns `key` and `vector`."""
     source = table_named(name, open_trained(run, best=best).weights.sources, run)
     with open_writer(out) as writer:
         writer.write(_columns(np.empty(0, np.int64), np.empty((0, source.dim), np.float32)))

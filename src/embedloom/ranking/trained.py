@@ -1,0 +1,160 @@
+"""A trained ranking model on disk: a run, one of its checkpoints, or an export.
+
+The folder may be someone else's, so its config decides neither what is imported nor where files
+are written. Only the caller's overrides do.
+"""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from embedloom import checkpoint
+from embedloom.checkpoint.frozen import Checkpoint, Export, Weights, is_export
+from embedloom.data import Schema
+from embedloom.distributed.collectives import world
+from embedloom.errors import InputError
+from embedloom.models.config import TableSettings
+from embedloom.ranking.config import RankingConfig, given_keys, named_class
+from embedloom.ranking.task import RankingTask
+from embedloom.training.devices import ON_THE_CPU, Replica, open_replica, take_device
+from embedloom.training.run_folder import RunFolder
+from embedloom.training.settings import load_config
+from embedloom.training.state import RunState
+
+KIND = "ranking"
+SCHEMA_FILE = "schema.json"
+
+_EXPORTED_SETTINGS: dict[str, Any] = {
+    **dict.fromkeys(["seed", "deterministic", "data", "model", "tables"], True),
+    "train": {"batch_size", "precision", "slices"},
+}
+_NO_TIERS = dict.fromkeys(["disk_folder", "memory_budget", "gpu_budget"])
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    """What `open_trained` found.
+
+    Attributes:
+        trusted_class: The `model.name` that the caller gave, if any.
+    """
+
+    config: RankingConfig
+    schema: Schema
+    weights: Weights
+    trusted_class: str | None
+
+    def new_task(self) -> RankingTask:
+        """Build the model, without its trained weights.
+
+        Raises:
+            InputError: If it is a user's class that the caller did not name.
+        """
+        return RankingTask(self.schema, self.config, trusted_class=self.trusted_class)
+
+    @contextlib.contextmanager
+    def load(self, task: RankingTask) -> Iterator[Replica]:
+        """Yield the task's model on this rank's device, trained and in eval mode. Collective."""
+        if isinstance(self.weights, Export) and world().rank == 0:
+            self.weights.tables.verify()  # rather than fail near the end of a long job
+        with open_replica(task.model, self.config) as replica:
+            self.weights.load_into(task.model)
+            replica.model.eval()
+            yield replica
+
+    def texts(self) -> dict[str, str]:
+        """Return the config and the schema as an export holds them, by file name."""
+        settings = _without_tiers(self.config).model_dump(
+            mode="json", include=_EXPORTED_SETTINGS, exclude_none=True
+        )
+        return {"config.toml": tomli_w.dumps(settings), SCHEMA_FILE: self.schema.to_json()}
+
+
+def open_trained(path: Path, overrides: Sequence[str] = (), *, best: bool = False) -> TrainedModel:
+    """Open a model without reading its rows or importing its class.
+
+    Args:
+        path: A run, one of its checkpoints, or an export.
+        overrides: The caller's `KEY=VALUE` settings. The device is the CPU unless they set it.
+        best: Take the run's best checkpoint.
+
+    Raises:
+        InputError: If `path` holds no ranking model or is damaged, or an override is wrong.
+    """
+    weights: Weights
+    refuse_tree(path)
+    if is_export(path):
+        if best:
+            raise InputError(f"{path} is an export, which has one set of weights: drop --best")
+        folder, weights = RunFolder(path), Export(path)
+        if weights.kind != KIND:
+            raise InputError(f"{path} holds a {weights.kind!r} model, not a click model")
+    else:
+        folder = RunFolder.containing(path)
+        refuse_tree(folder.path)
+        weights = Checkpoint(best_checkpoint(folder) if best else checkpoint.resolve(path))
+    config = load_config(RankingConfig, [folder.config], [ON_THE_CPU, *overrides])
+    take_device(config.device)  # to refuse a missing GPU before any data is read
+    if isinstance(weights, Export):
+        config = _without_tiers(config)
+    else:
+        config = _with_callers_disk_folder(config, overrides)
+    return TrainedModel(config, read_schema(folder), weights, named_class(None, overrides))
+
+
+def _without_tiers(config: RankingConfig) -> RankingConfig:
+    """An export's rows stay in its own file."""
+    return _with_tables(config, lambda _: _NO_TIERS)
+
+
+def _with_callers_disk_folder(config: RankingConfig, overrides: Sequence[str]) -> RankingConfig:
+    """Replace each disk folder that only the run names by the caller's, or the temporary one."""
+    given = given_keys(None, overrides)
+    chosen = {str(value) for key, value in given.items() if key.endswith(".disk_folder")}
+    folder = str(given.get("tables.disk_folder") or tempfile.gettempdir())
+
+    def change(table: TableSettings) -> dict[str, Any]:
+        return {} if table.disk_folder in (None, *chosen) else {"disk_folder": folder}
+
+    return _with_tables(config, change)
+
+
+def _with_tables(
+    config: RankingConfig, change: Callable[[TableSettings], dict[str, Any]]
+) -> RankingConfig:
+    """Apply `change` to the common table settings and to those by name."""
+    tables = config.tables
+    by_name = {name: own.model_copy(update=change(own)) for name, own in tables.by_name.items()}
+    tables = tables.model_copy(update=change(tables) | {"by_name": by_name})
+    return config.model_copy(update={"tables": tables})
+
+
+def refuse_tree(path: Path) -> None:
+    if (path / "tree.parquet").exists():
+        raise InputError(
+            f"{path} holds a tree model, not a click model: use embedloom tree retrieve"
+        )
+
+
+def read_schema(folder: RunFolder) -> Schema:
+    path = folder.path / SCHEMA_FILE
+    try:
+        return Schema.from_json(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def best_checkpoint(folder: RunFolder) -> Path:
+    newest = checkpoint.resolve(folder.path)
+    step = RunState.from_checkpoint(checkpoint.read_state(newest), newest).best_step
+    history = checkpoint.History(folder.checkpoints)
+    if step is None or step not in history.steps():
+        raise InputError(f"{folder.path} has kept no best checkpoint: see train.keep_best")
+    return history.path(step)

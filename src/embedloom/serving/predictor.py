@@ -1,0 +1,74 @@
+"""Scoring rows that are in memory."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from embedloom.checkpoint.frozen import Export
+from embedloom.data import to_batch
+from embedloom.kernels import checked_device
+from embedloom.kernels.transfers import send
+from embedloom.ranking.trained import open_trained
+
+BATCH_ROWS = 4096
+
+
+class Predictor:
+    """Scores rows with a trained click model. Threads may share a predictor.
+
+    Args:
+        path: An export, whose rows stay on disk, or a run or checkpoint, which is loaded whole.
+        model: Your own class as `package.module:Class`, if the model is one. A class that only the
+            folder names is never imported.
+        verify: Check all of an export's rows against their checksums now, instead of each when it
+            is first needed.
+        device: Where to compute.
+
+    Raises:
+        InputError: If `path` holds no click model or is damaged, or if it needs `model`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        model: str | None = None,
+        verify: bool = False,
+        device: str | torch.device = "cpu",
+    ) -> None:
+        self._device = checked_device(device)
+        trained = open_trained(Path(path), [f"model.name={model}"] if model else [])
+        self._task = trained.new_task()
+        if verify and isinstance(trained.weights, Export):
+            trained.weights.tables.verify()
+        self._schema, self._bf16 = trained.schema, trained.config.train.precision == "bf16"
+        trained.weights.load_into(self._task.model.to(self._device))
+        self._task.model.eval()
+
+    def predict(self, rows: Any) -> np.ndarray:
+        """Return the probability of a click for each row, as float32.
+
+        Args:
+            rows: A dict of columns, a dict of single values, a DataFrame or an Arrow table, with
+                raw values as in the training files. Columns that the model does not use are
+                ignored.
+
+        Raises:
+            InputError: If a column is missing or has a bad value.
+        """
+        batch, task, parts = to_batch(rows, self._schema), self._task, []
+        with torch.no_grad(), torch.autocast(self._device.type, torch.bfloat16, self._bf16):
+            for start in range(0, len(batch), BATCH_ROWS):
+                part = batch[start : start + BATCH_ROWS].map(lambda t: send(t, self._device))
+                parts.append(task.predict(task.model, part))
+        return join_scores(task.score_names, parts)["score"]
+
+
+def join_scores(names: list[str], parts: Sequence[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """Concatenate the score columns of consecutive batches, of which there may be none."""
+    nothing = np.empty(0, np.float32)
+    return {name: np.concatenate([nothing, *(part[name] for part in parts)]) for name in names}
