@@ -6,14 +6,14 @@ import torch
 
 import embedloom as el
 from embedloom.checkpoint import ordering
-from embedloom.compare import assert_same, checkpoints, compare, tables
+from embedloom.compare import assert_same, checkpoints, compare
 from tests.compare.runs import EVERY_BATCH, Model, Run
 from tests.oracle import EXTREME_KEYS
 
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(tables, "PIECE_BYTES", 2000)
+    monkeypatch.setattr(checkpoints, "PIECE_BYTES", 2000)
     monkeypatch.setattr(checkpoints, "_PIECE", 50)
 
 

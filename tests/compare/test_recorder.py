@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import embedloom as el
 from embedloom.compare import assert_same, compare
-from embedloom.compare.recording.storage import Recording
+from embedloom.compare.recording.format import Recording
 from tests.compare.runs import IDS, Model, Run, batch_of, loss_of, place_of
 
 VERSION_1 = Path(__file__).parent / "version1"
@@ -95,8 +95,8 @@ def test_other_steps_copy_nothing_and_the_end_leaves_no_trace(tmp_path, monkeypa
     run, backward = Run(), torch.autograd.backward
     with run.recording(tmp_path, steps=[3]):
         with monkeypatch.context() as patch:
-            patch.setattr("embedloom.compare.recording.recorder.Capture", None)
-            patch.setattr("embedloom.compare.recording.tables.copy_vectors", None)
+            patch.setattr("embedloom.compare.recording.recorder.StepCapture", None)
+            patch.setattr("embedloom.compare.recording.capture.copy_vectors", None)
             run.train([1, 2])
         run.train([3])
         assert Recording(tmp_path).steps == [3]  # Whole, although the run goes on.

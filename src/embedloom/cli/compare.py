@@ -11,7 +11,7 @@ from embedloom.errors import InputError
 
 def compare(
     test: Annotated[Path, typer.Argument(metavar="TEST", help="The run in doubt.")],
-    golden: Annotated[Path, typer.Argument(metavar="GOLDEN", help="The run to hold it against.")],
+    golden: Annotated[Path, typer.Argument(metavar="GOLDEN", help="The run to compare it with.")],
     rtol: Annotated[
         float | None, typer.Option(metavar="X", help="Relative tolerance. Default: by dtype.")
     ] = None,
@@ -20,7 +20,7 @@ def compare(
     ] = None,
     exact: Annotated[bool, typer.Option("--exact", help="Allow no difference at all.")] = False,
     any_dtype: Annotated[
-        bool, typer.Option("--any-dtype", help="Let dtypes differ, and go by the coarser.")
+        bool, typer.Option("--any-dtype", help="Let dtypes differ; use the coarser's tolerance.")
     ] = False,
     steps: Annotated[
         str | None, typer.Option(metavar="LIST", help="Only these steps, as in 1-10,50.")
@@ -57,10 +57,11 @@ def compare(
     if html is not None and (html.is_dir() or not html.parent.is_dir()):
         raise InputError(f"--html {html} must name a file in a folder that exists")
 
-    from embedloom.compare import comparing
+    from embedloom import storage
+    from embedloom.compare import api
     from embedloom.compare.report import as_html, as_text
 
-    result = comparing.compare(
+    result = api.compare(
         test,
         golden,
         rtol=rtol,
@@ -74,7 +75,7 @@ def compare(
         converter=converter,
     )
     if html is not None:
-        html.write_text(as_html(result), encoding="utf-8")
+        storage.write_bytes(html, as_html(result).encode())
     report(result.to_json(), as_text(result), as_json)
     if not result.equal:
         raise typer.Exit(1)

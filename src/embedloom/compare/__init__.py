@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 # Loaded on first use, so that a config can be checked without importing torch.
 _HOMES = {
     "RECORDING": "recording",
-    "assert_same": "comparing",
-    "compare": "comparing",
+    "assert_same": "api",
+    "compare": "api",
     "parse_steps": "steps",
     "record": "recording",
 }
 __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
-    from embedloom.compare.comparing import assert_same as assert_same
-    from embedloom.compare.comparing import compare as compare
+    from embedloom.compare.api import assert_same as assert_same
+    from embedloom.compare.api import compare as compare
     from embedloom.compare.recording import RECORDING as RECORDING
     from embedloom.compare.recording import record as record
     from embedloom.compare.steps import parse_steps as parse_steps

@@ -1,32 +1,55 @@
 """Compares two checkpoints: tables by key, and dense weights and optimizer state by name."""
 
 import contextlib
+import dataclasses
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from embedloom.checkpoint.bundles import TensorName, leaves
-from embedloom.checkpoint.manifest import SLOT, Bundle
+from embedloom.checkpoint.manifest import SLOT, Bundle, StoredColumns, StoredTable
+from embedloom.checkpoint.mapped import Cursor
+from embedloom.checkpoint.parts import TableReader
 from embedloom.checkpoint.reading import open_checkpoint
 from embedloom.checkpoint.tensors import Entry, TensorFile
-from embedloom.compare.findings import Finding, Place, form_fault, one_sided
-from embedloom.compare.options import Options
+from embedloom.checkpoint.threads import in_threads
+from embedloom.compare.arrays import (
+    Finding,
+    Place,
+    compare_by_key,
+    form_mismatch,
+    largest,
+    measure,
+    one_sided,
+)
+from embedloom.compare.options import CompareOptions
 from embedloom.compare.result import CHECKPOINT, Comparison
 from embedloom.compare.settings import differing, differing_options, flat_settings
-from embedloom.compare.tables import PIECE_BYTES, compare_tables
-from embedloom.compare.values import largest, measure
 from embedloom.errors import InputError
 from embedloom.storage import explained, verify_checksums
+from embedloom.tables import NUM_BUCKETS
 
+PIECE_BYTES = 16 << 20
+"""How much of each checkpoint is read at a time, where buckets are small enough."""
 _PIECE = PIECE_BYTES // 4
+_MOST_THREADS = 4
+"""Each thread maps a file of both checkpoints, so this bounds the memory."""
+_BOOKKEEPING = {"count", "last_seen"}
+"""Columns that a table from another system lacks."""
+
+Stored = tuple[Path, Mapping[str, StoredTable]]
+"""A checkpoint's folder and its tables."""
 
 
-def compare_checkpoints(test: Path, golden: Path, options: Options) -> Comparison:
+def compare_checkpoints(test: Path, golden: Path, options: CompareOptions) -> Comparison:
+    """Compare two checkpoints. Raises `InputError` if one is damaged or a filter does not apply."""
     if any(chosen is not None for chosen in (options.steps, options.ranks, options.stages)):
         raise InputError(
             "checkpoints have no steps, ranks or stages: they can be filtered by table"
@@ -67,7 +90,7 @@ _Arrays = dict[tuple[str, str], _Array]
 """By name and part."""
 
 
-def _compare_dense(test: _Arrays, golden: _Arrays, options: Options) -> Iterator[Finding]:
+def _compare_dense(test: _Arrays, golden: _Arrays, options: CompareOptions) -> Iterator[Finding]:
     """All weights share a scale for `atol`, as do a slot's arrays for all parameters."""
     scales: dict[str, float] = defaultdict(float)
     for (_, part), array in golden.items():
@@ -80,7 +103,7 @@ def _compare_dense(test: _Arrays, golden: _Arrays, options: Options) -> Iterator
         if ours is None or theirs is None:
             yield one_sided(place, in_test=theirs is None)
             continue
-        finding = Finding(place, fault=form_fault(ours.entry, theirs.entry, options))
+        finding = Finding(place, mismatch=form_mismatch(ours.entry, theirs.entry, options))
         if ours.entry.shape == theirs.entry.shape:
             for number, (a, b) in enumerate(zip(ours.pieces(), theirs.pieces(), strict=True)):
                 scale, start = scales[part.partition("[")[0]], number * _PIECE
@@ -89,7 +112,7 @@ def _compare_dense(test: _Arrays, golden: _Arrays, options: Options) -> Iterator
 
 
 class _Checkpoint:
-    """Tensors are left in their files, and all other values count as settings."""
+    """An open checkpoint. Tensors stay in their files, and all other values are settings."""
 
     def __init__(self, path: Path, files: contextlib.ExitStack) -> None:
         self.root, manifest = open_checkpoint(path)
@@ -131,10 +154,76 @@ class _Checkpoint:
 
 
 def _by_role(optimizers: list[dict[str, Any]]) -> dict[str, Any]:
-    """A load pairs the dense ones up in order, and the sparse ones, so their mix does not count."""
+    """Name optimizers as a load pairs them: dense and sparse ones are each numbered in order."""
     roles: dict[str, Any] = {}
     for sparse, role in (False, "dense"), (True, "sparse"):
         for number, saved in enumerate(item for item in optimizers if item["sparse"] == sparse):
             name = f"{role} {number + 1}" if number else role
             roles[name] = {"class": saved["class"], "state": saved["state"]}
     return roles
+
+
+def compare_tables(
+    place: Place, test: Stored, golden: Stored, options: CompareOptions, notes: list[str]
+) -> Iterator[Finding]:
+    """Compare stored tables by key, a few buckets at a time. Adds to `notes` what is left out."""
+    (test_root, ours), (golden_root, theirs) = test, golden
+    for name in filter(options.wants_table, {**theirs, **ours}):
+        where = dataclasses.replace(place, name=name)
+        if name not in ours or name not in theirs:
+            yield one_sided(where, in_test=name in ours)
+            continue
+        left_out = _BOOKKEEPING & (ours[name].columns.keys() ^ theirs[name].columns.keys())
+        if left_out:
+            notes.append("Counts and times were not compared: one side has none.")
+        readers = (
+            _reader(test_root, ours[name], left_out),
+            _reader(golden_root, theirs[name], left_out),
+        )
+        yield from _compare_table(where, *readers, options)
+
+        if like := ours[name].waiting or theirs[name].waiting:
+            nothing = StoredColumns(like.columns, [])
+            readers = (
+                _reader(test_root, ours[name].waiting or nothing, set()),
+                _reader(golden_root, theirs[name].waiting or nothing, set()),
+            )
+            for finding in _compare_table(where, *readers, options):
+                finding.place = where.at(f"waiting.{finding.place.part}")
+                yield finding
+
+
+def _reader(root: Path, table: StoredColumns, left_out: set[str]) -> TableReader:
+    names = [name for name in table.columns if name not in left_out]
+    reader = TableReader(root, table, sorted(names, key=_BOOKKEEPING.__contains__))
+    verify_checksums(root, reader.files(), contents=table.delta is not None)
+    return reader
+
+
+def _compare_table(
+    place: Place, test: TableReader, golden: TableReader, options: CompareOptions
+) -> list[Finding]:
+    """A key is in the same bucket in any checkpoint, however many ranks wrote it."""
+    nbytes = max(1, *(reader.table.num_keys * reader.row_bytes for reader in (test, golden)))
+    pieces = _pieces([test.table, golden.table], max(1, PIECE_BYTES * NUM_BUCKETS // nbytes))
+    threads = min(torch.get_num_threads(), _MOST_THREADS, math.ceil(nbytes / PIECE_BYTES))
+
+    def compare_share(number: int) -> list[list[Finding]]:
+        ours, theirs = Cursor(test), Cursor(golden)
+        share = pieces[len(pieces) * number // threads : len(pieces) * (number + 1) // threads]
+        return [compare_by_key(place, ours.read(b), theirs.read(b), options, {}) for b in share]
+
+    with explained("read the checkpoint"):
+        totals, *others = itertools.chain(*in_threads(compare_share, range(threads)))
+    for findings in others:
+        for total, finding in zip(totals, findings, strict=True):
+            total.merge(finding)
+    return totals
+
+
+def _pieces(tables: list[StoredColumns], most_buckets: int) -> list[range]:
+    """Ranges of buckets. None crosses from one file to the next, unless the tables are small."""
+    cuts = {*range(0, NUM_BUCKETS, most_buckets), NUM_BUCKETS}
+    if most_buckets < NUM_BUCKETS:
+        cuts |= {part.buckets.start for table in tables for part in table.parts}
+    return [range(start, stop) for start, stop in itertools.pairwise(sorted(cuts))]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from embedloom.checkpoint.reading import listed
-from embedloom.compare.steps import Numbers
+from embedloom.compare.steps import IntRanges
 from embedloom.errors import InputError
 
 STAGES = ("start", "input", "lookup", "loss", "gradient", "update")
@@ -20,17 +20,19 @@ _DEFAULTS = {
     torch.bfloat16: (2e-2, 1e-3),
 }
 _SMALL, _LARGE = 0.01, 10.0
-"""Beyond these scales `atol` goes in proportion. Otherwise, any small gradient would pass."""
+"""Outside this range of scales, `atol` is proportional, so that small gradients are checked."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class CompareOptions:
+    """The tolerances and filters of `compare`, which documents them."""
+
     rtol: float | None = None
     atol: float | None = None
     exact: bool = False
     any_dtype: bool = False
-    steps: Numbers | None = None
-    ranks: Numbers | None = None
+    steps: IntRanges | None = None
+    ranks: IntRanges | None = None
     tables: Collection[str] | None = None
     stages: Collection[str] | None = None
 
@@ -69,6 +71,7 @@ class Options:
         return self.tables is None or table in self.tables
 
     def check_tables(self, known: Iterable[str]) -> None:
+        """Raise `InputError` if the filter names a table that is not among these."""
         names = list(dict.fromkeys(known))
         for table in self.tables or ():
             if table not in names:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from embedloom.checkpoint.reading import listed
-from embedloom.compare.findings import (
+from embedloom.compare.arrays import (
     Finding,
     Place,
     compare_arrays,
@@ -15,27 +15,28 @@ from embedloom.compare.findings import (
     compare_parts,
     one_sided,
 )
-from embedloom.compare.options import STAGES, Options
-from embedloom.compare.recording.joining import Joined, Step
-from embedloom.compare.recording.storage import Recording
+from embedloom.compare.options import STAGES, CompareOptions
+from embedloom.compare.recording.format import Recording
+from embedloom.compare.recording.merge import Merged, MergedStep
 from embedloom.compare.result import Comparison
-from embedloom.compare.scales import Scales
-from embedloom.compare.settings import Setting, differing, differing_options
+from embedloom.compare.settings import SettingDiff, differing, differing_options
+from embedloom.compare.tolerances import Scales
 from embedloom.errors import InputError
 
 _EPSILONS = {name: torch.finfo(getattr(torch, name)).eps for name in ("bfloat16", "float16")}
 
 
-def compare_recordings(test: Path, golden: Path, options: Options) -> Comparison:
-    return _Walk(Recording(test), Recording(golden), options).run()
+def compare_recordings(test: Path, golden: Path, options: CompareOptions) -> Comparison:
+    """Compare two recordings. Raises `InputError` if one is damaged or a filter does not apply."""
+    return _RecordingComparer(Recording(test), Recording(golden), options).run()
 
 
-class _Walk:
-    def __init__(self, test: Recording, golden: Recording, options: Options) -> None:
+class _RecordingComparer:
+    def __init__(self, test: Recording, golden: Recording, options: CompareOptions) -> None:
         self._runs, self._options = (test, golden), options
         self._result = Comparison("recordings", test.root, golden.root, options)
         self._scales = Scales()
-        self._settings: dict[str, Setting] = {}
+        self._settings: dict[str, SettingDiff] = {}
         self._tables: dict[str, None] = {}
         self._left_out: dict[str, None] = {}
         self._reordered: dict[str, None] = {}
@@ -61,11 +62,11 @@ class _Walk:
             result.notes.append(f"Same values in another order: {listed(self._reordered)}.")
         return result
 
-    def _read(self, side: int, number: int) -> Step | None:
+    def _read(self, side: int, number: int) -> MergedStep | None:
         run = self._runs[side]
         if number not in run:
             return None
-        step = Step(run.read(number), self._options.wants_rank)
+        step = MergedStep(run.read(number), self._options.wants_rank)
         self._tables |= dict.fromkeys(step.tables)
         if loss := step.items.get(("loss", "loss", "loss")):
             self._result.losses[side][number] = loss[None]["loss"].item()
@@ -73,7 +74,7 @@ class _Walk:
             self._result.epsilon = max(self._result.epsilon, _EPSILONS.get(autocast, 0.0))
         return step
 
-    def _compare_step(self, number: int, test: Step, golden: Step) -> None:
+    def _compare_step(self, number: int, test: MergedStep, golden: MergedStep) -> None:
         options = self._options
         if options.ranks is not None and test.ranks != golden.ranks:
             raise InputError(
@@ -100,7 +101,7 @@ class _Walk:
                 )
 
     def _compare_item(
-        self, place: Place, kind: str, test: Joined | None, golden: Joined | None
+        self, place: Place, kind: str, test: Merged | None, golden: Merged | None
     ) -> list[Finding]:
         if kind == "argument":
             found = test and golden and self._compare_argument(place, test, golden)
@@ -121,7 +122,7 @@ class _Walk:
             outcomes.append(compare(where, ours, theirs, self._options, scales))
         return max(outcomes, key=_badness)
 
-    def _compare_argument(self, place: Place, test: Joined, golden: Joined) -> Finding | None:
+    def _compare_argument(self, place: Place, test: Merged, golden: Merged) -> Finding | None:
         """The order of the rows does not count, since it depends on how ranks share them."""
         pieces = [list(side[None].values()) for side in (test, golden)]
         same_split = len(pieces[0]) == len(pieces[1])
@@ -130,7 +131,7 @@ class _Walk:
         if not same_split and not (theirs.is_floating_point() and ours.shape == theirs.shape):
             return None
         finding = compare_arrays(place, ours, theirs, self._options)
-        if finding.errors.beyond and not finding.fault and not theirs.is_complex():
+        if finding.errors.beyond and not finding.mismatch and not theirs.is_complex():
             ours, theirs = (side.sort(0).values for side in (ours, theirs))
             in_order = compare_arrays(place, ours, theirs, self._options)
             if not in_order.differs:
@@ -141,7 +142,7 @@ class _Walk:
 
 def _badness(findings: list[Finding]) -> tuple[int, int, float]:
     return (
-        sum(bool(finding.fault) + finding.strays for finding in findings),
+        sum(bool(finding.mismatch) + finding.unmatched for finding in findings),
         sum(finding.errors.beyond for finding in findings),
         max(finding.errors.absolute for finding in findings),
     )

@@ -1,4 +1,4 @@
-"""A whole comparison: its findings by step and stage, and what they amount to."""
+"""The result of a comparison: its findings by step and stage, and their verdicts."""
 
 import itertools
 from collections import defaultdict
@@ -7,10 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from embedloom.compare.findings import Finding
-from embedloom.compare.options import STAGES, Options
-from embedloom.compare.settings import Setting
-from embedloom.compare.values import MOST_WORST, Errors, Worst
+from embedloom.compare.arrays import MOST_WORST, ErrorStats, Finding, WorstValue
+from embedloom.compare.options import STAGES, CompareOptions
+from embedloom.compare.settings import SettingDiff
 
 CHECKPOINT = "checkpoint"
 """The only stage when two checkpoints are compared."""
@@ -21,7 +20,7 @@ Verdict = Literal["same", "close", "drift", "jump", "after jump"]
 
 
 @dataclass
-class Cell:
+class StageResult:
     """One stage of one step."""
 
     step: int | None
@@ -32,16 +31,16 @@ class Cell:
     """The largest `norm` of the cells before it."""
 
     @cached_property
-    def errors(self) -> Errors:
-        total = Errors()
+    def errors(self) -> ErrorStats:
+        total = ErrorStats()
         for finding in self.findings:
             total += finding.errors
         return total
 
     @cached_property
     def norm(self) -> float:
-        """The relative error of whichever is furthest off: rows, dense weights or a slot."""
-        pools: dict[Any, Errors] = defaultdict(Errors)
+        """The largest relative error among the rows, the dense weights and each slot."""
+        pools: dict[Any, ErrorStats] = defaultdict(ErrorStats)
         for finding in self.findings:
             pools[finding.by_key, finding.place.part] += finding.errors
         return max(errors.norm for errors in pools.values())
@@ -51,18 +50,18 @@ class Cell:
         return [finding for finding in self.findings if finding.differs]
 
     @property
-    def strays(self) -> int:
-        return sum(finding.strays for finding in self.findings)
+    def unmatched(self) -> int:
+        return sum(finding.unmatched for finding in self.findings)
 
     @cached_property
-    def worst(self) -> list[tuple[Finding, Worst]]:
+    def worst(self) -> list[tuple[Finding, WorstValue]]:
         pairs = [(finding, worst) for finding in self.findings for worst in finding.errors.worst]
         return sorted(pairs, key=lambda pair: pair[1].order)
 
     @cached_property
     def worst_keys(self) -> list[tuple[str | None, int]]:
         """Tables and keys: those on one side only, then those that are furthest off."""
-        strays = [
+        unmatched = [
             (finding.place.name, key)
             for finding in self.findings
             for key in finding.only_test.lowest + finding.only_golden.lowest
@@ -72,54 +71,57 @@ class Cell:
             for finding, worst in self.worst
             if worst.key is not None and (worst.beyond or not self.differences)
         ]
-        return list(dict.fromkeys(strays + off))[:MOST_WORST]
+        return list(dict.fromkeys(unmatched + off))[:MOST_WORST]
 
 
 @dataclass
 class Comparison:
+    """The result of `compare`."""
+
     kind: Literal["recordings", "checkpoints", "Ascend dumps"]
     test: Path
     golden: Path
-    options: Options
+    options: CompareOptions
     findings: list[Finding] = field(default_factory=list)
-    settings: list[Setting] = field(default_factory=list)
+    settings: list[SettingDiff] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What was left out, and anything else that the user must be told."""
     losses: tuple[dict[int, float], dict[int, float]] = field(default_factory=lambda: ({}, {}))
     epsilon: float = 0.0
-    """Of the coarsest precision that a run computed in, if its arrays do not show it."""
+    """The machine epsilon of the coarsest autocast type, which the arrays do not show."""
 
     @property
     def equal(self) -> bool:
+        """Whether no difference was found."""
         return self.first is None
 
     @cached_property
-    def cells(self) -> list[Cell]:
-        """In causal order."""
+    def cells(self) -> list[StageResult]:
+        """The findings grouped by step and stage, in the order in which they happened."""
 
         def position(finding: Finding) -> tuple[int, int]:
             return finding.place.step or 0, (*STAGES, CHECKPOINT).index(finding.place.stage)
 
         groups = itertools.groupby(sorted(self.findings, key=position), position)
         lists = (list(findings) for _, findings in groups)
-        cells = [Cell(found[0].place.step, found[0].place.stage, found) for found in lists]
+        cells = [StageResult(found[0].place.step, found[0].place.stage, found) for found in lists]
         _judge(cells, self.epsilon)
         return cells
 
-    def by_name(self) -> list[Cell]:
+    def by_name(self) -> list[StageResult]:
         """A cell for each table and weight, since checkpoints have no stages to tell apart."""
         groups = itertools.groupby(self.findings, lambda finding: finding.place.name)
-        cells = [Cell(None, CHECKPOINT, list(findings)) for _, findings in groups]
+        cells = [StageResult(None, CHECKPOINT, list(findings)) for _, findings in groups]
         for cell in cells:
             _judge([cell], self.epsilon)
         return cells
 
     @property
-    def first(self) -> Cell | None:
+    def first(self) -> StageResult | None:
         return next((cell for cell in self.cells if cell.differences), None)
 
     @property
-    def first_jump(self) -> Cell | None:
+    def first_jump(self) -> StageResult | None:
         return next((cell for cell in self.cells if cell.verdict == "jump"), None)
 
     @property
@@ -129,11 +131,12 @@ class Comparison:
             return None
         finding = cell.differences[0]
         same_name = [other for other in cell.differences if other.place.name == finding.place.name]
-        keys = [key for _, key in Cell(cell.step, cell.stage, same_name).worst_keys]
+        keys = [key for _, key in StageResult(cell.step, cell.stage, same_name).worst_keys]
         found = {"keys": keys, "verdict": cell.verdict, "problem": problem(finding)}
         return asdict(finding.place) | found
 
     def to_json(self) -> dict[str, Any]:
+        """What `embedloom compare --json` prints."""
         return {
             "equal": self.equal,
             "first_difference": self.first_difference,
@@ -146,16 +149,16 @@ class Comparison:
         }
 
 
-def _judge(cells: list[Cell], epsilon: float) -> None:
+def _judge(cells: list[StageResult], epsilon: float) -> None:
     earlier, jumped = 0.0, False
     for cell in cells:
         epsilon = max(epsilon, cell.errors.epsilon)
-        unlike_rounding = any(finding.is_unlike_rounding for finding in cell.differences)
+        structural = any(finding.is_structural for finding in cell.differences)
         if not cell.differences:
             cell.verdict = "close" if cell.errors.unequal else "same"
         elif jumped:
             cell.verdict = "after jump"
-        elif unlike_rounding or cell.norm > JUMP * max(earlier, epsilon):
+        elif structural or cell.norm > JUMP * max(earlier, epsilon):
             cell.verdict, jumped = "jump", True
         else:
             cell.verdict = "drift"
@@ -165,10 +168,10 @@ def _judge(cells: list[Cell], epsilon: float) -> None:
 def problem(finding: Finding) -> str:
     """What is wrong, in a few words."""
     errors = finding.errors
-    words = [finding.fault] if finding.fault else []
-    for side, strays in ("TEST", finding.only_test), ("GOLDEN", finding.only_golden):
-        if strays.count:
-            words.append(f"{counted(strays.count, 'key')} only in {side}")
+    words = [finding.mismatch] if finding.mismatch else []
+    for side, unmatched in ("TEST", finding.only_test), ("GOLDEN", finding.only_golden):
+        if unmatched.count:
+            words.append(f"{counted(unmatched.count, 'key')} only in {side}")
     if errors.beyond:
         amount = f", by up to {errors.absolute:.2g}" if errors.beyond > errors.not_finite else ""
         words.append(f"{errors.beyond:,} of {counted(errors.values, 'value')} off{amount}")
@@ -178,10 +181,11 @@ def problem(finding: Finding) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """A number with its noun, in the singular or plural."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _cell_json(cell: Cell) -> dict[str, Any]:
+def _cell_json(cell: StageResult) -> dict[str, Any]:
     return {
         "step": cell.step,
         "stage": cell.stage,
@@ -204,7 +208,7 @@ def _cell_json(cell: Cell) -> dict[str, Any]:
     }
 
 
-def _errors_json(errors: Errors) -> dict[str, Any]:
+def _errors_json(errors: ErrorStats) -> dict[str, Any]:
     return {
         "values": errors.values,
         "unequal": errors.unequal,

@@ -12,12 +12,14 @@ UNSET = "(unset)"
 
 
 @dataclass(frozen=True)
-class Setting:
+class SettingDiff:
+    """A setting that differs between the runs."""
+
     name: str
     test: Any
     golden: Any
     step: int | None = None
-    """Where it first differs."""
+    """The first step at which it differs."""
 
 
 def flat_settings(value: Any, name: str) -> dict[str, Any]:
@@ -50,24 +52,25 @@ def _plain(value: Any) -> Any:
 
 def differing(
     test: Mapping[str, Any], golden: Mapping[str, Any], step: int | None = None
-) -> list[Setting]:
+) -> list[SettingDiff]:
+    """The flat settings that differ, or that only one run has."""
     pairs = {name: (test.get(name, UNSET), golden.get(name, UNSET)) for name in {**golden, **test}}
-    return [Setting(name, *pair, step) for name, pair in pairs.items() if pair[0] != pair[1]]
+    return [SettingDiff(name, *pair, step) for name, pair in pairs.items() if pair[0] != pair[1]]
 
 
 def differing_options(
     test: Mapping[str, Mapping[str, Any]],
     golden: Mapping[str, Mapping[str, Any]],
     step: int | None = None,
-) -> list[Setting]:
-    """Of the tables that both have. Tables that differ in the same way share an entry."""
-    groups: dict[str, tuple[Setting, list[str]]] = {}
+) -> list[SettingDiff]:
+    """The differing options of tables in both runs. Tables that differ alike share an entry."""
+    groups: dict[str, tuple[SettingDiff, list[str]]] = {}
     for table in (table for table in golden if table in test):
         for option in differing(test[table], golden[table], step):
             if UNSET not in (option.test, option.golden):
                 groups.setdefault(repr(option), (option, []))[1].append(table)
     return [
-        Setting(f"{option.name} of {_tables(tables)}", option.test, option.golden, step)
+        SettingDiff(f"{option.name} of {_tables(tables)}", option.test, option.golden, step)
         for option, tables in groups.values()
     ]
 

@@ -12,15 +12,16 @@ _ITEM = re.compile(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?")
 
 
 @dataclass(frozen=True)
-class Numbers(Collection[int]):
-    """Rising ranges, so that `1-1000000000` takes no memory."""
+class IntRanges(Collection[int]):
+    """A set of integers held as rising ranges, so that `1-1000000000` takes no memory."""
 
     ranges: tuple[range, ...]
 
     @classmethod
-    def of(cls, numbers: Iterable[int] | str) -> "Numbers":
+    def of(cls, numbers: Iterable[int] | str) -> "IntRanges":
+        """From integers, or from text that `parse_steps` takes."""
         match numbers:
-            case Numbers():
+            case IntRanges():
                 return numbers
             case str():
                 return parse_steps(numbers)
@@ -33,7 +34,7 @@ class Numbers(Collection[int]):
         return cls._joined(range(number, number + 1) for number in listed)
 
     @classmethod
-    def _joined(cls, ranges: Iterable[range]) -> "Numbers":
+    def _joined(cls, ranges: Iterable[range]) -> "IntRanges":
         joined: list[range] = []
         for run in sorted(ranges, key=lambda run: run.start):
             if joined and run.start <= joined[-1].stop:
@@ -62,8 +63,8 @@ class Numbers(Collection[int]):
         )
 
 
-def parse_steps(text: str) -> Numbers:
-    """Numbers and ranges, with both ends included.
+def parse_steps(text: str) -> IntRanges:
+    """Parse a list of numbers and inclusive ranges. Other text raises `InputError`.
 
     >>> list(parse_steps("7, 1-3"))
     [1, 2, 3, 7]
@@ -74,4 +75,4 @@ def parse_steps(text: str) -> Numbers:
         if not match or not (run := range(int(match[1]), int(match[2] or match[1]) + 1)):
             raise InputError(f"{text!r} is not a list of numbers and rising ranges, as in 1-10,50")
         ranges.append(run)
-    return Numbers._joined(ranges)
+    return IntRanges._joined(ranges)

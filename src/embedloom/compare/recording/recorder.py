@@ -1,23 +1,28 @@
-"""`record`: follows anyone's training loop through hooks, and counts its steps."""
+"""`record`: follows any training loop through hooks, and counts its steps."""
 
 import contextlib
+import functools
+import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from embedloom.compare.recording import backward
-from embedloom.compare.recording.capture import Capture, Subject
-from embedloom.compare.recording.context import rank_and_world
-from embedloom.compare.recording.storage import Writer
-from embedloom.compare.recording.tables import Columns
+from embedloom.compare.recording.capture import (
+    Columns,
+    RecordedModel,
+    StepCapture,
+    in_backward_pass,
+    rank_and_world,
+)
+from embedloom.compare.recording.format import RecordingWriter
 from embedloom.compare.settings import flat_settings
-from embedloom.compare.steps import Numbers
+from embedloom.compare.steps import IntRanges
 from embedloom.errors import InputError
 from embedloom.nn import is_parallel
 from embedloom.nn.eager import eager
@@ -25,6 +30,12 @@ from embedloom.nn.parallel import Parallel
 from embedloom.storage import PathLike
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+Listener = Callable[[Tensor], None]
+
+_listeners: list[tuple[Collection[int], Listener]] = []
+_wrapped = contextlib.ExitStack()
+_lock = threading.Lock()
+_thread = threading.local()
 
 
 @contextlib.contextmanager
@@ -39,11 +50,20 @@ def record(
 ) -> Iterator[None]:
     """Record the chosen steps of the training loop inside the block, for `embedloom compare`.
 
-    A step ends when every one of `optimizers` has stepped. The first in the block has the number
-    `first_step`, and replaces that step and all later ones in the folder `path`. `config` holds any
-    settings that are worth showing when runs differ. On several ranks, all must record alike.
+    On several ranks, all must record the same steps to the same folder.
+
+    Args:
+        path: The recording's folder. Its steps from `first_step` on are replaced.
+        model: The model that the loop trains.
+        optimizers: The model's optimizers. A step ends when each of them has stepped.
+        steps: The steps to record, as numbers or as text such as `"1-10,50"`.
+        first_step: The number of the first step in the block.
+        config: Any settings that are worth showing when runs differ.
+
+    Raises:
+        InputError: An argument is invalid, or another process is recording to `path`.
     """
-    chosen = Numbers.of(steps)
+    chosen = IntRanges.of(steps)
     if not chosen or min(next(iter(chosen)), first_step) < 1:
         raise InputError(f"steps count from 1, and one at least must be chosen: got {steps!r}")
     if not isinstance(model, nn.Module):
@@ -56,17 +76,21 @@ def record(
     shared = is_parallel(model) or any(
         isinstance(module, DistributedDataParallel) for module in model.modules()
     )
+    subject, settings = (
+        RecordedModel(_unwrapped(model), given),
+        flat_settings(config or {}, "config"),
+    )
+    writer = RecordingWriter(Path(path), rank, world, first_step, complete=first_step > chosen.last)
+    if first_step > chosen.last:  # A run that resumes after its recording leaves that complete.
+        writer.close()
+        yield
+        return
     recorder = _Recorder(
-        Subject(_unwrapped(model), given),
-        Writer(Path(path), rank, world, first_step),
-        chosen,
-        first_step,
-        ranks=world if shared else 1,
-        config=flat_settings(config or {}, "config"),
+        subject, writer, chosen, first_step, ranks=world if shared else 1, config=settings
     )
     with contextlib.closing(recorder):
         yield
-    if first_step <= chosen.last and not recorder.written:
+    if not recorder.written:
         warnings.warn(
             f"nothing was recorded to {path}: the block ended after {recorder.step - first_step} "
             f"steps of the optimizers, and none was among steps {chosen}",
@@ -85,11 +109,13 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 
 class _Recorder:
+    """The hooks on a model and its optimizers."""
+
     def __init__(
         self,
-        subject: Subject,
-        writer: Writer,
-        chosen: Numbers,
+        subject: RecordedModel,
+        writer: RecordingWriter,
+        chosen: IntRanges,
         first_step: int,
         *,
         ranks: int,
@@ -98,14 +124,14 @@ class _Recorder:
         self._subject, self._writer, self._chosen = subject, writer, chosen
         self._ranks, self._config = ranks, config
         self.step, self.written = first_step, set[int]()
-        self._capture: Capture | None = None
+        self._capture: StepCapture | None = None
         self._stepped: set[Optimizer] = set()
         self._for_step, self._hooks = contextlib.ExitStack(), contextlib.ExitStack()
         self._hooks.callback(writer.close)
         self._hooks.callback(self._for_step.close)
         self._watch_model()
         self._listen_for_loss()
-        # An optimizer is walking its hooks when the last step ends, so these stay until `close`.
+        # The last step ends inside one of these hooks, so they stay until `close`.
         self._handles = [
             handle
             for optimizer in subject.optimizers
@@ -116,7 +142,7 @@ class _Recorder:
         ]
 
     def close(self) -> None:
-        """Write what there is of a step that was cut short: it may show why."""
+        """Remove the hooks, and write an unfinished step as far as it got."""
         for handle in self._handles:
             handle.remove()
         with self._hooks:
@@ -129,7 +155,7 @@ class _Recorder:
         @eager
         def before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
             learns = module.training and torch.is_grad_enabled()
-            if module is model and learns and not backward.in_backward_pass():
+            if module is model and learns and not in_backward_pass():
                 self._forward_begins()
                 if self._capture:
                     self._capture.add_call(args, kwargs)
@@ -143,25 +169,25 @@ class _Recorder:
             self._hooks.enter_context(tables.watched(self._forward_begins, on_lookup))
 
     def _forward_begins(self) -> bool:
-        if self._stepped:  # Some optimizer sat this step out, as after an overflow.
+        if self._stepped:  # An optimizer skipped this step, as after an overflow.
             self._end_step()
         return self._current() is not None
 
-    def _current(self) -> Capture | None:
+    def _current(self) -> StepCapture | None:
         if self._capture is None and self.step in self._chosen:
             with_start = self.step - 1 not in self.written
-            self._capture = Capture(self._subject, self._config, with_start=with_start)
+            self._capture = StepCapture(self._subject, self._config, with_start=with_start)
         return self._capture
 
     def _listen_for_loss(self) -> None:
-        """Ahead of the forward, since `scaler.scale(model(...))` looks its method up first."""
+        """Call this before the forward pass: `scaler.scale(model(...))` binds `scale` first."""
 
         def on_loss(loss: torch.Tensor) -> None:
             if capture := self._current():
                 capture.add_loss(loss)
 
         if self.step in self._chosen:
-            self._for_step.enter_context(backward.listening(self._subject.parameters, on_loss))
+            self._for_step.enter_context(_watching_loss(self._subject.parameters, on_loss))
 
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Call | None:
         if optimizer in self._stepped:
@@ -200,3 +226,68 @@ class _Recorder:
         if step == self._chosen.last:
             self._hooks.close()
         self._listen_for_loss()
+
+
+@contextlib.contextmanager
+def _watching_loss(parameters: Collection[Tensor], listener: Listener) -> Iterator[None]:
+    """Call `listener` with each scalar whose backward pass reaches one of `parameters`.
+
+    torch has no hook for that, so two of its functions are wrapped within the block.
+    """
+    entry = ({id(parameter) for parameter in parameters}, listener)
+    with _lock:
+        if not _listeners:
+            _wrap(torch.autograd, "backward", _backward)
+            _wrap(torch.amp.GradScaler, "scale", _scale)
+        _listeners.append(entry)
+    try:
+        yield
+    finally:
+        with _lock:
+            _listeners.remove(entry)
+            if not _listeners:
+                _wrapped.close()
+
+
+def _wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    _wrapped.callback(setattr, owner, name, original)
+    setattr(owner, name, wrapper)
+
+
+def _backward(original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    if getattr(_thread, "inside", False) or in_backward_pass():
+        return original(tensors, *args, **kwargs)
+    for root in tensors if isinstance(tensors, list | tuple) else [tensors]:
+        if isinstance(root, Tensor) and root.numel() == 1:
+            leaves = _leaves(root)
+            for parameters, listener in list(_listeners):
+                if not leaves.isdisjoint(parameters):
+                    listener(getattr(root, "_embedloom_unscaled", root))
+    _thread.inside = True  # A `__torch_function__` mode enters `backward` a second time.
+    try:
+        return original(tensors, *args, **kwargs)
+    finally:
+        _thread.inside = False
+
+
+def _scale(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+    scaled = original(scaler, outputs)
+    if isinstance(outputs, Tensor) and scaled is not outputs:
+        scaled._embedloom_unscaled = outputs.detach()
+    return scaled
+
+
+def _leaves(root: Tensor) -> set[int]:
+    seen: set[Any] = {None}
+    waiting: list[Any] = [root.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}

@@ -1,5 +1,7 @@
-"""Compares two dumps. Only their tables have keys: all else goes by rank and position."""
+"""Compares two Ascend dumps: tables by key, and everything else by rank and position."""
 
+import contextlib
+import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,28 +9,32 @@ from pathlib import Path
 
 import torch
 
+from embedloom import storage
 from embedloom.checkpoint.reading import open_checkpoint
-from embedloom.compare.findings import Finding, Place, compare_arrays, one_sided
-from embedloom.compare.options import STAGES, Options
+from embedloom.compare.arrays import Finding, Place, compare_arrays, measure, one_sided
+from embedloom.compare.checkpoints import Stored, compare_tables
+from embedloom.compare.options import STAGES, CompareOptions
 from embedloom.compare.result import Comparison
 from embedloom.compare.settings import differing, flat_settings
-from embedloom.compare.steps import Numbers
-from embedloom.compare.tables import Stored, compare_tables
-from embedloom.compare.values import measure
+from embedloom.compare.steps import IntRanges
 from embedloom.errors import InputError
 from embedloom.interop.ascend import Dump, DumpedOps, read_array
 from embedloom.interop.conversion import import_checkpoint
 from embedloom.interop.mxrec import read_mxrec
-from embedloom.storage import explained
 
 
-def compare_dumps(test: Path, golden: Path, options: Options, converter: Path | None) -> Comparison:
-    with explained("read the dump"):
-        return _Walk(Dump(test), Dump(golden), options, converter).run()
+def compare_dumps(
+    test: Path, golden: Path, options: CompareOptions, converter: Path | None
+) -> Comparison:
+    """Compare two dumps. Raises `InputError` if one is damaged or they cannot be paired."""
+    with storage.explained("read the dump"):
+        return _DumpComparer(Dump(test), Dump(golden), options, converter).run()
 
 
-class _Walk:
-    def __init__(self, test: Dump, golden: Dump, options: Options, converter: Path | None) -> None:
+class _DumpComparer:
+    def __init__(
+        self, test: Dump, golden: Dump, options: CompareOptions, converter: Path | None
+    ) -> None:
         if test.ranks != golden.ranks:
             raise InputError(
                 f"{test.root} ran on {test.ranks} ranks and {golden.root} on {golden.ranks}. "
@@ -51,7 +57,7 @@ class _Walk:
         for dump in self._dumps:
             if steps := dump.unlisted_steps:
                 result.notes.append(
-                    f"{dump.root} has files of steps {Numbers.of(steps)} that were not compared, "
+                    f"{dump.root} has files of steps {IntRanges.of(steps)} that were not compared, "
                     "since its precision_dump_step does not list them."
                 )
         for step in filter(self._options.wants_step, sorted(test.steps | golden.steps)):
@@ -65,14 +71,14 @@ class _Walk:
         return result
 
     def _tables(self, step: int) -> list[Finding]:
-        """They were saved before the step."""
+        """Compare the tables, which were saved before the step."""
         if not self._options.wants_stage("start"):
             return []
         if not any(step in dump.models for dump in self._dumps):
             self._result.notes.append(f"Neither dump has the tables of step {step}.")
-        with tempfile.TemporaryDirectory() as scratch:
+        with _scratch_folder() as scratch:
             ours, theirs = (
-                self._sorted_by_bucket(dump.models.get(step), Path(scratch, name))
+                self._sorted_by_bucket(dump.models.get(step), scratch / name)
                 for dump, name in zip(self._dumps, ("test", "golden"), strict=True)
             )
             place = Place(step, "start", None)
@@ -146,6 +152,19 @@ class _Walk:
                 yield Finding(place, measure(a, b, self._options, precision=torch.float32))
             else:
                 yield one_sided(place, in_test=at in ours)
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """A locked temporary folder. Those that killed comparisons left are removed first."""
+    prefix = "embedloom-compare-"
+    for other in Path(tempfile.gettempdir()).glob(f"{prefix}*"):
+        with contextlib.suppress(InputError, OSError):  # It is in use, or has just gone.
+            if other.lstat().st_uid == os.getuid():
+                with storage.locked(other):
+                    storage.remove(other)
+    with tempfile.TemporaryDirectory(prefix=prefix) as name, storage.locked(Path(name), wait=True):
+        yield Path(name)
 
 
 def _mean_by_step(losses: dict[tuple[int, int], float]) -> dict[int, float]:

@@ -9,9 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from embedloom.compare.findings import Place, compare_by_key
-from embedloom.compare.options import Options
-from embedloom.compare.values import measure
+from embedloom.compare.arrays import Place, compare_by_key, measure
+from embedloom.compare.options import CompareOptions
 from tests.oracle import EXTREME_KEYS
 
 FORMATS = {
@@ -36,7 +35,7 @@ def test_errors_of_any_floats(dtype, data):
         st.lists(st.tuples(number, number) | number.map(lambda x: (x, x)), min_size=1)
     )
     test, golden = torch.tensor(pairs, dtype=dtype).T
-    errors = measure(test, golden, Options(exact=True))
+    errors = measure(test, golden, CompareOptions(exact=True))
 
     pairs = list(zip(test.tolist(), golden.tolist(), strict=True))
     unequal = [(t, g) for t, g in pairs if t != g and not (math.isnan(t) and math.isnan(g))]
@@ -63,7 +62,7 @@ def test_rows_are_joined_by_key(dim):
         Place(1, "lookup", "item"),
         {"key": keys[order], "weight": test[order]},
         {"key": keys[:-3], "weight": golden[:-3]},
-        Options(rtol=2**-7, atol=2**-6),
+        CompareOptions(rtol=2**-7, atol=2**-6),
         {},
     )
     assert key_sets.only_golden.lowest == sorted(keys[:2].tolist())
@@ -80,7 +79,7 @@ def test_rows_are_joined_by_key(dim):
 
 def test_integers_get_no_tolerance():
     test, golden = torch.tensor([2**63 - 1, 2**60 + 1, 5]), torch.tensor([-(2**63), 2**60, 5])
-    errors = measure(test, golden, Options(rtol=1, atol=1e30))
+    errors = measure(test, golden, CompareOptions(rtol=1, atol=1e30))
     assert (errors.beyond, errors.absolute) == (2, 2.0**64)
     assert [entry.index for entry in errors.worst] == [0, 1]
 
@@ -90,11 +89,11 @@ def test_integers_get_no_tolerance():
 )
 def test_the_default_atol_follows_very_small_and_very_large_arrays(scale, atol):
     test, golden = torch.tensor([[scale, 0.9 * atol, 1.1 * atol], [scale, 0, 0]])
-    assert [worst.index for worst in measure(test, golden, Options()).worst] == [2]
-    assert measure(test, golden, Options(atol=2 * atol)).beyond == 0
+    assert [worst.index for worst in measure(test, golden, CompareOptions()).worst] == [2]
+    assert measure(test, golden, CompareOptions(atol=2 * atol)).beyond == 0
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint64, torch.complex64, torch.float8_e5m2])
 def test_other_dtypes(dtype):
     test, golden = (torch.from_numpy(np.array(row)).to(dtype) for row in ([1, 0, 1], [1, 1, 1]))
-    assert measure(test, golden, Options()).beyond == 1
+    assert measure(test, golden, CompareOptions()).beyond == 1

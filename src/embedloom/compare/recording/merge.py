@@ -1,4 +1,4 @@
-"""Puts the ranks' snapshots of a step together, so that their number no longer shows."""
+"""Merges the ranks' snapshots of a step, so that runs on any numbers of ranks can be compared."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embedloom.compare.recording.snapshot import KEY, Snapshot, add_up, first_of_each
+from embedloom.compare.recording.format import KEY, Snapshot, count_by_key, first_of_each
 
 Parts = dict[str, Tensor]
 Address = tuple[str, str, str]
 """A stage, a kind and a name."""
-Joined = dict[int | None, Parts]
-"""Under None, what the ranks agree on. Under its number, the view of each rank that does not."""
+Merged = dict[int | None, Parts]
+"""The merged arrays under None, and those of each rank that disagrees under its number."""
 
 
-class Step:
+class MergedStep:
+    """One step of a recording, over the ranks that `wanted` accepts."""
+
     def __init__(self, snapshots: Mapping[int, Snapshot], wanted: Callable[[int], bool]) -> None:
         self.ranks = sorted(snapshots)
         first = snapshots[self.ranks[0]]
@@ -27,7 +29,7 @@ class Step:
             for item in snapshots[rank].items:
                 shares[item.stage, item.kind, item.name][rank] = item.parts
         divisor = min(first.loss_divisor, max(1, sum(map(wanted, self.ranks))))
-        self.items: dict[Address, Joined] = {}
+        self.items: dict[Address, Merged] = {}
         for address in sorted(shares, key=_causal_order):
             joined = _join(address, shares[address], divisor)
             keys = joined[None].get(KEY)
@@ -38,16 +40,16 @@ class Step:
     def has_start(self) -> bool:
         return any(stage == "start" for stage, _, _ in self.items)
 
-    def start_from(self, previous: "Step | None", like: "Step") -> None:
-        """In the midst of a recording, the starting weights are those that the last step left."""
+    def start_from(self, previous: "MergedStep | None", like: "MergedStep") -> None:
+        """Take the previous step's weights as the start, since the other run `like` has one."""
         for (stage, kind, name), joined in previous.items.items() if previous else ():
             if (stage, kind) == ("update", "dense"):
                 weights = {rank: {"weight": parts["weight"]} for rank, parts in joined.items()}
                 self.items["start", kind, name] = weights
         like.items = {a: item for a, item in like.items.items() if a[:2] != ("start", "table")}
 
-    def name_tables_like(self, other: "Step") -> None:
-        """torch's tables have no names, so each takes that of ours at the same path."""
+    def name_tables_like(self, other: "MergedStep") -> None:
+        """Give each of torch's tables the name of the other run's table at the same path."""
         names: dict[str, list[str]] = defaultdict(list)
         for name, options in other.tables.items():
             if name not in self.tables:
@@ -65,12 +67,12 @@ class Step:
 
 
 def _causal_order(address: Address) -> bool:
-    """Within a stage. Gradients reach the tables last, whichever optimizer steps first."""
+    """The sort key within a stage. Gradients reach the tables last."""
     stage, kind, _ = address
     return (kind == "table") == (stage in ("start", "gradient"))
 
 
-def _join(address: Address, shares: dict[int, Parts], loss_divisor: int) -> Joined:
+def _join(address: Address, shares: dict[int, Parts], loss_divisor: int) -> Merged:
     stage, kind, _ = address
     pieces = [piece for parts in shares.values() for piece in parts.values()]
     if kind == "argument":
@@ -83,15 +85,15 @@ def _join(address: Address, shares: dict[int, Parts], loss_divisor: int) -> Join
         return {None: first, **{r: p for r, p in shares.items() if not _same_bits(p, first)}}
     columns = _concatenated(list(shares.values()))
     if stage == "input":
-        return {None: add_up(columns[KEY], columns["count"])}
+        return {None: count_by_key(columns[KEY], columns["count"])}
     return _join_rows(columns, shares)
 
 
-def _join_rows(columns: Parts, shares: dict[int, Parts]) -> Joined:
-    """Several ranks have a key if they all looked it up, or if torch's table is theirs alike."""
+def _join_rows(columns: Parts, shares: dict[int, Parts]) -> Merged:
+    """Merge rows by key. Ranks share a key if each looked it up, or holds a replica of it."""
     first = first_of_each(columns[KEY])
     union = {name: column[first] for name, column in columns.items()}
-    joined: Joined = {None: union}
+    joined: Merged = {None: union}
     for rank, parts in list(shares.items())[1:]:
         rows = torch.searchsorted(union[KEY], parts[KEY])
         if not _same_bits({n: c[rows] for n, c in union.items()}, {n: parts[n] for n in union}):

@@ -1,20 +1,21 @@
-"""`compare` and `assert_same`: tell what two paths hold, and compare that."""
+"""`compare` and `assert_same`: find out what two paths hold, and compare it."""
 
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from embedloom.checkpoint import resolve
-from embedloom.compare.ascend import compare_dumps, is_dump
+from embedloom.compare.ascend import compare_dumps
 from embedloom.compare.checkpoints import compare_checkpoints
-from embedloom.compare.options import Options
+from embedloom.compare.options import CompareOptions
 from embedloom.compare.recording import RECORDING
-from embedloom.compare.recording.storage import is_recording
+from embedloom.compare.recording.format import is_recording
 from embedloom.compare.recordings import compare_recordings
 from embedloom.compare.report import as_text
 from embedloom.compare.result import Comparison
-from embedloom.compare.steps import Numbers
+from embedloom.compare.steps import IntRanges
 from embedloom.errors import InputError
+from embedloom.interop.ascend import is_dump
 from embedloom.storage import PathLike, explained
 
 
@@ -34,15 +35,32 @@ def compare(
 ) -> Comparison:
     """Compare two recordings, checkpoints, runs or Ascend dumps, as `embedloom compare` does.
 
-    The result has `equal`, `first_difference` and `to_json()`.
+    Args:
+        test: The run in doubt.
+        golden: The run to compare it with.
+        rtol: The relative tolerance. By default it follows the dtype.
+        atol: The absolute tolerance. By default it follows the dtype and the values' size.
+        exact: Allow no difference at all.
+        any_dtype: Let dtypes differ, and use the tolerances of the coarser.
+        steps: Compare only these steps, given as numbers or as text such as `"1-10,50"`.
+        ranks: Compare only what these ranks saw.
+        tables: Compare only these tables, and nothing dense.
+        stages: Compare only these of `start`, `input`, `lookup`, `loss`, `gradient` and `update`.
+        converter: The Ascend toolkit's `msaccucmp.py`, for raw dumps.
+
+    Returns:
+        The result, which has `equal`, `first_difference` and `to_json()`.
+
+    Raises:
+        InputError: A file is damaged, an option is invalid, or there is nothing to compare.
     """
-    options = Options(
+    options = CompareOptions(
         rtol=rtol,
         atol=atol,
         exact=exact,
         any_dtype=any_dtype,
-        steps=None if steps is None else Numbers.of(steps),
-        ranks=None if ranks is None else Numbers.of(ranks),
+        steps=None if steps is None else IntRanges.of(steps),
+        ranks=None if ranks is None else IntRanges.of(ranks),
         tables=_names(tables),
         stages=_names(stages),
     )
@@ -65,7 +83,7 @@ def compare(
     if result.equal and not any(finding.errors.values for finding in result.findings):
         raise InputError(f"{test} and {golden} have no values to compare ({options})")
     if shared := sum(finding.errors.shared_not_finite for finding in result.findings):
-        result.notes.append(f"Values that are NaN or infinite in both runs alike: {shared:,}.")
+        result.notes.append(f"Values that are NaN or infinite in both runs: {shared:,}.")
     result.notes = list(dict.fromkeys(result.notes))
     return result
 
@@ -83,7 +101,7 @@ def _names(names: Iterable[str] | None) -> list[str] | None:
 
 
 def _contents(path: Path) -> dict[str, Path]:
-    """A run's folder may hold both a recording and a checkpoint. The first says more."""
+    """What a folder holds, the most detailed kind first: a run may have two."""
     found = {}
     with explained(f"read {path}"):
         if not path.exists():

@@ -5,9 +5,9 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from embedloom.compare.recording.joining import Address, Parts, Step
-from embedloom.compare.recording.snapshot import KEY
-from embedloom.compare.values import largest
+from embedloom.compare.arrays import largest
+from embedloom.compare.recording.format import KEY
+from embedloom.compare.recording.merge import Address, MergedStep, Parts
 
 
 class Scales:
@@ -24,7 +24,7 @@ class Scales:
         self._moves: dict[str | None, float] = defaultdict(float)
         """By table, and under None for the dense weights."""
 
-    def advance(self, step: Step) -> None:
+    def advance(self, step: MergedStep) -> None:
         self._dense = defaultdict(lambda: defaultdict(float))
         for (stage, kind, name), joined in step.items.items():
             if (stage, kind) == ("start", "dense"):
