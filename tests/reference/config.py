@@ -18,6 +18,7 @@ FOR_TREES = """\
 `embedloom tree` takes the keys above too, except `[data]`, `[model]`, `eval.patience`, and all of
 `[tables]` but `dim`. The keys below are its own or have other defaults.
 The window scorer [changes some](../retrieval.md#scorers)."""
+NOT_FOR_TREES = "tables.", "eval.patience"
 
 SAME_AS = {
     "tables.by_name.NAME.": "Any key of `[tables]` but `dim` and `init`, for those tables alone.",
@@ -44,11 +45,20 @@ def page():
 
     for kind, sections in ("click", clicks), ("tree", trees):
         for prefix, section in sections.items():
-            for key, field in _keys(prefix, section):
-                result.facts.add(f"{kind} config {key} = {json.dumps(field.default)}")
-                choices = _choices(field.annotation)
-                result.facts.update(f"{kind} config {key} may be {choice}" for choice in choices)
+            result.facts.update(f"{kind} config {fact}" for fact in _facts(kind, prefix, section))
     return result
+
+
+def _facts(kind, prefix, section):
+    """No more than the page shows."""
+    for key, field in _keys(prefix, section):
+        if kind == "tree" and key != "tables.dim" and key.startswith(NOT_FOR_TREES):
+            continue
+        if prefix in SAME_AS:
+            yield f"{key} is a key"
+        else:
+            yield f"{key} = {json.dumps(field.default)}"
+            yield from (f"{key} may be {choice}" for choice in _choices(field.annotation))
 
 
 def _add_section(result, prefix, section, rows):

@@ -6,7 +6,6 @@ import importlib
 import inspect
 import itertools
 import re
-import textwrap
 from inspect import Parameter
 
 from pydantic import BaseModel
@@ -15,6 +14,7 @@ import embedloom as el
 from embedloom.nn.module import TableOptions
 from embedloom.tables import Table
 from embedloom.tables.limits import Limits
+from tests.reference.docstrings import add_docstring, arguments, code
 from tests.reference.page import Page
 
 NAMES = {
@@ -76,41 +76,41 @@ def page():
 def _describe(result, path, thing):
     if inspect.isclass(thing) and issubclass(thing, Exception):
         result.facts.add(f"{path} is a {thing.__base__.__name__}")
+    elif inspect.isclass(thing) and issubclass(thing, BaseModel) and path.endswith("Config"):
+        result.facts.add(f"{path} is a section of the config")
+        result.add("Its keyword arguments are the [config keys](config.md) of its section.")
     elif thing.__name__ not in ONLY_HANDED_OUT:
-        signature = _signature(path, thing, result.facts)
-        if inspect.isclass(thing) and issubclass(thing, BaseModel):
-            result.add("Its keyword arguments are the [config keys](config.md) of its section.")
-        else:
-            result.add(_code(_wrapped(thing.__name__, signature)))
-    for paragraph in _doc(thing).split("\n\n"):
-        result.add(_code(paragraph) if paragraph.startswith(">>>") else paragraph)
+        result.add(code(_wrapped(path.rpartition(".")[2], _signature(path, thing, result.facts))))
+    add_docstring(result, _doc(thing))
     if dataclasses.is_dataclass(thing):
         body = ast.parse(inspect.getsource(thing)).body[0].body
-        for field, after in itertools.pairwise(body):
-            if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
-                result.add(_item(field.target.id, after.value.value))
+        rows = [
+            [f"`{field.target.id}`", after.value.value]
+            for field, after in itertools.pairwise(body)
+            if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
+        ]
+        result.add_table(["Attribute", "Meaning"], rows)
 
 
 def _describe_member(result, path, member):
-    text = path.rpartition(".")[2]
+    text = ".".join(path.split(".")[-2:])
     if callable(member):
         signature = _signature(path, member, result.facts)
         bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
         text += str(inspect.Signature(bare))
     else:
         result.facts.add(f"{path} is an attribute")
-    result.add(_item(text, _doc(member)))
-
-
-def _item(code, doc):
-    text = " ".join(f"- `{code}`{': ' * bool(doc)}{doc}".split())
-    return textwrap.fill(text, 120, subsequent_indent="  ")
+    result.add(f"#### `{text}`")
+    add_docstring(result, _doc(member))
 
 
 def _signature(path, function, facts):
     """Annotations are not pinned: they may be refined."""
     whole = inspect.signature(function)
     parameters = [p for p in whole.parameters.values() if p.name != "self"]
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        unknown = set(arguments(_doc(function))) - whole.parameters.keys()
+        assert not unknown, f"the docstring of {path} explains arguments that it lacks: {unknown}"
     starred = Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD
     required = [p.name for p in parameters if p.default is p.empty and p.kind not in starred]
     facts.add(f"{path} needs {' '.join(required) or 'nothing'}")
@@ -159,7 +159,3 @@ def _doc(thing):
     """Neither inherited from torch, whose words would not fit, nor made up by `dataclass`."""
     text = inspect.cleandoc(thing.__doc__ or "")
     return "" if inspect.isclass(thing) and text.startswith(f"{thing.__name__}(") else text
-
-
-def _code(text):
-    return f"```python\n{text}\n```"
