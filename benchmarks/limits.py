@@ -126,7 +126,7 @@ def disk() -> None:
     )
     _, in_memory = filled()
     times = time_in_turns({"disk": on_disk, "memory": in_memory}, rounds, per_round)
-    file = table.table.store.log.fileno()
+    file = table.table.store.backing.fileno()
     print(
         f"disk: {spread(times['disk'])} ms, memory {spread(times['memory'])} ms, speed "
         f"{spread(ratios(times['memory'], times['disk']))}; the page cache held "

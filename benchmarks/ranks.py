@@ -20,7 +20,7 @@ from benchmarks.workload import ratios
 from embedloom.data import Dataset, infer_schema
 from embedloom.ranking import RankingConfig
 from embedloom.ranking.task import build_model
-from embedloom.tables.buckets import owners_of
+from embedloom.tables import owners_of
 from embedloom.training.settings import load_config
 
 RECIPE = Path(__file__).resolve().parents[1] / "recipes/recsdk-dlrm.toml"

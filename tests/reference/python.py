@@ -12,8 +12,7 @@ from pydantic import BaseModel
 
 import embedloom as el
 from embedloom.nn.module import TableOptions
-from embedloom.tables import Table
-from embedloom.tables.limits import Limits
+from embedloom.tables import Limits, Table
 from tests.reference.docstrings import add_docstring, arguments, code
 from tests.reference.page import Page
 

@@ -53,6 +53,6 @@ class Anchors(dict[str, Any]):
 
 
 def table_behind(parameter: Tensor) -> Table | None:
-    """The table that a tensor out of `model.parameters()` stands for, if any."""
+    """Return the table that a tensor out of `model.parameters()` stands for, if any."""
     table = _tables_by_anchor.get(id(parameter))
     return table if table is not None and table.anchor is parameter else None

@@ -6,7 +6,7 @@ from torch.nn import Module
 
 from embedloom.errors import InputError
 from embedloom.kernels.layout import TIME_BITS
-from embedloom.nn.traversal import tables_of
+from embedloom.nn.module import tables_of
 
 
 def set_time(model: Module, seconds: float | Tensor) -> None:
@@ -19,8 +19,8 @@ def set_time(model: Module, seconds: float | Tensor) -> None:
         raise InputError(f"a time must be seconds from 0 to 2**{TIME_BITS}, not {wrong[0].item()}")
     own = torch.tensor([int(times.max()) if len(times) else 0], device="cpu")
     tables = [table for table in tables_of(model).values() if table.limits.ttl_seconds]
-    groups = dict.fromkeys(table.ranks for table in tables)
-    latest = {ranks: int(torch.cat(ranks.gather(own)).max()) for ranks in groups}
+    groups = dict.fromkeys(table.backend for table in tables)
+    latest = {ranks: int(torch.cat(ranks.all_gather(own)).max()) for ranks in groups}
     for table in tables:
         with table.lock:
-            table.advance_time(latest[table.ranks])
+            table.advance_time(latest[table.backend])

@@ -10,12 +10,11 @@ from torch import nn
 from embedloom.errors import InputError
 from embedloom.kernels import BACKENDS
 from embedloom.nn.embedding import Embedding, EmbeddingBag
-from embedloom.nn.module import TableOptions
-from embedloom.nn.traversal import tables_of
+from embedloom.nn.module import TableOptions, tables_of
 from embedloom.tables import Table
-from embedloom.tables.store import ENCODINGS
+from embedloom.tables.hash_table import ENCODINGS
 
-Fixed = nn.Embedding | nn.EmbeddingBag
+TorchEmbedding = nn.Embedding | nn.EmbeddingBag
 
 _BLOCK = 1 << 16
 _ROOT_NAME = "embedding"
@@ -25,14 +24,24 @@ _log = logging.getLogger("embedloom")
 def convert(
     model: nn.Module, names: Iterable[str] | None = None, **options: Unpack[TableOptions]
 ) -> nn.Module:
-    """Replace each `nn.Embedding` and `nn.EmbeddingBag` of `model`, or those at the paths `names`.
+    """Replace the `nn.Embedding` and `nn.EmbeddingBag` modules of a model, keeping their rows.
 
     Rows 0 to N-1 become those keys, and any other id is a new key. A table is named by its
-    module's path, and gets `options`. Make the optimizers afterwards. If anything is refused,
-    the model is left as it was.
+    module's path. Make the optimizers afterwards.
+
+    Args:
+        model: The model, which is changed in place.
+        names: The paths of the modules to replace. By default, all.
+        **options: The options of every new table.
+
+    Returns:
+        The model, or its replacement if it is itself an embedding module.
+
+    Raises:
+        InputError: If a module cannot be converted. The model is then left as it was.
     """
     modules = dict(model.named_modules(remove_duplicate=False))
-    found = {path: module for path, module in modules.items() if isinstance(module, Fixed)}
+    found = {path: module for path, module in modules.items() if isinstance(module, TorchEmbedding)}
     chosen = _choose(found, names)
     taken = tables_of(model)
     for path, module in chosen.items():
@@ -56,7 +65,9 @@ def convert(
     return swaps.get(model, model)
 
 
-def _choose(found: dict[str, Fixed], names: Iterable[str] | None) -> dict[str, Fixed]:
+def _choose(
+    found: dict[str, TorchEmbedding], names: Iterable[str] | None
+) -> dict[str, TorchEmbedding]:
     if names is None:
         return found
     names = [names] if isinstance(names, str) else list(names)
@@ -65,7 +76,7 @@ def _choose(found: dict[str, Fixed], names: Iterable[str] | None) -> dict[str, F
     return {path: module for path, module in found.items() if module in [found[n] for n in names]}
 
 
-def _obstacle(module: Fixed) -> str | None:
+def _obstacle(module: TorchEmbedding) -> str | None:
     base = nn.Embedding if isinstance(module, nn.Embedding) else nn.EmbeddingBag
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks
     reasons = {
@@ -81,7 +92,9 @@ def _obstacle(module: Fixed) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _tie(module: Fixed, modules: dict[str, nn.Module], chosen: dict[str, Fixed]) -> str | None:
+def _tie(
+    module: TorchEmbedding, modules: dict[str, nn.Module], chosen: dict[str, TorchEmbedding]
+) -> str | None:
     memory = module.weight.untyped_storage().data_ptr()
     for path, other in modules.items():
         if path in chosen and other.weight is module.weight:
@@ -94,7 +107,7 @@ def _tie(module: Fixed, modules: dict[str, nn.Module], chosen: dict[str, Fixed])
     return None
 
 
-def _table_from(module: Fixed, name: str, options: TableOptions) -> Table:
+def _table_from(module: TorchEmbedding, name: str, options: TableOptions) -> Table:
     weight = module.weight.detach()
     own = {"dtype": weight.dtype, "device": weight.device, "padding_idx": module.padding_idx}
     settings: Any = own | options
@@ -107,7 +120,7 @@ def _table_from(module: Fixed, name: str, options: TableOptions) -> Table:
     return table
 
 
-def _module_around(table: Table, old: Fixed) -> nn.Module:
+def _module_around(table: Table, old: TorchEmbedding) -> nn.Module:
     new: Embedding | EmbeddingBag
     if isinstance(old, nn.Embedding):
         new = Embedding(table.dim, name=table.name)
@@ -118,7 +131,7 @@ def _module_around(table: Table, old: Fixed) -> nn.Module:
     return new.requires_grad_(old.weight.requires_grad).train(old.training)
 
 
-def _report(chosen: dict[str, Fixed]) -> None:
+def _report(chosen: dict[str, TorchEmbedding]) -> None:
     if not chosen:
         _log.warning("Embedloom found no nn.Embedding or nn.EmbeddingBag to convert.")
         return

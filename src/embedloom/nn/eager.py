@@ -1,4 +1,4 @@
-"""Staying out of `torch.compile` without importing it, which takes as long as importing torch."""
+"""Keeps functions out of `torch.compile` without importing it, which is as slow as torch."""
 
 import functools
 import sys
@@ -11,7 +11,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def eager(function: Function) -> Function:
-    """`torch.compile` breaks its graph around calls to the function."""
+    """Decorate a function so that `torch.compile` breaks its graph around calls to it."""
     guarded = torch._disable_dynamo(function)
 
     @functools.wraps(function)

@@ -1,14 +1,29 @@
-"""Modules of one table."""
+"""`Embedding`, `EmbeddingBag` and `EmbeddingCollection`."""
 
-from typing import Any, Unpack
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, Unpack
 
 from torch import Tensor
 
-from embedloom.nn import bags
+from embedloom.errors import InputError
 from embedloom.nn.eager import eager
 from embedloom.nn.module import TableModule, TableOptions
-from embedloom.nn.requests import BagsRequest, Layout, Request
+from embedloom.nn.requests import (
+    Bags,
+    BagsRequest,
+    FeatureLayout,
+    MatrixRequest,
+    Mode,
+    Request,
+    checked_mode,
+    pooled,
+    unpooled,
+)
 from embedloom.tables import Table
+from embedloom.tables.keys import checked_ids
+
+Feature = Tensor | tuple[Tensor | None, ...]
+Value = TypeVar("Value")
 
 
 class _OneTable(TableModule):
@@ -18,23 +33,31 @@ class _OneTable(TableModule):
 
     def _use(self, table: Table) -> None:
         self._hold({table: ""})
-        self.table, self._layout = table, Layout([table])
+        self.table = table
+
+    def _request(self, bags: Bags) -> Request:
+        if not self._layouts:
+            self._layouts[()] = FeatureLayout([self.table])
+        return BagsRequest(self._layouts[()], [bags])
 
     def _request_for(self, ids: Any) -> Request:
-        return BagsRequest(self._layout, [bags.unpooled(ids[0] if type(ids) is tuple else ids)])
+        return self._request(unpooled(ids[0] if type(ids) is tuple else ids))
 
     @property
     def name(self) -> str:
+        """The table's name."""
         return self.table.name
 
     @property
     def dim(self) -> int:
+        """The length of a vector."""
         return self.table.dim
 
     embedding_dim = dim
 
     @property
     def padding_idx(self) -> int | None:
+        """The key that is never inserted, updated or pooled, if there is one."""
         return self.table.padding_idx
 
     @property
@@ -43,11 +66,11 @@ class _OneTable(TableModule):
         return self.table.num_keys
 
     def keys(self) -> Tensor:
-        """The keys that have a row, in no set order. On a sharded table, this rank's."""
+        """Return the keys that have a row, in no set order. On a sharded table, this rank's."""
         return self.table.keys()
 
     def contains(self, keys: Any) -> Tensor:
-        """Whether each key has a row. Collective on a sharded table."""
+        """Return whether each key has a row. Collective on a sharded table."""
         return self.table.contains(keys)
 
     def assign(self, keys: Any, rows: Any) -> None:
@@ -55,7 +78,7 @@ class _OneTable(TableModule):
         self.table.assign(keys, rows)
 
     def remove(self, keys: Any) -> None:
-        """Forget these keys and their optimizer slots. Collective on a sharded table."""
+        """Remove these keys and their optimizer slots. Collective on a sharded table."""
         self.table.remove(keys)
 
     def __getattr__(self, name: str) -> Any:
@@ -73,6 +96,11 @@ class _OneTable(TableModule):
 class Embedding(_OneTable):
     """A vector for each int64 id, with no collisions and no size to choose.
 
+    Args:
+        dim: The length of a vector.
+        name: Names the table in checkpoints, and seeds its rows. It must be unique in a model.
+        **options: The table's options, listed in `TableOptions`.
+
     >>> import torch
     >>> item = Embedding(dim=4, name="item")
     >>> item(torch.tensor([[7, -1], [2**62, 7]])).shape, item.num_keys
@@ -86,13 +114,31 @@ class Embedding(_OneTable):
     def forward(
         self, input: Tensor, *, read_only: bool = False, clicks: Tensor | None = None
     ) -> Tensor:
-        """Ids of any shape to `[..., dim]`. With `read_only`, behave as in eval mode."""
-        request = BagsRequest(self._layout, [bags.unpooled(input)])
-        return self._look_up(request, read_only, clicks)[0]
+        """Look up ids of any shape.
+
+        Args:
+            input: Integer ids.
+            read_only: Behave as in eval mode: add no key, count nothing and keep no gradient.
+            clicks: One value per sample, for `click_weight`. Any but 0 is a click.
+
+        Returns:
+            The vectors, of shape `[*input.shape, dim]`.
+
+        Raises:
+            InputError: If the ids are not integers on the table's device.
+        """
+        return self._look_up(self._request(unpooled(input)), read_only, clicks)[0]
 
 
 class EmbeddingBag(_OneTable):
     """The sum or mean of the vectors of each bag of ids. An empty bag gives zeros.
+
+    Args:
+        dim: The length of a vector.
+        name: Names the table in checkpoints, and seeds its rows. It must be unique in a model.
+        mode: `"sum"` or `"mean"`.
+        include_last_offset: Whether offsets have one more entry, for the end of the last bag.
+        **options: The table's options, listed in `TableOptions`.
 
     >>> import torch
     >>> tags = EmbeddingBag(dim=4, name="tags", mode="sum")
@@ -105,12 +151,12 @@ class EmbeddingBag(_OneTable):
         dim: int,
         *,
         name: str,
-        mode: bags.Mode = "mean",
+        mode: Mode = "mean",
         include_last_offset: bool = False,
         **options: Unpack[TableOptions],
     ) -> None:
         super().__init__(dim, name, options)
-        self.mode, self.include_last_offset = bags.checked_mode(mode), include_last_offset
+        self.mode, self.include_last_offset = checked_mode(mode), include_last_offset
 
     @eager
     def forward(
@@ -122,12 +168,179 @@ class EmbeddingBag(_OneTable):
         read_only: bool = False,
         clicks: Tensor | None = None,
     ) -> Tensor:
-        """The arguments are those of `torch.nn.EmbeddingBag`."""
-        feature = bags.pooled(
+        """Look up and pool bags of ids, as `torch.nn.EmbeddingBag` does.
+
+        Args:
+            input: 1-D ids with `offsets`, or 2-D ids with a bag in each row.
+            offsets: Where each bag starts.
+            per_sample_weights: A factor for each id. It needs `mode="sum"`.
+            read_only: Behave as in eval mode: add no key, count nothing and keep no gradient.
+            clicks: One value per bag, for `click_weight`. Any but 0 is a click.
+
+        Returns:
+            The vectors, of shape `[bags, dim]`.
+
+        Raises:
+            InputError: If the ids, offsets or weights do not fit together.
+        """
+        feature = pooled(
             input,
             offsets,
             per_sample_weights,
             mode=self.mode,
             include_last_offset=self.include_last_offset,
         )
-        return self._look_up(BagsRequest(self._layout, [feature]), read_only, clicks)[0]
+        return self._look_up(self._request(feature), read_only, clicks)[0]
+
+
+class EmbeddingCollection(TableModule):
+    """A table for each feature, or for several, all looked up in one call.
+
+    Args:
+        features: The features' names, in the order of the columns of an id matrix.
+        dim: The length of a vector, for all features or by feature.
+        tables: The table of each feature that shares one. By default it has the feature's name.
+        mode: How bags are pooled, `"sum"` or `"mean"`, for all features or by feature.
+        table_options: Overrides of `options`, by table name.
+        **options: The options of every table, listed in `TableOptions`.
+
+    >>> import torch
+    >>> columns = EmbeddingCollection(["user", "item", "seen"], dim=8, tables={"seen": "item"})
+    >>> columns(torch.tensor([[1, 20, 30]])).shape
+    torch.Size([1, 3, 8])
+    >>> history = torch.tensor([20, 21, 22]), torch.tensor([0, 1])
+    >>> columns({"seen": history})["seen"].shape, columns["item"].num_keys
+    (torch.Size([2, 8]), 4)
+    """
+
+    def __init__(
+        self,
+        features: Sequence[str],
+        dim: int | Mapping[str, int],
+        *,
+        tables: Mapping[str, str] | None = None,
+        mode: Mode | Mapping[str, Mode] = "sum",
+        table_options: Mapping[str, TableOptions] | None = None,
+        **options: Unpack[TableOptions],
+    ) -> None:
+        if isinstance(features, str) or not features or len(set(features)) < len(features):
+            raise InputError(f"features must be a list of distinct names, not {features!r}")
+        tables, table_options = tables or {}, table_options or {}
+        _check_known(tables, features, "tables names feature")
+        names = {feature: tables.get(feature, feature) for feature in features}
+        _check_known(table_options, list(names.values()), "table_options names table")
+        dims = _by_feature(dim, features, "dim")
+
+        by_name: dict[str, Table] = {}
+        for feature, name in names.items():
+            if name not in by_name:
+                own: Any = {**options, **table_options.get(name, {})}
+                by_name[name] = Table(dims[feature], name=name, **own)
+            if by_name[name].dim != dims[feature]:
+                raise InputError(f"the features of table {name!r} differ in dim")
+        super().__init__({table: f"{name}." for name, table in by_name.items()})
+        self.features = tuple(features)
+        self._table_of = {feature: by_name[name] for feature, name in names.items()}
+        self._modes = {f: checked_mode(m) for f, m in _by_feature(mode, features, "mode").items()}
+
+    def __getitem__(self, name: str) -> Table:
+        """Return a table by its name, or by that of a feature that uses it."""
+        return self.tables[name] if name in self.tables else self._table_of[name]
+
+    @property
+    def num_keys(self) -> int:
+        """How many keys have a row, in all tables together."""
+        return sum(table.num_keys for table in self.tables.values() if not table.is_fallback)
+
+    @eager
+    def forward(
+        self,
+        input: Tensor | Mapping[str, Feature],
+        *,
+        read_only: bool = False,
+        clicks: Tensor | None = None,
+    ) -> Any:
+        """Look up all features, or some of them.
+
+        Args:
+            input: Ids of shape `[batch, features]`, or features by name. A feature is a tensor of
+                ids, for a vector each, or `(ids, offsets)` or `(ids, offsets, per_sample_weights)`,
+                for a vector per bag.
+            read_only: Behave as in eval mode: add no key, count nothing and keep no gradient.
+            clicks: One value per sample, for `click_weight`. Any but 0 is a click.
+
+        Returns:
+            Vectors of shape `[batch, features, dim]`, or each feature's vectors by name.
+
+        Raises:
+            InputError: If a feature is unknown or malformed.
+        """
+        if not isinstance(input, Mapping):
+            return self._look_up(self._matrix_request(input), read_only, clicks)[0]
+        if not input:
+            return {}
+        outputs = self._look_up(self._named_request(input), read_only, clicks)
+        by_name = dict(zip(self._in_order(input), outputs, strict=True))
+        return {name: by_name[name] for name in input}
+
+    def _request_for(self, ids: Any) -> Request:
+        return self._named_request(ids) if isinstance(ids, Mapping) else self._matrix_request(ids)
+
+    def _in_order(self, names: Mapping[str, Feature]) -> tuple[str, ...]:
+        """The collection's own order, so that sums and plans do not depend on the caller's."""
+        _check_known(names, self._table_of, "the input has feature")
+        return tuple(filter(names.__contains__, self.features))
+
+    def _matrix_request(self, ids: Tensor) -> Request:
+        ids, layout = checked_ids(ids), self._layout(self.features)
+        if ids.dim() != 2 or ids.shape[1] != len(self.features):
+            raise InputError(
+                f"ids must have shape [batch, {len(self.features)}], a column for each feature, "
+                f"not {list(ids.shape)}"
+            )
+        if len(set(layout.dims)) > 1:
+            raise InputError("the features differ in dim, so pass them by name, not as a matrix")
+        return MatrixRequest(layout, ids)
+
+    def _named_request(self, features: Mapping[str, Feature]) -> Request:
+        names, parts = self._in_order(features), []
+        for name in names:
+            label = f"feature {name!r}: "
+            try:
+                parts.append(self._bags(name, features[name]))
+            except InputError as error:
+                raise InputError(f"{label}{error}") from None
+            parts[-1].label = label
+        return BagsRequest(self._layout(names), parts)
+
+    def _bags(self, name: str, feature: Any) -> Bags:
+        if not isinstance(feature, tuple | list):
+            return unpooled(feature)
+        if len(feature) not in (2, 3):
+            raise InputError("give ids, (ids, offsets) or (ids, offsets, per_sample_weights)")
+        return pooled(*feature, mode=self._modes[name])
+
+    def _layout(self, features: tuple[str, ...]) -> FeatureLayout:
+        if features not in self._layouts:
+            self._layouts[features] = FeatureLayout([self._table_of[name] for name in features])
+        return self._layouts[features]
+
+    def extra_repr(self) -> str:
+        return f"{len(self.features)} features, {len(self.tables)} tables, num_keys={self.num_keys}"
+
+
+def _check_known(names: Iterable[str], known: Collection[str], what: str) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(f"{what} {name!r}, which is not among {list(dict.fromkeys(known))}")
+
+
+def _by_feature(
+    setting: Value | Mapping[str, Value], features: Sequence[str], what: str
+) -> dict[str, Value]:
+    if not isinstance(setting, Mapping):
+        return dict.fromkeys(features, setting)
+    _check_known(setting, features, f"{what} names feature")
+    if missing := [feature for feature in features if feature not in setting]:
+        raise InputError(f"{what} is not given for the features {missing}")
+    return dict(setting)

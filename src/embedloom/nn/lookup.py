@@ -1,24 +1,34 @@
-"""One lookup, forward and backward."""
+"""One lookup: fetching its rows, the forward and backward pass, and repeats of it."""
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.kernels.plans import KeySet, Plan
-from embedloom.nn.fallback import fallback_gradient
-from embedloom.nn.requests import Request
-from embedloom.tables import Table, gradients
-from embedloom.tables.lookup import Rows, copy_rows
+from embedloom import kernels
+from embedloom.kernels.layout import NO_ROW
+from embedloom.kernels.plans import NO_COUNTS, KeySet, Plan, offsets_to_lengths
+from embedloom.kernels.transfers import send
+from embedloom.nn.requests import FeatureLayout, Request
+from embedloom.tables import Rows, Table, gradients, owners_of
+from embedloom.tables.gradients import Gradient
+from embedloom.tables.rows import copy_rows
 
 _MOST_PENDING = 16
+_MOST_REMEMBERED = 64
 
 
 class Lookup:
-    """A request with its plan and rows: all that the backward pass needs."""
+    """One lookup, with all that its backward pass needs.
+
+    Attributes:
+        learning: For each table, whether it takes a gradient.
+        finished: Whether the backward pass has run.
+    """
 
     def __init__(self, request: Request, plan: Plan, rows: Rows, learning: list[bool]) -> None:
         self.request, self.plan, self.rows, self.learning = request, plan, rows, learning
@@ -26,18 +36,20 @@ class Lookup:
         self.finished = False
 
     def run(self) -> Sequence[Tensor]:
+        """Return the outputs, as part of autograd's graph if anything needs a gradient."""
         weights = list(self.request.weights.values())
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in weights):
             # Their gradient needs the rows as they are now.
             self.rows = copy_rows(self.rows, self.plan.distinct.bounds, self.request.layout.dims)
         elif not any(self.learning):
             return self.forward()
-        for table in self.request.layout.dropping:
+        for table in self.request.layout.evicting:
             table.readers.add(self)
         anchor = self.tables[self.learning.index(True)].anchor if any(self.learning) else None
         return _LookupFunction.apply(self, anchor, *weights)
 
     def forward(self) -> Sequence[Tensor]:
+        """Expand or pool the rows into new outputs."""
         request, plan = self.request, self.plan
         outputs = request.new_outputs()
         self._shapes = [output.shape for output in outputs]
@@ -64,7 +76,7 @@ class Lookup:
             sums = request.ops.sum_gradients(request.features, plan, dims, request.scaled)
             self._collect(sums, learning)
         self.finished = True
-        for table in request.layout.dropping:
+        for table in request.layout.evicting:
             table.readers.discard(self)
         return [
             self._weight_gradient(feature) if is_wanted else None
@@ -72,12 +84,14 @@ class Lookup:
         ]
 
     def keys_of(self, table: Table) -> Tensor:
+        """Return the distinct keys that were looked up in one table."""
         return self.plan.distinct.keys.split(self.plan.distinct.sizes)[self.tables.index(table)]
 
     def _collect(self, values: Tensor, learning: list[bool]) -> None:
-        distinct, dims = self.plan.distinct, self.request.layout.dims
-        sums = gradients.Sums(distinct.keys, self.rows.numbers, values, distinct.bounds, dims)
-        parts = sums.by_table(self.rows.versions)
+        distinct, stores, rows = self.plan.distinct, self.request.layout.group.stores, self.rows
+        parts = gradients.GroupGradient(
+            stores, distinct.keys, distinct.bounds, rows.numbers, values, rows.versions
+        ).split()
         with self.tables[0].lock:
             for table, learns, part in zip(self.tables, learning, parts, strict=True):
                 if not learns:
@@ -89,13 +103,13 @@ class Lookup:
                         stacklevel=1,
                     )
                 table.pending.append(part)
-                if len(table.pending) >= _MOST_PENDING and not table.ranks.ordered:
-                    gradients.merge([table.pending], [table.dim])
-            for number, borrowers in self.rows.borrowers.items():
-                fallback = self.tables[number].fallback
-                if fallback is not None and learning[number]:
+                if len(table.pending) >= _MOST_PENDING and not table.backend.ordered:
+                    gradients.merge([table.store], [table.pending])
+            for number, fallback in self.request.layout.fallbacks.items():
+                if learning[number]:
+                    mask = rows.fallback_masks[number]
                     fallback.pending.append(
-                        fallback_gradient(parts[number].values, fallback.dim, borrowers)
+                        _fallback_gradient(fallback, parts[number].values, mask)
                     )
 
     def _weight_gradient(self, feature: int) -> Tensor:
@@ -120,7 +134,41 @@ class _LookupFunction(torch.autograd.Function):
         return None, None, *ctx.lookup.backward(output_gradients, ctx.needs_input_grad[2:])
 
 
-def padding_mask(request: Request, keys: KeySet) -> Tensor | None:
+def fetch_rows(
+    request: Request, plan: Plan, counting: bool = False, clicks: Tensor | None = None
+) -> Rows:
+    """Get the rows of a request's distinct keys from its tables' backend.
+
+    Args:
+        counting: Whether the keys are counted, and may be admitted.
+        clicks: One value per sample. Where it is not 0, the sample's ids count `click_weight` more.
+    """
+    layout, padding = request.layout, _padding_mask(request, plan.distinct)
+    counts = _counts(request, plan, clicks, padding) if counting else NO_COUNTS
+    wanted = replace(plan.distinct, counts=counts)
+    if layout.fallbacks:
+        rows = _fetch_with_fallbacks(layout, wanted, plan.id_bounds, padding)
+    else:
+        rows = layout.tables[0].backend.fetch(layout.group, wanted)
+    if padding is not None:
+        rows.numbers.masked_fill_(padding, NO_ROW)
+        rows.known.masked_fill_(padding, True)
+    return rows
+
+
+def _counts(request: Request, plan: Plan, clicks: Tensor | None, padding: Tensor | None) -> Tensor:
+    counts = plan.distinct.counts
+    if clicks is not None:
+        weights = np.array([table.limits.click_weight for table in request.layout.tables])
+        per_id = request.ops.segmented_arange(
+            weights, 0, offsets_to_lengths(plan.id_bounds), request.device
+        )
+        clicked = request.per_id(clicks.to(request.device) != 0)
+        counts = counts.index_add(0, plan.inverse, per_id * clicked)
+    return counts if padding is None else counts.masked_fill(padding, 0)
+
+
+def _padding_mask(request: Request, keys: KeySet) -> Tensor | None:
     """Which of the distinct keys are their table's padding key, if any table has one."""
     if not request.layout.has_padding:
         return None
@@ -130,3 +178,111 @@ def padding_mask(request: Request, keys: KeySet) -> Tensor | None:
             own = slice(*keys.bounds[number : number + 2].tolist())
             torch.eq(keys.keys[own], table.padding_idx, out=mask[own])
     return mask
+
+
+def _fetch_with_fallbacks(
+    layout: FeatureLayout, wanted: KeySet, id_bounds: np.ndarray, padding: Tensor | None
+) -> Rows:
+    """Fetch the keys and the fallback rows together, and point rowless keys at the latter.
+
+    A fallback row is key 0 of a table of its own, so it is sharded, updated and saved like any row.
+    """
+    tables, fallbacks = layout.tables, layout.fallbacks
+    extended = _with_key_zero(wanted, offsets_to_lengths(id_bounds)[list(fallbacks)])
+    rows = tables[0].backend.fetch(layout.group_with_fallbacks, extended)
+
+    size, addresses, masks = len(wanted.keys), rows.addresses, {}
+    rowless = rows.numbers[:size] == NO_ROW
+    if padding is not None:
+        rowless &= ~padding
+    for place, number in enumerate(fallbacks, size):
+        own = slice(*wanted.bounds[number : number + 2].tolist())
+        masks[number] = rowless[own]
+        addresses[own] = torch.where(rowless[own], addresses[place], addresses[own])
+    return replace(
+        rows,
+        addresses=addresses[:size],
+        encodings=rows.encodings[: len(tables)],
+        numbers=rows.numbers[:size],
+        versions=rows.versions[: len(tables)],
+        known=rows.known[:size],
+        fallback_masks=masks,
+    )
+
+
+def _with_key_zero(wanted: KeySet, counts: np.ndarray) -> KeySet:
+    """Add a table to the set for each count, with key 0 alone."""
+    keys = torch.cat([wanted.keys, wanted.keys.new_zeros(len(counts))])
+    bounds = np.append(wanted.bounds, len(wanted.keys) + 1 + np.arange(len(counts)))
+    by_owner, all_counts = wanted.by_owner, wanted.counts
+    if len(all_counts):
+        all_counts = torch.cat([all_counts, send(counts, keys.device)])
+    if by_owner is not None:
+        by_owner = np.pad(by_owner, [(0, 0), (0, len(counts))])
+        owner = int(owners_of(torch.tensor(0, device="cpu"), len(by_owner)))
+        by_owner[owner, -len(counts) :] = 1
+    return KeySet(keys, all_counts, bounds, by_owner)
+
+
+def _fallback_gradient(fallback: Table, sums: Tensor, mask: Tensor) -> Gradient:
+    total = kernels.on(sums.device).sum_rows(sums.view(-1, fallback.dim), mask)
+    row = mask.any().long().view(1) + NO_ROW  # It takes no update unless a key has read it.
+    return Gradient.of(fallback.store, torch.zeros_like(row), row, total)
+
+
+class _Entry(NamedTuple):
+    lookup: Lookup
+    clock: int
+    next_node: int
+    """The number that autograd was about to give its next node."""
+
+    @property
+    def is_current(self) -> bool:
+        return self.clock == self.lookup.tables[0].clock and not self.lookup.finished
+
+
+def is_recomputation() -> bool:
+    """Return whether this forward pass runs inside a backward pass, as checkpointing's does."""
+    return torch._C._current_graph_task_id() != -1
+
+
+class RecentLookups:
+    """Lets a pass that activation checkpointing repeats read the rows that the first pass read."""
+
+    def __init__(self) -> None:
+        self._entries: list[_Entry] = []
+
+    def remember(self, lookup: Lookup) -> None:
+        """Keep a lookup if fetching it again could give other rows, or need other ranks."""
+        tables = lookup.tables
+        if not tables[0].is_local or lookup.request.layout.group.has_admission:
+            current = [entry for entry in self._entries if entry.is_current]
+            entry = _Entry(lookup, tables[0].clock, torch.autograd._get_sequence_nr())
+            self._entries = [*current[1 - _MOST_REMEMBERED :], entry]
+
+    def preserve(self) -> None:
+        """Copy the last lookup's rows, before another admits keys that were waiting in it."""
+        if self._entries and self._entries[-1].is_current:
+            lookup = self._entries[-1].lookup
+            if lookup.rows.copy is None:
+                rows, dims = fetch_rows(lookup.request, lookup.plan), lookup.request.layout.dims
+                lookup.rows = copy_rows(rows, lookup.plan.distinct.bounds, dims)
+
+    def recall(self, request: Request) -> Rows | None:
+        """Return the copied rows of the lookup that this request repeats, if there are any."""
+        matches = [
+            entry
+            for entry in self._entries
+            if entry.is_current
+            and entry.lookup.tables == request.layout.tables
+            and request.fits(entry.lookup.plan)
+        ]
+        node = torch._C._current_autograd_node()
+        if len(matches) > 1 and node is not None:
+            # A reentrant checkpoint's node is made before its lookups, and any other after them.
+            later = [entry for entry in matches if entry.next_node > node._sequence_nr()]
+            earlier = matches[: len(matches) - len(later)]
+            is_reentrant = "CheckpointFunction" in node.name()
+            matches = later[:1] if later and (is_reentrant or not earlier) else earlier
+        rows = matches[-1].lookup.rows if matches else None
+        return rows if rows is not None and rows.copy is not None else None

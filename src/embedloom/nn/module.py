@@ -1,31 +1,29 @@
-"""What `Embedding`, `EmbeddingBag` and `EmbeddingCollection` share."""
+"""The base of the modules that hold tables, and finding those in a model."""
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from embedloom.errors import InputError
 from embedloom.kernels import checked_device
-from embedloom.kernels.layout import NO_ROW
-from embedloom.kernels.plans import NO_COUNTS, Plan, sizes_of
-from embedloom.nn import state
+from embedloom.kernels.plans import Plan
 from embedloom.nn.anchors import Anchors
-from embedloom.nn.fallback import fetch_with_fallbacks
-from embedloom.nn.lookup import Lookup, padding_mask
-from embedloom.nn.repeats import RecentLookups, is_repeat
-from embedloom.nn.requests import Request
+from embedloom.nn.lookup import Lookup, RecentLookups, fetch_rows, is_recomputation
+from embedloom.nn.requests import FeatureLayout, Request
 from embedloom.tables import Table
+from embedloom.tables.hash_table import ENCODINGS
 from embedloom.tables.initializers import Initializer
+from embedloom.tables.keys import make_plan
 from embedloom.tables.lock import Lock
-from embedloom.tables.lookup import Rows
-from embedloom.tables.planning import make_plan
-from embedloom.tables.stats import note_lookup
-from embedloom.tables.store import ENCODINGS
+
+_COUNTERS = ("key", "count", "last_seen")
+_REQUIRED = {*_COUNTERS, "weight", "clock"}
+_STATE_NAMES = (*_COUNTERS, "weight", "clock", "now", *(f"waiting_{name}" for name in _COUNTERS))
 
 
 class TableOptions(TypedDict, total=False):
@@ -49,12 +47,13 @@ class TableOptions(TypedDict, total=False):
     device: str | torch.device | None
 
 
-class TableModule(torch.nn.Module):
+class TableModule(Module):
     """A module that holds tables. `prefixes` gives each one's place in the `state_dict`."""
 
     def __init__(self, prefixes: dict[Table, str]) -> None:
         super().__init__()
         self._hold(prefixes)
+        self._layouts: dict[tuple[str, ...], FeatureLayout] = {}
         self._prepared: dict[int, Plan] = {}
         self._recent = RecentLookups()
         self._with_state = True
@@ -79,7 +78,7 @@ class TableModule(torch.nn.Module):
         return next(iter(self._prefixes)).device
 
     def _request_for(self, ids: Any) -> Request:
-        """A request with the same ids as a call with this input, for planning ahead."""
+        """Return a request with the same ids as a call with this input, for planning ahead."""
         raise NotImplementedError
 
     def _plan(self, request: Request, backward: bool) -> Plan:
@@ -97,16 +96,16 @@ class TableModule(torch.nn.Module):
         learning = [learns and table.anchor.requires_grad for table in tables]
         plan = self._plan(request, backward=any(learning) and request.needs_positions)
         request.check()
-        repeated = training and is_repeat()
+        repeated = training and is_recomputation()
         with tables[0].lock:
             rows = self._recent.recall(request) if repeated else None
             if rows is None:
-                counting = training and not repeated and not tables[0].ranks.replaying
+                counting = training and not repeated and not tables[0].backend.replaying
                 if counting:
-                    self._recent.preserve(_fetch)
-                rows = _fetch(request, plan, counting, clicks)
+                    self._recent.preserve()
+                rows = fetch_rows(request, plan, counting, clicks)
                 if counting or not self.training:
-                    note_lookup(tables, plan, rows.known, counting)
+                    request.layout.group.count_lookup(plan, rows.known, counting)
             lookup = Lookup(request, plan, rows, learning)
             if training and not repeated:
                 self._recent.remember(lookup)
@@ -131,7 +130,7 @@ class TableModule(torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if self._with_state:
             for table, place in self._prefixes.items():
-                destination.update({prefix + place + k: v for k, v in state.read(table).items()})
+                destination.update({prefix + place + k: v for k, v in _read_state(table).items()})
 
     def _load_from_state_dict(
         self,
@@ -145,19 +144,20 @@ class TableModule(torch.nn.Module):
     ) -> None:
         given = {key: value for key, value in state_dict.items() if key.startswith(prefix)}
         for table, place in self._prefixes.items() if self._with_state else ():
-            names = {prefix + place + name: name for name in state.NAMES}
+            names = {prefix + place + name: name for name in _STATE_NAMES}
             found = {name: given.pop(key) for key, name in names.items() if key in given}
-            missing = [key for key, name in names.items() if name in state.REQUIRED - found.keys()]
+            missing = [key for key, name in names.items() if name in _REQUIRED - found.keys()]
             missing_keys += missing
             if not missing:
                 try:
-                    state.write(table, found)
+                    _write_state(table, found)
                 except InputError as error:
                     error_msgs.append(str(error))
         unexpected_keys += given
 
     def __getstate__(self) -> dict[str, Any]:
-        passing = {"_recent": RecentLookups(), "_prepared": {}, "observers": []}
+        # A layout holds addresses, which a copy must not share.
+        passing = {"_layouts": {}, "_recent": RecentLookups(), "_prepared": {}, "observers": []}
         return super().__getstate__() | passing
 
 
@@ -179,27 +179,84 @@ def _follow(table: Table, convert: Callable[[Tensor], Tensor]) -> None:
         table.move_to(anchor.device)
 
 
-def _fetch(
-    request: Request, plan: Plan, counting: bool = False, clicks: Tensor | None = None
-) -> Rows:
-    tables, padding = request.layout.tables, padding_mask(request, plan.distinct)
-    counts = _counts(request, plan, clicks, padding) if counting else NO_COUNTS
-    wanted = replace(plan.distinct, counts=counts)
-    if request.layout.has_fallback:
-        rows = fetch_with_fallbacks(tables, wanted, plan.id_bounds, padding)
-    else:
-        rows = tables[0].ranks.fetch(tables, wanted)
-    if padding is not None:
-        rows.numbers.masked_fill_(padding, NO_ROW)
-        rows.known.masked_fill_(padding, True)
-    return rows
+def tables_of(model: Module) -> dict[str, Table]:
+    """Return every table in `model`, by name.
+
+    Raises:
+        InputError: If two different tables have the same name.
+    """
+    tables: dict[str, Table] = {}
+    paths: dict[str, str] = {}
+    for path, module in model.named_modules():
+        for name, table in module.tables.items() if isinstance(module, TableModule) else ():
+            if tables.setdefault(name, table) is not table:
+                raise InputError(
+                    f"two tables are named {name!r}, in {paths[name]!r} and {path!r}: "
+                    "rename one, or use one module in both places"
+                )
+            paths[name] = path
+    return tables
 
 
-def _counts(request: Request, plan: Plan, clicks: Tensor | None, padding: Tensor | None) -> Tensor:
-    counts = plan.distinct.counts
-    if clicks is not None:
-        weights = np.array([table.limits.click_weight for table in request.layout.tables])
-        per_id = request.ops.ramps(weights, 0, sizes_of(plan.id_bounds), request.device)
-        clicked = request.per_id(clicks.to(request.device) != 0)
-        counts = counts.index_add(0, plan.inverse, per_id * clicked)
-    return counts if padding is None else counts.masked_fill(padding, 0)
+def dense_state_dict(model: Module) -> dict[str, Any]:
+    """Return `model.state_dict()` without the tables, which are then not copied."""
+    with _without_tables(model):
+        return model.state_dict()
+
+
+def load_dense_state_dict(model: Module, state: Mapping[str, Any], strict: bool = True) -> Any:
+    """Load what `dense_state_dict` returned, and leave the tables as they are."""
+    with _without_tables(model):
+        return model.load_state_dict(state, strict=strict)
+
+
+@contextlib.contextmanager
+def _without_tables(model: Module) -> Iterator[None]:
+    modules = [module for module in model.modules() if isinstance(module, TableModule)]
+    for module in modules:
+        module._with_state = False
+    try:
+        yield
+    finally:
+        for module in modules:
+            module._with_state = True
+
+
+def _read_state(table: Table) -> dict[str, Tensor]:
+    """Return a table's part of a `state_dict`. For a sharded table, that is this rank's keys."""
+    with table.lock:
+        state = table.store.read() | {"clock": torch.tensor(table.clock)}
+        if table.limits.ttl_seconds:
+            state["now"] = torch.tensor(table.now)
+        if table.waiting is not None:
+            state |= {f"waiting_{name}": part for name, part in table.waiting.read().items()}
+    return state
+
+
+def _write_state(table: Table, state: dict[str, Tensor]) -> None:
+    """Replace the table's rows. A sharded table takes the keys that it owns out of a whole one."""
+    rows = _owned(table, {name: state[name] for name in (*_COUNTERS, "weight")})
+    none = state["key"].new_empty(0)
+    waiting = _owned(table, {name: state.get(f"waiting_{name}", none) for name in _COUNTERS})
+    with table.lock:
+        table.discard_gradients()
+        table.store.write(rows)
+        if table.waiting is not None:
+            table.waiting.write(waiting)
+        table.restore_clocks(int(state["clock"]), int(state["now"]) if "now" in state else None)
+
+
+def _owned(table: Table, columns: dict[str, Tensor]) -> dict[str, Tensor]:
+    keys = columns["key"]
+    if keys.dtype != torch.int64 or keys.dim() != 1 or len(keys.unique()) != len(keys):
+        raise InputError(f"table {table.name!r}: the keys must be distinct int64 in one dimension")
+    for name, values in columns.items():
+        shape = (len(keys), *table.store.columns[name].shape)
+        if values.shape != shape:
+            raise InputError(
+                f"table {table.name!r}: {name} has shape {tuple(values.shape)}, expected {shape}"
+            )
+    if table.backend.world == 1:
+        return columns
+    mine = table.owns(keys)
+    return {name: values[mine] for name, values in columns.items()}

@@ -9,11 +9,10 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from embedloom.distributed.collectives import new_group
-from embedloom.distributed.exchange import Exchange
-from embedloom.distributed.handover import check_same_tables, hand_over
+from embedloom.distributed.sharding import ShardedBackend, check_same_tables, reshard
 from embedloom.errors import InputError
 from embedloom.nn.anchors import table_behind
-from embedloom.nn.traversal import tables_of
+from embedloom.nn.module import tables_of
 
 _MARK = "_embedloom_parallel"
 
@@ -22,19 +21,29 @@ def parallelize(model: Module, **ddp_options: Any) -> "Parallel":
     """Shard the tables of `model` in place, and wrap it to average the dense gradients.
 
     Under `torchrun` it starts gloo, and NCCL for a model on a GPU, unless a process group exists.
-    In a lone process it changes nothing. `ddp_options` go to `DistributedDataParallel`.
+    In a lone process it changes nothing.
+
+    Args:
+        model: The model, already on this rank's device.
+        **ddp_options: Arguments for `DistributedDataParallel`.
+
+    Returns:
+        The module to call in place of `model`.
+
+    Raises:
+        InputError: If the model is parallel already, or the ranks' tables differ.
     """
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         on_gpu = any(parameter.is_cuda for parameter in model.parameters())
         dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return Parallel(model, None, None)
-    exchange = shard_tables(model)
-    return Parallel(model, exchange if exchange.tables else None, _replicate(model, ddp_options))
+    backend = shard_tables(model)
+    return Parallel(model, backend if backend.tables else None, _replicate(model, ddp_options))
 
 
-def shard_tables(model: Module, *, ordered: bool = False) -> Exchange:
-    """The tables' half of `parallelize`, for a loop that reduces dense gradients itself."""
+def shard_tables(model: Module, *, ordered: bool = False) -> ShardedBackend:
+    """Shard the tables as `parallelize` does, for a loop that reduces dense gradients itself."""
     tables = list(tables_of(model).values())
     if is_parallel(model):
         raise InputError("the model is parallel already")
@@ -43,12 +52,13 @@ def shard_tables(model: Module, *, ordered: bool = False) -> Exchange:
     group = new_group()
     check_same_tables(tables, group)
     if group.size > 1:
-        hand_over([store for table in tables for store in table.stores], group)
+        reshard([store for table in tables for store in table.stores], group)
     setattr(model, _MARK, True)
-    return Exchange(tables, group, ordered)
+    return ShardedBackend(tables, group, ordered)
 
 
 def is_parallel(model: Module) -> bool:
+    """Return whether the model, or a part of it, has been spread over ranks."""
     marked = any(_MARK in vars(module) for module in model.modules())
     return marked or any(not table.is_local for table in tables_of(model).values())
 
@@ -69,21 +79,21 @@ class Parallel(Module):
     """
 
     def __init__(
-        self, module: Module, exchange: Exchange | None, ddp: DistributedDataParallel | None
+        self, module: Module, backend: ShardedBackend | None, ddp: DistributedDataParallel | None
     ) -> None:
         super().__init__()
-        self.module, self.training, self._exchange = module, module.training, exchange
+        self.module, self.training, self._backend = module, module.training, backend
         self._ddp: DistributedDataParallel | None
         vars(self)["_ddp"] = ddp  # Not as a child, which would list the parameters twice.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         output = (self.module if self._ddp is None else self._ddp)(*args, **kwargs)
-        if self._exchange is not None:
-            self._exchange.settle()
+        if self._backend is not None:
+            self._backend.synchronize()
         return output
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """As DDP's. Row gradients need none: they travel once, in the step."""
+        """Skip the averaging of dense gradients, as DDP does. Row gradients travel in the step."""
         return contextlib.nullcontext() if self._ddp is None else self._ddp.no_sync()
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:

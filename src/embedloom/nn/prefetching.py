@@ -18,10 +18,10 @@ from torch.utils._pytree import tree_map_only
 from embedloom.errors import InputError
 from embedloom.kernels.cpu.threads import work_alone
 from embedloom.kernels.plans import Plan
-from embedloom.nn.collection import EmbeddingCollection
+from embedloom.nn.embedding import EmbeddingCollection
 from embedloom.nn.module import TableModule
 from embedloom.nn.parallel import Parallel
-from embedloom.tables.planning import make_plan
+from embedloom.tables.keys import make_plan
 
 Batch = TypeVar("Batch")
 Work = list[tuple[TableModule, Any]]
@@ -34,10 +34,17 @@ def prefetch(
     *,
     depth: int = 2,
 ) -> "Prefetched[Batch]":
-    """The batches of `loader`, with the lookups of the next `depth` planned ahead.
+    """Deduplicate the ids of coming batches on other threads.
 
-    `ids(batch)` gives the ids that the model will look up, by the name of a table, of a
-    collection's feature, or of a module's path. A list stands for several lookups.
+    Args:
+        loader: The batches.
+        model: The model that will look the ids up.
+        ids: Returns the ids that the model will look up for a batch, by the name of a table, of a
+            collection's feature, or of a module's path. A list stands for several lookups.
+        depth: How many batches to plan ahead.
+
+    Returns:
+        An iterable of the loader's batches, unchanged.
     """
     if depth < 1:
         raise InputError(f"depth must be at least 1, not {depth}")
@@ -46,7 +53,7 @@ def prefetch(
 
 
 class Prefetched(Generic[Batch]):
-    """It can be iterated as often as its loader can, and has its length."""
+    """What `prefetch` returns. It can be iterated as often as its loader, and has its length."""
 
     def __init__(self, loader: Iterable[Batch], work: Callable[[Batch], Work], depth: int) -> None:
         self._loader, self._work, self._depth = loader, work, depth

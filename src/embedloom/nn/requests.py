@@ -1,7 +1,10 @@
-"""What one call of a module asks of its tables, in the form that the kernels read."""
+"""The ids of one call of a module: checked, and laid out in the form that the kernels read."""
 
 import abc
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -10,20 +13,139 @@ from torch import Tensor
 from embedloom import kernels
 from embedloom.errors import InputError
 from embedloom.kernels import layout, memory
-from embedloom.kernels.plans import Plan, bounds_of, sizes_of
-from embedloom.nn.bags import Bags
-from embedloom.tables import Table
+from embedloom.kernels.plans import Plan, lengths_to_offsets, offsets_to_lengths
+from embedloom.tables import Table, TableGroup
+from embedloom.tables.keys import checked_ids
+
+Mode = Literal["sum", "mean"]
+
+_MUST_END = "with include_last_offset, offsets must end at {}, len(ids)"
 
 
-class Layout:
-    """Features in the order of their tables, so that each table's ids are side by side."""
+@dataclass(slots=True)
+class Bags:
+    """One feature's ids. Without offsets, each id is a bag of its own."""
+
+    ids: Tensor
+    shape: tuple[int, ...]
+    """The output's shape without its last dimension."""
+    offsets: Tensor | None = None
+    weights: Tensor | None = None
+    mean: bool = False
+    closed: bool = False
+    """Whether the offsets have one more entry, for the end of the last bag."""
+    label: str = ""
+    """What a message about these bags starts with."""
+
+    def __len__(self) -> int:
+        return math.prod(self.shape)
+
+    def per_id(self, values: Tensor) -> Tensor:
+        """Spread one value per sample, the first dimension of the output, over its ids."""
+        samples = self.shape[0] if self.shape else 1
+        if values.numel() != samples:
+            raise InputError(f"clicks must have one value for each of the {samples} samples")
+        if self.offsets is None:
+            return values.reshape(-1).repeat_interleave(len(self.ids) // max(samples, 1))
+        lengths = self.offsets[:samples].diff(append=self.offsets.new_full((1,), len(self.ids)))
+        return values.reshape(-1).repeat_interleave(lengths, output_size=len(self.ids))
+
+    def describe_bad_offsets(self) -> str:
+        """Say what is wrong with offsets that the kernels have refused."""
+        assert self.offsets is not None
+        starts, num_ids = self.offsets.cpu().numpy(), len(self.ids)
+        if self.closed and starts[-1] != num_ids:
+            return _MUST_END.format(num_ids)
+        if starts[0] != 0:
+            return f"offsets must start at 0, not at {starts[0]}"
+        if (falls := starts[1:] < starts[:-1]).any():
+            at = int(falls.argmax()) + 1
+            return f"offsets are out of order: offsets[{at}] is below offsets[{at - 1}]"
+        return f"offset {starts[-1]} lies beyond the {num_ids} ids"
+
+
+def checked_mode(mode: str) -> Mode:
+    """Return `mode` if it is a way to pool, and raise `InputError` if not."""
+    if mode == "sum":
+        return "sum"
+    if mode == "mean":
+        return "mean"
+    raise InputError(f"mode must be 'sum' or 'mean', not {mode!r}")
+
+
+def unpooled(ids: Tensor) -> Bags:
+    """Describe ids that each give a vector of their own."""
+    ids = checked_ids(ids)
+    return Bags(ids.reshape(-1), tuple(ids.shape))
+
+
+def pooled(
+    ids: Tensor,
+    offsets: Tensor | None = None,
+    weights: Tensor | None = None,
+    *,
+    mode: Mode,
+    include_last_offset: bool = False,
+) -> Bags:
+    """Check and describe the arguments of `torch.nn.EmbeddingBag.forward`."""
+    ids = checked_ids(ids)
+    if weights is not None:
+        weights = _checked_weights(weights, ids, mode)
+    if ids.dim() == 2 and offsets is None:
+        offsets, closed = torch.arange(len(ids), device=ids.device) * ids.shape[1], False
+    elif ids.dim() == 1 and offsets is not None:
+        closed = bool(include_last_offset)
+        offsets = _checked_offsets(offsets, len(ids), closed)
+    else:
+        raise InputError(
+            f"ids of shape {tuple(ids.shape)} cannot be pooled: "
+            "give 1-D ids with offsets, or 2-D ids without"
+        )
+    return Bags(ids.reshape(-1), (len(offsets) - closed,), offsets, weights, mode == "mean", closed)
+
+
+def _checked_weights(weights: Tensor, ids: Tensor, mode: Mode) -> Tensor:
+    if mode != "sum":
+        raise InputError("per_sample_weights need mode='sum', as in torch")
+    if not isinstance(weights, Tensor) or not weights.is_floating_point():
+        raise InputError("per_sample_weights must be a tensor of floats")
+    if weights.shape != ids.shape:
+        raise InputError(
+            f"per_sample_weights have shape {tuple(weights.shape)}, and ids {tuple(ids.shape)}"
+        )
+    return weights.reshape(-1).float().contiguous()
+
+
+def _checked_offsets(offsets: Tensor, num_ids: int, closed: bool) -> Tensor:
+    """Check the shape. One kernel checks the values, for all features at once."""
+    # A copy, so that what was checked is what the backward pass reads.
+    offsets = checked_ids(offsets, "offsets").to(torch.int64, copy=True).contiguous()
+    if offsets.dim() != 1:
+        raise InputError(f"offsets must be 1-D, not of shape {tuple(offsets.shape)}")
+    if closed and not len(offsets):
+        raise InputError(_MUST_END.format(num_ids))
+    if num_ids and len(offsets) == closed:
+        raise InputError(f"offsets name no bag for the {num_ids} ids")
+    return offsets
+
+
+class FeatureLayout:
+    """Features sorted by table, so that each table's ids are side by side. It lasts between calls.
+
+    Args:
+        feature_tables: The table of each feature, in the order of the call.
+    """
 
     def __init__(self, feature_tables: Sequence[Table]) -> None:
         self.tables = list(dict.fromkeys(feature_tables))
-        self.has_fallback = any(table.fallback is not None for table in self.tables)
+        self.group = TableGroup(self.tables)
+        self.dims = self.group.dims
+        self.fallbacks = {
+            n: table.fallback for n, table in enumerate(self.tables) if table.fallback
+        }
+        self.group_with_fallbacks = TableGroup([*self.tables, *self.fallbacks.values()])
         self.has_padding = any(table.padding_idx is not None for table in self.tables)
-        self.dropping = [table for table in self.tables if table.limits.drops_keys]
-        self.dims = [table.dim for table in self.tables]
+        self.evicting = [table for table in self.tables if table.limits.drops_keys]
         numbers = {table: number for number, table in enumerate(self.tables)}
         table_numbers = np.array([numbers[table] for table in feature_tables], np.int64)
         self.order = table_numbers.argsort(kind="stable")
@@ -48,9 +170,9 @@ class Request(abc.ABC):
     scaled = False
     """Whether some id counts for other than 1 in its bag."""
 
-    def __init__(self, features: Layout) -> None:
+    def __init__(self, features: FeatureLayout) -> None:
         self.layout, self.device = features, features.tables[0].device
-        self.ops, self.world = kernels.on(self.device), features.tables[0].ranks.world
+        self.ops, self.world = kernels.on(self.device), features.tables[0].backend.world
 
     @property
     def needs_positions(self) -> bool:
@@ -68,11 +190,13 @@ class Request(abc.ABC):
         """Raise if kernels have found a fault. After the plan, this needs no further wait."""
 
     def fits(self, plan: Plan) -> bool:
+        """Return whether the plan was made for exactly these ids."""
         alike = plan.ids.device == self.device and np.array_equal(plan.id_bounds, self.id_bounds)
         return alike and torch.equal(plan.ids, self.ids)
 
     @abc.abstractmethod
-    def new_outputs(self) -> list[Tensor]: ...
+    def new_outputs(self) -> list[Tensor]:
+        """Allocate the outputs, in the order of the call."""
 
     @abc.abstractmethod
     def point_at(self, vectors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -86,7 +210,7 @@ class Request(abc.ABC):
 class MatrixRequest(Request):
     """A matrix with one id per feature, for an output of shape `[batch, features, dim]`."""
 
-    def __init__(self, features: Layout, ids: Tensor) -> None:
+    def __init__(self, features: FeatureLayout, ids: Tensor) -> None:
         super().__init__(features)
         self._check_device(ids, "ids")
         self._batch, self.weights, columns = len(ids), {}, len(features.order)
@@ -115,14 +239,14 @@ class MatrixRequest(Request):
 class BagsRequest(Request):
     """Any features, each with an output of its own."""
 
-    def __init__(self, features: Layout, bags: Sequence[Bags]) -> None:
+    def __init__(self, features: FeatureLayout, bags: Sequence[Bags]) -> None:
         super().__init__(features)
         for part in bags:
             self._check_device(part.ids, f"{part.label}ids")
             self._check_device(part.offsets, f"{part.label}offsets")
             self._check_device(part.weights, f"{part.label}per_sample_weights")
         self._given, self._sorted = bags, [bags[place] for place in features.order.tolist()]
-        bounds = bounds_of([len(part.ids) for part in self._sorted])
+        bounds = lengths_to_offsets([len(part.ids) for part in self._sorted])
         self.ids = memory.empty(int(bounds[-1]), dtype=torch.int64, device=self.device)
         torch.cat([part.ids.long() for part in self._sorted], out=self.ids)
         self.id_bounds = bounds[features.first_features]
@@ -130,7 +254,7 @@ class BagsRequest(Request):
         self.scaled = bool(self.weights) or any(part.mean for part in bags)
 
         self.features = records = features.template.copy()
-        records["first_id"], records["num_ids"] = bounds[:-1], sizes_of(bounds)
+        records["first_id"], records["num_ids"] = bounds[:-1], offsets_to_lengths(bounds)
         records["num_bags"] = [len(part) for part in self._sorted]
         self._faulty = None
         if any(part.offsets is not None for part in bags):
@@ -143,7 +267,7 @@ class BagsRequest(Request):
     def check(self) -> None:
         if self._faulty is not None and self._faulty.get().any():
             part = self._sorted[self._faulty.get().argmax()]
-            raise InputError(part.label + part.fault_in_offsets())
+            raise InputError(part.label + part.describe_bad_offsets())
 
     def new_outputs(self) -> list[Tensor]:
         dims = self.features["dim"][self.layout.order.argsort()].tolist()
@@ -166,7 +290,7 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _with_dense_rows(tensor: Tensor) -> Tensor:
-    """Kernels take any stride but the last, so a slice or a broadcast is not copied in full."""
+    """Make the last dimension contiguous float32. Kernels take any stride in the others."""
     if tensor.dtype == torch.float32 and (tensor.stride(-1) == 1 or tensor.shape[-1] == 1):
         return tensor
     source = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride()[:-1])]

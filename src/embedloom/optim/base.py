@@ -1,27 +1,27 @@
-"""What all optimizers of tables share."""
+"""The base of the optimizers for tables, and how tables sit in their parameter groups."""
 
 import abc
 import contextlib
 import copy
 import inspect
+import math
 import operator
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import Module
 
-from embedloom import kernels
 from embedloom.errors import InputError
-from embedloom.kernels import layout
-from embedloom.kernels.plans import bounds_of
+from embedloom.nn import table_behind, tables_of
 from embedloom.nn.eager import eager
-from embedloom.optim.handles import Handle, find_tables
-from embedloom.tables import Column, Table, eviction
-from embedloom.tables.gradients import ready_gradients
+from embedloom.tables import Column, Table, TableGroup, eviction, ready_gradients
+from embedloom.tables.group import Update
 
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 SlotSpecs = dict[str, tuple[tuple[int, ...], float]]
 """Each slot's shape for one key, and the value that it starts at."""
 
@@ -31,30 +31,39 @@ _PAGES_ADDRESS = operator.attrgetter("pages.address")
 class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
     """Updates each row once per step, by the sum of the gradients collected for its key.
 
-    `params` is a model, a table, a list of those, or parameter groups: dicts with such `params`.
+    Args:
+        params: A model, a table, a list of those, or parameter groups: dicts with such `params`.
+        defaults: The settings of a group that gives none.
+
+    Attributes:
+        tables: The tables, by name.
+        slots: Each table's per-row state, by table and slot name.
+
+    Raises:
+        InputError: If a group has no table, a table is given twice, or a setting is out of range.
     """
 
     _rule: ClassVar[str]
-    """The name of the kernel, in each device's `updates.py`."""
+    """The name of the kernel, in each device's `optimizers.py`."""
     _step_supports_amp_scaling = True  # `GradScaler` then lets `step` drop an overflowed gradient.
 
-    def __init__(self, params: Any, defaults: Group) -> None:
+    def __init__(self, params: Any, defaults: ParamGroup) -> None:
         self.tables: dict[str, Table] = {}
         self.slots: dict[str, dict[str, Column]] = {}
         self._steps: dict[str, int] = {}
-        items = [params] if isinstance(params, torch.nn.Module | Table | dict) else list(params)
+        items = [params] if isinstance(params, Module | Table | dict) else list(params)
         groups: Any = items if items and isinstance(items[0], dict) else [{"params": items}]
         super().__init__(groups, defaults)
 
-    def _slot_specs(self, group: Group, dim: int) -> SlotSpecs:
+    def _slot_specs(self, group: ParamGroup, dim: int) -> SlotSpecs:
         return {}
 
     @abc.abstractmethod
-    def _settings(self, group: Group, step: int) -> tuple[float, ...]:
+    def _settings(self, group: ParamGroup, step: int) -> tuple[float, ...]:
         """The kernel's settings for a table's `step`-th update, counted from 1."""
 
-    def add_param_group(self, param_group: Group) -> None:
-        tables = find_tables(param_group["params"])
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        tables = _find_tables(param_group["params"])
         if not tables:
             raise InputError(
                 f"{type(self).__name__} was given no table: it updates only Embedloom's modules, "
@@ -63,26 +72,27 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         names = [*self.tables, *(table.name for table in tables)]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise InputError(f"the optimizer was given a table named {repeated[0]!r} twice")
-        group = {**self.defaults, **param_group, "params": [Handle.of(t) for t in tables]}
+        group = {**self.defaults, **param_group, "params": [GradientHandle.of(t) for t in tables]}
         _check_settings(group, self.defaults)
         # Past torch's wrapper, which would import its compiler.
         inspect.unwrap(torch.optim.Optimizer.add_param_group)(self, group)
         for table in tables:
             self._adopt(table, group)
+        self._table_group = TableGroup(list(self.tables.values()))
 
-    def _adopt(self, table: Table, group: Group) -> None:
+    def _adopt(self, table: Table, group: ParamGroup) -> None:
         specs = self._slot_specs(group, table.dim)
         with table.lock:
             self.slots[table.name] = {slot: table.store.attach(*s) for slot, s in specs.items()}
         self.tables[table.name], self._steps[table.name] = table, 0
-        table.optimizers.add(self)
+        table.optimizers.add(weakref.ref(self, table.optimizers.discard))
 
-    def _grouped_tables(self) -> Iterator[tuple[Group, Table]]:
-        return ((group, handle.table) for group in self.param_groups for handle in group["params"])
+    def _grouped_tables(self) -> list[tuple[ParamGroup, Table]]:
+        return [(group, handle.table) for group in self.param_groups for handle in group["params"]]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for table in self.tables.values():
-            table.discard_gradients()
+        """Drop the tables' gradients."""
+        self._table_group.discard_gradients()
 
     @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -95,38 +105,29 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         with delivered(tables):
             if not getattr(self, "found_inf", False):
                 self._update(tables, getattr(self, "grad_scale", None))
-                eviction.end_step(tables)
+                try:
+                    eviction.end_step(tables)
+                finally:
+                    self._table_group.count_step()
             self.zero_grad()
         return loss
 
-    def _update(self, tables: list[Table], loss_scale: torch.Tensor | None) -> None:
-        launches: dict[torch.device, tuple[list[tuple[Any, ...]], list[int]]] = {}
-        settings: dict[tuple[int, int], tuple[float, ...]] = {}
-        gradients = zip(self._grouped_tables(), ready_gradients(tables), strict=True)
-        work = [(*pair, gradient) for pair, gradient in gradients if gradient is not None]
-        # First, since a full disk must stop the step before it has changed anything.
-        frames = {
-            t: t.store.resident(gradient.rows) for _, t, gradient in work if t.store.is_tiered
-        }
-        for group, table, gradient in work:
-            store, name = table.store, table.name
-            if loss_scale is not None:
-                gradient.values.mul_(loss_scale.double().reciprocal().float().to(store.device))
-            step = self._steps[name] = self._steps[name] + 1
-            if (rates := settings.get((id(group), step))) is None:
-                rates = settings[id(group), step] = (*self._settings(group, step), 0, 0, 0, 0)[:5]
-            if store.changes:
-                store.changes.note_changed(gradient.rows)
-            keys, rows, values = gradient.addresses
-            if store.is_tiered:
-                rows = frames[table].data_ptr()
-            slots = [*map(_PAGES_ADDRESS, self.slots[name].values()), 0, 0]
-            records, sizes = launches.setdefault(store.device, ([], []))
-            records.append((store.address, keys, rows, values, *slots[:2], table.clock, *rates))
-            sizes.append(gradient.size)
-        for device, (records, sizes) in launches.items():
-            updates = np.array(records, layout.UPDATE)
-            kernels.on(device).update(self._rule, updates, bounds_of(sizes), device)
+    def _update(self, tables: list[Table], loss_scale: Tensor | None) -> None:
+        updates: list[Update] = []
+        steps, settings = dict(self._steps), dict[tuple[int, int], tuple[float, ...]]()
+        for (group, table), gradient in zip(
+            self._grouped_tables(), ready_gradients(tables), strict=True
+        ):
+            if gradient is None:
+                continue
+            step = steps[table.name] = steps[table.name] + 1
+            if (id(group), step) not in settings:
+                settings[id(group), step] = self._settings(group, step)
+            slots = map(_PAGES_ADDRESS, self.slots[table.name].values())
+            updates.append((table, gradient, slots, settings[id(group), step]))
+        factor = None if loss_scale is None else loss_scale.double().reciprocal().float()
+        self._table_group.update(self._rule, updates, factor)
+        self._steps = steps
         if not any(self._steps.values()) and any(t.anchor.requires_grad for t in tables):
             warnings.warn(
                 f"{type(self).__name__}.step() found no gradient for any table: call backward() "
@@ -135,7 +136,7 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
             )
 
     def settings_dict(self) -> dict[str, Any]:
-        """All of the state but the slots, as plain data, with tables by name."""
+        """Return all of the state but the slots, as plain data, with tables by name."""
         groups = [
             {**_plain(group), "params": [handle.table.name for handle in group["params"]]}
             for group in self.param_groups
@@ -143,7 +144,7 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         return {"param_groups": groups, "steps": dict(self._steps)}
 
     def check_settings_dict(self, settings: dict[str, Any]) -> None:
-        """Raise unless `load_settings_dict` would take these."""
+        """Raise `InputError` unless `load_settings_dict` would take these."""
         saved, own = (
             [sorted(group["params"]) for group in source["param_groups"]]
             for source in (settings, self.settings_dict())
@@ -155,6 +156,7 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
                 raise InputError(f"the saved optimizer is no {type(self).__name__}: no {missing}")
 
     def load_settings_dict(self, settings: dict[str, Any]) -> None:
+        """Load what `settings_dict` returned."""
         self.check_settings_dict(settings)
         for group, saved in zip(self.param_groups, settings["param_groups"], strict=True):
             for name, value in saved.items():
@@ -163,7 +165,7 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         self._steps = {name: int(settings["steps"][name]) for name in self.tables}
 
     def state_dict(self) -> dict[str, Any]:
-        """As torch's, with tables by name, and each one's `key` beside its slots."""
+        """Return the state as torch does, with tables by name and keys beside the slots."""
         settings = self.settings_dict()
         state = {}
         for name, table in self.tables.items():
@@ -204,7 +206,56 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         self.tables, self.slots, self._steps = {}, {}, {}
         for group, table in self._grouped_tables():
             self._adopt(table, group)
+        self._table_group = TableGroup(list(self.tables.values()))
         self.load_state_dict(saved)
+
+
+class GradientHandle(Tensor):
+    """An empty tensor whose `grad` is a table's real gradient, for `GradScaler` to work on."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    table: Table
+
+    @classmethod
+    def of(cls, table: Table) -> "GradientHandle":
+        handle = torch.empty(0, device="cpu").as_subclass(cls)
+        handle.table = table
+        return handle
+
+    @property
+    def grad(self) -> Tensor | None:
+        table = self.table
+        with table.lock:
+            table.backend.share_overflow()
+            if table.backend.overflowed:
+                return torch.full((1,), math.inf, device=table.device)
+            (gradient,) = ready_gradients([table])
+        return None if gradient is None else gradient.values.view(-1, table.dim)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is not None:
+            raise InputError("a table's gradient can be cleared or changed in place, not replaced")
+        self.table.discard_gradients()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return GradientHandle.of, (self.table,)
+
+    __deepcopy__ = None  # type: ignore[assignment]  # Makes `copy` use `__reduce_ex__`.
+
+
+def _find_tables(source: Any) -> list[Table]:
+    """Return the tables in a module, a table, or an iterable of those or of parameters."""
+    if isinstance(source, Module):
+        return list(tables_of(source).values())
+    if isinstance(source, Table):
+        return [source] if source.fallback is None else [source, source.fallback]
+    if isinstance(source, Tensor):
+        table = source.table if isinstance(source, GradientHandle) else table_behind(source)
+        return [] if table is None else [table]
+    if isinstance(source, Iterable) and not isinstance(source, str):
+        return list(dict.fromkeys(table for item in source for table in _find_tables(item)))
+    raise InputError(f"expected a model, a table or a list of them, not {type(source).__name__}")
 
 
 @contextlib.contextmanager
@@ -213,17 +264,17 @@ def delivered(tables: Sequence[Table]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for lock in sorted({table.lock for table in tables}, key=id):
             stack.enter_context(lock)
-        for ranks in dict.fromkeys(table.ranks for table in tables if not table.is_local):
-            ranks.deliver_gradients()
+        for backend in {table.backend: None for table in tables if not table.is_local}:
+            backend.deliver_gradients()
         yield
 
 
-def _plain(group: Group) -> Group:
+def _plain(group: ParamGroup) -> ParamGroup:
     settings = {name: value for name, value in group.items() if name != "params"}
-    return {k: v.tolist() if isinstance(v, torch.Tensor) else v for k, v in settings.items()}
+    return {k: v.tolist() if isinstance(v, Tensor) else v for k, v in settings.items()}
 
 
-def _check_settings(group: Group, defaults: Group) -> None:
+def _check_settings(group: ParamGroup, defaults: ParamGroup) -> None:
     for name in defaults:
         value = group[name]
         if name == "betas":

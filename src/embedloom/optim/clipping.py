@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from embedloom import kernels
 from embedloom.errors import InputError
+from embedloom.kernels.layout import NO_ROW
 from embedloom.nn import tables_of
 from embedloom.optim.base import delivered
-from embedloom.tables import Table
-from embedloom.tables.gradients import Gradient, ready_gradients, square_norm_bins, square_norm_of
-from embedloom.tables.ranks import Ranks
+from embedloom.tables import Backend, Table, ready_gradients
+from embedloom.tables.gradients import Gradient
 
 
 @torch.no_grad()
@@ -20,8 +21,16 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scale all gradients of `model` so that their 2-norm is at most `max_norm`.
 
-    Returns the norm before clipping. Collective on a sharded model, whose dense gradients must
-    be the same on every rank, as they are after `backward()` under `parallelize`.
+    Collective on a sharded model, whose dense gradients must be the same on every rank, as they
+    are after `backward()` under `parallelize`.
+
+    Args:
+        model: The model itself, not its parameters.
+        max_norm: The largest norm of dense and row gradients together.
+        error_if_nonfinite: Raise `RuntimeError` if the norm is infinite or NaN.
+
+    Returns:
+        The norm before clipping.
     """
     if not isinstance(model, torch.nn.Module):
         raise InputError("clip_grad_norm_ takes the model itself, not its parameters")
@@ -56,13 +65,35 @@ def _square_norms(gradients: list[Tensor]) -> list[float]:
 
 
 def _sparse_square_norm(tables: Sequence[Table], gradients: Sequence[Gradient | None]) -> float:
-    groups: dict[tuple[Ranks | None, torch.device], list[tuple[Gradient, int]]] = {}
+    groups: dict[tuple[Backend | None, torch.device], list[tuple[Gradient, int]]] = {}
     for table, gradient in zip(tables, gradients, strict=True):
-        group = groups.setdefault((None if table.is_local else table.ranks, table.device), [])
+        group = groups.setdefault((None if table.is_local else table.backend, table.device), [])
         if gradient is not None:
             group.append((gradient, table.dim))
     total = none = torch.zeros(257, dtype=torch.int64, device="cpu")
-    for (ranks, _), group in groups.items():
-        bins = square_norm_bins(group).cpu() if group else none
-        total = total + (bins if ranks is None else ranks.sum(bins))
-    return square_norm_of(total)
+    for (backend, _), group in groups.items():
+        bins = _square_norm_bins(group).cpu() if group else none
+        total = total + (bins if backend is None else backend.all_reduce(bins))
+    return _square_norm_of(total)
+
+
+def _square_norm_bins(gradients: Sequence[tuple[Gradient, int]]) -> Tensor:
+    """The squared norm of (gradient, dim) pairs, as integer sums of mantissas, one per exponent.
+
+    Integers add up exactly, so the norm is the same however the keys are spread over ranks.
+    """
+    ops = kernels.on(gradients[0][0].keys.device)
+    norms = torch.cat([ops.square_norms(g.values.view(-1, dim)) for g, dim in gradients])
+    rows = torch.cat([gradient.rows for gradient, _ in gradients])
+    bits = norms.masked_fill_(rows == NO_ROW, 0).view(torch.int32).long()
+    exponents, fractions = (bits >> 23) & 0xFF, bits & 0x7FFFFF
+    mantissas = torch.where(exponents == 0, fractions << 1, fractions | 0x800000)
+    exponents += (exponents == 0xFF) & (fractions != 0)  # NaN gets the bin after infinity's.
+    return bits.new_zeros(257).index_add_(0, exponents, mantissas)
+
+
+def _square_norm_of(bins: Tensor) -> float:
+    *finite, infinite, nan = bins.tolist()
+    if nan or infinite:
+        return math.nan if nan else math.inf
+    return sum(mantissa << exponent for exponent, mantissa in enumerate(finite)) / 2**150

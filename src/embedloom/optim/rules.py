@@ -1,9 +1,9 @@
-"""The optimizers. Names and defaults are torch's, but where a docstring says otherwise."""
+"""The optimizers. Their arguments and defaults are torch's, unless a docstring says otherwise."""
 
 import math
 from typing import Any
 
-from embedloom.optim.base import Group, SlotSpecs, SparseOptimizer
+from embedloom.optim.base import ParamGroup, SlotSpecs, SparseOptimizer
 
 
 class SGD(SparseOptimizer):
@@ -14,7 +14,7 @@ class SGD(SparseOptimizer):
     def __init__(self, params: Any, lr: float = 1e-3, *, weight_decay: float = 0.0) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
 
-    def _settings(self, group: Group, step: int) -> tuple[float, ...]:
+    def _settings(self, group: ParamGroup, step: int) -> tuple[float, ...]:
         return group["lr"], group["weight_decay"]
 
 
@@ -44,10 +44,10 @@ class Adagrad(SparseOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _slot_specs(self, group: Group, dim: int) -> SlotSpecs:
+    def _slot_specs(self, group: ParamGroup, dim: int) -> SlotSpecs:
         return {"sum": ((dim,), group["initial_accumulator_value"])}
 
-    def _settings(self, group: Group, step: int) -> tuple[float, ...]:
+    def _settings(self, group: ParamGroup, step: int) -> tuple[float, ...]:
         lr = group["lr"] / (1 + (step - 1) * group["lr_decay"])
         return lr, group["weight_decay"], group["eps"]
 
@@ -57,14 +57,14 @@ class RowWiseAdagrad(Adagrad):
 
     _rule = "row_wise_adagrad"
 
-    def _slot_specs(self, group: Group, dim: int) -> SlotSpecs:
+    def _slot_specs(self, group: ParamGroup, dim: int) -> SlotSpecs:
         return {"sum": ((), group["initial_accumulator_value"])}
 
 
 class _LazyAdam(SparseOptimizer):
     _rule = "adam"
 
-    def _slot_specs(self, group: Group, dim: int) -> SlotSpecs:
+    def _slot_specs(self, group: ParamGroup, dim: int) -> SlotSpecs:
         return {"exp_avg": ((dim,), 0.0), "exp_avg_sq": ((dim,), 0.0)}
 
 
@@ -80,7 +80,7 @@ class Adam(_LazyAdam):
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps})
 
-    def _settings(self, group: Group, step: int) -> tuple[float, ...]:
+    def _settings(self, group: ParamGroup, step: int) -> tuple[float, ...]:
         return _adam_settings(group, step, kept=1.0)
 
 
@@ -98,11 +98,11 @@ class AdamW(_LazyAdam):
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults)
 
-    def _settings(self, group: Group, step: int) -> tuple[float, ...]:
+    def _settings(self, group: ParamGroup, step: int) -> tuple[float, ...]:
         return _adam_settings(group, step, kept=1 - group["lr"] * group["weight_decay"])
 
 
-def _adam_settings(group: Group, step: int, kept: float) -> tuple[float, ...]:
+def _adam_settings(group: ParamGroup, step: int, kept: float) -> tuple[float, ...]:
     beta1, beta2 = group["betas"]
     step_size = group["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
     return step_size, kept, group["eps"], 1 - beta1, 1 - beta2
@@ -129,9 +129,9 @@ class FTRL(SparseOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _slot_specs(self, group: Group, dim: int) -> SlotSpecs:
+    def _slot_specs(self, group: ParamGroup, dim: int) -> SlotSpecs:
         start = group["initial_accumulator_value"]
         return {"accumulator": ((dim,), start), "linear": ((dim,), 0.0)}
 
-    def _settings(self, group: Group, step: int) -> tuple[float, ...]:
+    def _settings(self, group: ParamGroup, step: int) -> tuple[float, ...]:
         return group["lr"], group["l1"], group["l2"]

@@ -1,8 +1,35 @@
-"""Tables: a key index, named columns, and the rules by which keys come and go."""
+"""Embedding tables: hash tables of rows, and the rules by which keys come and go."""
 
-from embedloom.tables.buckets import NUM_BUCKETS, buckets_of, owned_buckets
+from embedloom.tables.backend import Backend, LocalBackend
 from embedloom.tables.columns import Column
-from embedloom.tables.store import Store
+from embedloom.tables.gradients import ready_gradients
+from embedloom.tables.group import TableGroup
+from embedloom.tables.hash_table import HashTable
+from embedloom.tables.hash_table import HashTable as Store  # forwarding
+from embedloom.tables.keys import NUM_BUCKETS, as_keys, buckets_of, owned_buckets, owners_of
+from embedloom.tables.rows import STALE, Rows, addresses_in, copy_vectors
+from embedloom.tables.state import Limits, Stats, TableState
 from embedloom.tables.table import Table
 
-__all__ = ["NUM_BUCKETS", "Column", "Store", "Table", "buckets_of", "owned_buckets"]
+__all__ = [
+    "NUM_BUCKETS",
+    "STALE",
+    "Backend",
+    "Column",
+    "HashTable",
+    "Limits",
+    "LocalBackend",
+    "Rows",
+    "Stats",
+    "Store",  # forwarding
+    "Table",
+    "TableGroup",
+    "TableState",
+    "addresses_in",
+    "as_keys",
+    "buckets_of",
+    "copy_vectors",
+    "owned_buckets",
+    "owners_of",
+    "ready_gradients",
+]

@@ -1,6 +1,8 @@
 """Per-key values, kept in pages so that a table grows without moving its rows."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -11,6 +13,10 @@ from embedloom.kernels import CPU, layout, memory
 from embedloom.kernels.transfers import send
 
 _PAGE_BYTES = 16 << 20
+_BLOCK = 1 << 20
+
+SAME, CHANGED, NEW = 0.0, 1.0, 2.0
+"""The states of a row in a `ChangeTracker`."""
 
 
 class Pages:
@@ -26,6 +32,7 @@ class Pages:
         self.reserve(1)
 
     def reserve(self, rows: int) -> None:
+        """Make room for this many rows in all."""
         if rows <= self.capacity:
             return
         page_rows, pages = 1 << self._shift, list(self._pages)
@@ -45,7 +52,7 @@ class Pages:
         self._pages, self._directory, self.capacity = pages, directory, len(pages) * capacity
 
     def copy_to(self, device: torch.device, rows: int) -> "Pages":
-        """The first `rows` rows on another device."""
+        """Return a copy of the first `rows` rows on another device."""
         copy = Pages(self.row_bytes, self.fill, device)
         copy.reserve(rows)
         for target, source in zip(copy.views(0, rows), self.views(0, rows), strict=True):
@@ -57,11 +64,23 @@ class Pages:
         vars(self).update(vars(copy))
 
     def clear(self) -> None:
+        """Start again with new, empty memory."""
         self._pages, self.capacity = [], 0
         self.reserve(1)
 
+    @contextlib.contextmanager
+    def restored_on_error(self) -> Iterator[None]:
+        """Keep the present pages alive, and undo a `clear` if the block raises."""
+        state, header = dict(vars(self)), self._header.clone()
+        try:
+            yield
+        except BaseException:
+            vars(self).update(state)
+            self._header.data.copy_(header)
+            raise
+
     def views(self, start: int, stop: int) -> list[Tensor]:
-        """The bytes of a range of rows themselves, page by page. Growth may leave them stale."""
+        """Return views of the bytes of a range of rows, one per page. They hold until growth."""
         page_rows, size = 1 << self._shift, self.row_bytes
         return [
             self._pages[first >> self._shift][max(start - first, 0) * size : (stop - first) * size]
@@ -71,7 +90,7 @@ class Pages:
     def transfer(self, offset: int, size: int, rows: Tensor, values: Tensor, write: bool) -> None:
         """Copy bytes `offset` to `offset + size` of each row from or to the rows of `values`.
 
-        Both may be on any device. Rows that are on a GPU must have come from the store.
+        Both may be on any device. Rows that are on a GPU are not checked against the capacity.
         """
         if not len(rows):
             return
@@ -87,7 +106,7 @@ class Pages:
 
 
 class Column:
-    """One value of a fixed dtype and shape for each row of a store."""
+    """One value of a fixed dtype and shape for each row of a hash table."""
 
     def __init__(
         self, pages: Pages, dtype: torch.dtype, shape: tuple[int, ...] = (), offset: int = 0
@@ -100,7 +119,7 @@ class Column:
         return self.pages.device
 
     def gather(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
-        """The values of these rows, on the device that `rows` is on."""
+        """Return the values of these rows, on the device that `rows` is on."""
         shape = (len(rows), *self.shape)
         if out is None:
             out = torch.empty(shape, dtype=self.dtype, device=rows.device)
@@ -118,7 +137,7 @@ class Column:
         self._transfer(_as_rows(rows), values.detach().to(self.dtype).contiguous(), write=True)
 
     def read(self, start: int, stop: int) -> Tensor:
-        """A range of rows on the CPU. A GPU needs room for one block of them only."""
+        """Return a range of rows on the CPU. A GPU needs room for one block of them only."""
         out = torch.empty((stop - start, *self.shape), dtype=self.dtype, device=CPU)
         block = max(4 * _PAGE_BYTES // self._size, 1)
         for first in range(start, stop, block):
@@ -132,3 +151,47 @@ class Column:
 
 def _as_rows(rows: Tensor) -> Tensor:
     return rows.to(torch.int64).reshape(len(rows)).contiguous()
+
+
+class ChangeTracker:
+    """Which keys of a hash table have changed or left since a mark, for delta checkpoints.
+
+    Removing `left()` from the table as it was, and writing the rows of `mask()`, gives the table
+    as it is. A key that came after the mark is not listed when it leaves, so the list never
+    outgrows the table as it was.
+    """
+
+    def __init__(self, states: Column, keys: Column, label: str) -> None:
+        self.label = label
+        """What the mark stands for, such as a checkpoint's id."""
+        self._states, self._keys = states, keys
+        self._left = [torch.empty(0, dtype=torch.int64, device="cpu")]
+        self._all_changed = False
+
+    def mask(self, size: int) -> np.ndarray:
+        """Return which of the `size` rows are new, or have changed in any column."""
+        mask = np.full(size, self._all_changed)
+        for start in range(0, size, _BLOCK):
+            stop = min(start + _BLOCK, size)
+            mask[start:stop] |= self._states.read(start, stop).numpy() != SAME
+        return mask
+
+    def left(self) -> Tensor:
+        """Return the keys that were there at the mark and were removed. Some may be back."""
+        self._left = [torch.cat([part.cpu() for part in self._left])]
+        return self._left[0]
+
+    def note_changed(self, rows: Tensor) -> None:
+        """Mark these rows as changed, ignoring -1."""
+        pages = self._states.pages
+        kernels.on(pages.device).raise_to_one(pages.address, rows.to(pages.device))
+
+    def note_all_changed(self) -> None:
+        """Mark every row as changed."""
+        self._all_changed = True
+
+    def note_leaving(self, rows: Tensor) -> None:
+        """Remember the keys of rows that are about to be removed."""
+        old = rows[self._states.gather(rows) != NEW]
+        if len(old):
+            self._left.append(self._keys.gather(old))

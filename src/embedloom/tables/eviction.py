@@ -1,8 +1,14 @@
-"""Holds tables to their limits, at the end of each step and over all ranks."""
+"""Eviction: holds tables to their limits at the end of each step, over all ranks.
+
+Keys leave in order of (score, key hash), where the score is `last_seen`, or for LFU the count and
+then `last_seen`. To avoid a scan at every step, one scan caches the lowest-scoring eighth of the
+keys as candidates. Scores only rise, so a candidate whose score has changed is skipped. The queue
+is used only below the lowest score that a later lookup could give.
+"""
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,26 +16,76 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from embedloom import kernels
 from embedloom.errors import InputError
-from embedloom.kernels.plans import bounds_of
+from embedloom.kernels import layout
+from embedloom.kernels.plans import lengths_to_offsets
 from embedloom.kernels.transfers import send
-from embedloom.tables import stores
-from embedloom.tables.ranks import Ranks
+from embedloom.tables.backend import Backend
+from embedloom.tables.hash_table import HashTable, HashTables
 from embedloom.tables.table import Table
-from embedloom.tables.victims import Candidates, Demand, find_candidates, take
+
+_NEVER = np.iinfo(np.int64).max
+_SHARE_QUEUED = 8
+_FEWEST_QUEUED = 16384
 
 
 class TableFullError(InputError):
     """A table with `when_full="error"` has more than `max_keys` keys."""
 
 
+class EvictionQueue:
+    """The lowest-scoring keys of a hash table at the time of a scan, in order of eviction."""
+
+    def __init__(self, keys: Tensor, scores: Tensor) -> None:
+        self.keys, self.scores, self.start = keys, scores, 0
+        self.complete_below = -_NEVER
+        """Every key with a lower score is in the queue, now and after any lookups."""
+        levels, counts = scores.unique_consecutive(return_counts=True)
+        self.levels, self._ends = levels.cpu().numpy(), lengths_to_offsets(counts.cpu().numpy())
+
+    def stop_after(self, score: int) -> int:
+        """Return the place after the last key with at most this score."""
+        return max(int(self._ends[self.levels.searchsorted(score, "right")]), self.start)
+
+
+@dataclass(slots=True)
+class EvictionRequest:
+    """Asks for a hash table's `wanted` lowest keys, or if that is 0, all up to `highest_score`."""
+
+    store: HashTable
+    by_count: bool
+    next_time: int
+    """The earliest time that a later lookup can give a key."""
+    least_count: int
+    """The lowest count that a key can enter with."""
+    spared: Tensor | None
+    wanted: int = 0
+    highest_score: int = _NEVER - 1
+
+
+@dataclass(slots=True)
+class Candidates:
+    """The answer to a request: rows in order of eviction, and their places in the queue."""
+
+    queue: EvictionQueue
+    rows: Tensor
+    places: Tensor
+
+    def ranking(self) -> Tensor:
+        """Return (score, key hash) for each, to compare with other ranks' candidates."""
+        hashes = kernels.on(self.rows.device).hash_keys(self.queue.keys[self.places])
+        return torch.stack([self.queue.scores[self.places], hashes ^ ~_NEVER], dim=1)
+
+
 def end_step(tables: Sequence[Table]) -> None:
-    try:
-        for group in _limited(tables):
-            _enforce(group, expire=True)
-    finally:
-        for table in tables:
-            table.clock += 1
+    """Evict expired keys, and then those over a size limit. Collective on sharded tables.
+
+    Raises:
+        TableFullError: If a table with `when_full="error"` is over its limit.
+    """
+    for group in _limited(tables):
+        _enforce(group, expire=True)
 
 
 def trim(tables: Sequence[Table]) -> None:
@@ -40,27 +96,36 @@ def trim(tables: Sequence[Table]) -> None:
         _drop_queues(group)  # They assume that the clock is about to move.
 
 
+def evict_surplus(table: Table, count: int) -> None:
+    """Evict the `count` keys of this rank that `when_full` ranks lowest. It takes a full scan."""
+    request = replace(_request(table, None), by_count=table.limits.when_full == "lfu", wanted=count)
+    _drop_queues([table])
+    found = find_candidates([request])
+    _remove([(table, request)], found, [len(found[0].rows)])
+    _drop_queues([table])
+
+
 def _limited(tables: Sequence[Table]) -> list[list[Table]]:
-    groups: dict[tuple[Ranks | None, torch.device], list[Table]] = {}
+    groups: dict[tuple[Backend | None, torch.device], list[Table]] = {}
     for table in tables:
         if table.limits.drops_keys:
-            ranks = None if table.is_local else table.ranks
-            groups.setdefault((ranks, table.device), []).append(table)
+            backend = None if table.is_local else table.backend
+            groups.setdefault((backend, table.device), []).append(table)
     return list(groups.values())
 
 
 def _enforce(tables: list[Table], expire: bool) -> None:
-    ranks = tables[0].ranks
-    stores.settle([store for table in tables for store in table.stores])
-    in_flight = _keys_in_flight(tables, ranks)
-    demands = [_demand(table, keys) for table, keys in zip(tables, in_flight, strict=True)]
-    # A queue made while keys are spared lacks them, and one made before does not spare them.
+    backend = tables[0].backend
+    HashTables([store for table in tables for store in table.stores]).synchronize()
+    in_flight = _keys_in_flight(tables, backend)
+    requests = [_request(table, keys) for table, keys in zip(tables, in_flight, strict=True)]
+    # Keys in flight are spared for this step only, so queues cannot be shared with other steps.
     unsure = [table for table, keys in zip(tables, in_flight, strict=True) if keys is not None]
     _drop_queues(unsure)
     try:
         if expire:
-            _expire(tables, demands)
-        _trim(tables, demands, ranks)
+            _expire(tables, requests)
+        _trim(tables, requests, backend)
     finally:
         _drop_queues(unsure)
 
@@ -71,32 +136,36 @@ def _drop_queues(tables: list[Table]) -> None:
             part.queues.clear()
 
 
-def _keys_in_flight(tables: list[Table], ranks: Ranks) -> list[Tensor | None]:
+def _keys_in_flight(tables: list[Table], backend: Backend) -> list[Tensor | None]:
     """The keys of lookups whose backward pass is still to come, on any rank."""
     own = [[r.keys_of(table) for r in table.readers] if table.readers else [] for table in tables]
-    counts = _sum_over(ranks, [len(parts) for parts in own])
+    counts = _sum_over(backend, [len(parts) for parts in own])
     none = torch.empty(0, dtype=torch.int64, device=tables[0].device)
     return [
-        torch.cat(ranks.gather(torch.cat([none, *parts]))) if count else None
+        torch.cat(backend.all_gather(torch.cat([none, *parts]))) if count else None
         for parts, count in zip(own, counts, strict=True)
     ]
 
 
-def _sum_over(ranks: Ranks, numbers: list[Any]) -> list[Any]:
-    return numbers if ranks.world == 1 else ranks.sum(torch.tensor(numbers, device="cpu")).tolist()
+def _sum_over(backend: Backend, numbers: list[Any]) -> list[Any]:
+    return (
+        numbers
+        if backend.world == 1
+        else backend.all_reduce(torch.tensor(numbers, device="cpu")).tolist()
+    )
 
 
-def _demand(table: Table, spared: Tensor | None) -> Demand:
+def _request(table: Table, spared: Tensor | None) -> EvictionRequest:
     if table.padding_idx is not None:
         padding = send(np.array([table.padding_idx]), table.device)
         spared = padding if spared is None else torch.cat([spared, padding])
     next_time = table.now if table.limits.ttl_seconds else table.clock + 1
-    return Demand(table.store, False, next_time, table.limits.admit_after, spared)
+    return EvictionRequest(table.store, False, next_time, table.limits.admit_after, spared)
 
 
-def _expire(tables: list[Table], demands: list[Demand]) -> None:
+def _expire(tables: list[Table], requests: list[EvictionRequest]) -> None:
     expiring = []
-    for table, demand in zip(tables, demands, strict=True):
+    for table, request in zip(tables, requests, strict=True):
         limits = table.limits
         if limits.ttl_seconds and not table.is_timed:
             warnings.warn(
@@ -105,46 +174,48 @@ def _expire(tables: list[Table], demands: list[Demand]) -> None:
             )
         if ttl := limits.ttl_steps or limits.ttl_seconds:
             now = table.now if limits.ttl_seconds else table.clock
-            expiring.append((table, replace(demand, highest_score=now - ttl)))
+            expiring.append((table, replace(request, highest_score=now - ttl)))
     if expiring:
-        found = find_candidates([demand for _, demand in expiring])
+        found = find_candidates([request for _, request in expiring])
         _remove(expiring, found, [len(candidates.rows) for candidates in found])
 
 
-def _trim(tables: list[Table], demands: list[Demand], ranks: Ranks) -> None:
-    sizes = _sum_over(ranks, [[len(table.store), len(table.waiting or ())] for table in tables])
+def _trim(tables: list[Table], requests: list[EvictionRequest], backend: Backend) -> None:
+    sizes = _sum_over(backend, [[len(table.store), len(table.waiting or ())] for table in tables])
     crowded, full = [], []
-    for table, demand, (num_keys, num_waiting) in zip(tables, demands, sizes, strict=True):
+    for table, request, (num_keys, num_waiting) in zip(tables, requests, sizes, strict=True):
         limits = table.limits
         if limits.max_keys and num_keys > limits.max_keys:
             if limits.when_full == "error":
                 full.append(f"table {table.name!r} has {num_keys:,} keys, over {limits.max_keys:,}")
             else:
-                demand.by_count, demand.wanted = (
+                request.by_count, request.wanted = (
                     limits.when_full == "lfu",
                     num_keys - limits.max_keys,
                 )
-                crowded.append((table, demand))
+                crowded.append((table, request))
         if table.waiting is not None and num_waiting > limits.max_waiting:
             # Counts are cheap to lose, so an eighth goes at once and most steps do nothing.
             wanted = num_waiting - limits.max_waiting + limits.max_waiting // 8
-            crowded.append((table, Demand(table.waiting, False, demand.next_time, 1, None, wanted)))
+            crowded.append(
+                (table, EvictionRequest(table.waiting, False, request.next_time, 1, None, wanted))
+            )
     if crowded:
-        found = find_candidates([demand for _, demand in crowded])
-        shares = _own_shares(found, [demand.wanted for _, demand in crowded], ranks)
+        found = find_candidates([request for _, request in crowded])
+        shares = _own_shares(found, [request.wanted for _, request in crowded], backend)
         _remove(crowded, found, shares)
     if full:
         raise TableFullError(f"{full[0]}: raise max_keys, or set when_full to 'lru' or 'lfu'")
 
 
-def _own_shares(found: list[Candidates], wanted: list[int], ranks: Ranks) -> list[int]:
-    """How many of this rank's candidates are among the lowest of all ranks', for each store."""
-    if ranks.world == 1:
+def _own_shares(found: list[Candidates], wanted: list[int], backend: Backend) -> list[int]:
+    """For each request, count this rank's candidates that are among the lowest of all ranks."""
+    if backend.world == 1:
         return [len(candidates.rows) for candidates in found]
     rankings = [candidates.ranking() for candidates in found]
     own = torch.cat([functional.pad(part, (1, 0), value=n) for n, part in enumerate(rankings)])
-    parts = ranks.gather(own)
-    is_own = torch.cat([torch.full_like(p[:, 0], r == ranks.rank) for r, p in enumerate(parts)])
+    parts = backend.all_gather(own)
+    is_own = torch.cat([torch.full_like(p[:, 0], r == backend.rank) for r, p in enumerate(parts)])
     everyone = torch.column_stack([torch.cat(parts), is_own])
     for column in 2, 1, 0:
         everyone = everyone[everyone[:, column].argsort(stable=True)]
@@ -155,9 +226,76 @@ def _own_shares(found: list[Candidates], wanted: list[int], ranks: Ranks) -> lis
 
 
 def _remove(
-    demands: list[tuple[Table, Demand]], found: list[Candidates], counts: list[int]
+    requests: list[tuple[Table, EvictionRequest]], found: list[Candidates], counts: list[int]
 ) -> None:
-    stores.remove([demand.store for _, demand in demands], take(found, counts), bounds_of(counts))
-    for (table, demand), count in zip(demands, counts, strict=True):
-        if demand.store is table.store:
-            table.stats.evicted += count
+    stores = HashTables([request.store for _, request in requests])
+    stores.remove(_take(found, counts), lengths_to_offsets(counts))
+    for (table, request), count in zip(requests, counts, strict=True):
+        if request.store is table.store:
+            table.totals.evicted += count
+
+
+def find_candidates(requests: Sequence[EvictionRequest]) -> list[Candidates]:
+    """Answer requests on one device, scanning a hash table only if its queue is not enough."""
+    queues = [request.store.queues.get(request.by_count) or _empty(request) for request in requests]
+    found = _walk(requests, queues, [queue.complete_below - 1 for queue in queues])
+    for number, (request, queue) in enumerate(zip(requests, queues, strict=True)):
+        enough = 0 < request.wanted == len(found[number].rows)
+        if not enough and queue.complete_below <= request.highest_score:
+            fresh = request.store.queues[request.by_count] = _scan(request)
+            found[number] = _walk([request], [fresh], [_NEVER])[0]
+    return found
+
+
+def _take(found: Sequence[Candidates], counts: Sequence[int]) -> Tensor:
+    """Pop the first `count` candidates of each queue, and return their rows end to end."""
+    taken = [(part, count) for part, count in zip(found, counts, strict=True) if count]
+    if not taken:
+        return found[0].rows[:0]
+    lasts = torch.stack([part.places[count - 1] for part, count in taken]).tolist()
+    for (part, _), last in zip(taken, lasts, strict=True):
+        part.queue.start = last + 1
+    return torch.cat([part.rows[:count] for part, count in taken])
+
+
+def _empty(request: EvictionRequest) -> EvictionQueue:
+    none = torch.empty(0, dtype=torch.int64, device=request.store.device)
+    return EvictionQueue(none, none)
+
+
+def _walk(
+    requests: Sequence[EvictionRequest], queues: list[EvictionQueue], limits: list[int]
+) -> list[Candidates]:
+    records = []
+    for request, queue, limit in zip(requests, queues, limits, strict=True):
+        stop = queue.stop_after(min(limit, request.highest_score))
+        wanted = min(request.wanted or _NEVER, stop - queue.start)
+        addresses = request.store.address, queue.keys.data_ptr(), queue.scores.data_ptr()
+        records.append((*addresses, queue.start, stop, request.by_count, wanted))
+    device = requests[0].store.device
+    taken = kernels.on(device).take_candidates(np.array(records, layout.QUEUE), device)
+    return [Candidates(queue, *part) for queue, part in zip(queues, taken, strict=True)]
+
+
+def _scan(request: EvictionRequest) -> EvictionQueue:
+    store, ops = request.store, kernels.on(request.store.device)
+    scores = ops.score_rows(store.address, len(store), request.by_count, store.device)
+    if request.spared is not None:
+        spared = store.find(request.spared.to(store.device))
+        scores.index_fill_(0, spared[spared != layout.NO_ROW], _NEVER)
+
+    size = max(len(store) // _SHARE_QUEUED, 2 * request.wanted, _FEWEST_QUEUED)
+    cutoff = ops.nth_lowest(scores, size) if size < len(store) else _NEVER
+    cutoff = min(cutoff if request.wanted else max(cutoff, request.highest_score), _NEVER - 1)
+    low = ops.select(scores <= cutoff, np.array([0, len(store)]))
+    rows = low.places[: low.known_bounds.get()[1]]
+    keys, scores = store.columns["key"].gather(rows), scores.index_select(0, rows)
+    order = ops.order_victims(scores, keys)
+    queue = EvictionQueue(keys.index_select(0, order), scores.index_select(0, order))
+
+    later = request.next_time
+    if request.by_count:
+        lowest = int(queue.levels[0]) if len(rows) else 0
+        later += min(request.least_count, (lowest >> layout.TIME_BITS) + 1) << layout.TIME_BITS
+    queue.complete_below = min(cutoff + 1, later)
+    return queue

@@ -1,11 +1,10 @@
-"""Gradients that wait for a step: one vector per distinct key."""
+"""Sparse gradients between `backward()` and `step()`: one vector per distinct key."""
 
-import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from itertools import repeat
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,152 +12,165 @@ from torch import Tensor
 
 from embedloom import kernels
 from embedloom.kernels.layout import NO_ROW
-from embedloom.kernels.plans import bounds_of, sizes_of
-from embedloom.tables.lookup import STALE, addresses_in
-from embedloom.tables.planning import make_plan
-
-if TYPE_CHECKING:
-    from embedloom.tables.table import Table
+from embedloom.kernels.plans import NO_COUNTS, KeySet, lengths_to_offsets, offsets_to_lengths
+from embedloom.tables.hash_table import HashTable, HashTables
+from embedloom.tables.keys import make_plan
+from embedloom.tables.rows import addresses_in
 
 
-class Sums:
-    """Several tables' gradients, end to end. A step needs no views, so those are made on demand."""
+class GroupGradient:
+    """The gradients of several tables, end to end in three tensors.
+
+    Args:
+        stores: The tables' hash tables.
+        keys: Each table's distinct keys.
+        bounds: Where each table's keys start, and where the last table's end.
+        rows: Each key's row number, or -1 if it takes no update.
+        values: `dim` float32 values for each key, flat.
+        versions: The versions of `stores` that `rows` hold for, or None if they must be found.
+    """
 
     def __init__(
-        self, keys: Tensor, rows: Tensor, values: Tensor, bounds: np.ndarray, dims: list[int]
+        self,
+        stores: HashTables,
+        keys: Tensor,
+        bounds: np.ndarray,
+        rows: Tensor,
+        values: Tensor,
+        versions: list[int] | None = None,
     ) -> None:
-        self._keys, self._rows, self._values, self._dims = keys, rows, values, dims
-        self._sizes: list[int] = sizes_of(bounds).tolist()
+        self.stores, self.keys, self.bounds, self.values = stores, keys, bounds, values
+        self.rows, self._versions = rows, versions
+        self.sizes: list[int] = offsets_to_lengths(bounds).tolist()
+
+    def split(self) -> list["Gradient"]:
+        """Return each table's part."""
+        return list(map(Gradient, zip(repeat(self), range(len(self.sizes)))))
+
+    @cached_property
+    def addresses(self) -> list[tuple[int, int, int]]:
+        """The address of each table's keys, rows and values. A step needs these, and no views."""
+        keys, rows, values = self.keys.data_ptr(), self.rows.data_ptr(), self.values.data_ptr()
+        addresses = []
+        for size, dim in zip(self.sizes, self.stores.dims, strict=True):
+            addresses.append((keys, rows, values))
+            keys, rows, values = keys + 8 * size, rows + 8 * size, values + 4 * dim * size
+        return addresses
 
     @cached_property
     def views(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Each table's keys, rows and values."""
-        keys, rows = (part.split_with_sizes(self._sizes) for part in (self._keys, self._rows))
-        values = self._values.split_with_sizes(list(map(operator.mul, self._sizes, self._dims)))
-        return list(zip(keys, rows, values, strict=True))
+        keys, rows = (part.split_with_sizes(self.sizes) for part in (self.keys, self.rows))
+        lengths = list(map(operator.mul, self.sizes, self.stores.dims))
+        return list(zip(keys, rows, self.values.split_with_sizes(lengths), strict=True))
 
-    def by_table(self, versions: list[int]) -> list["Gradient"]:
-        keys, rows, values = self._keys.data_ptr(), self._rows.data_ptr(), self._values.data_ptr()
-        gradients = []
-        for number, (size, dim) in enumerate(zip(self._sizes, self._dims, strict=True)):
-            gradients.append(Gradient(self, number, size, (keys, rows, values), versions[number]))
-            keys, rows, values = keys + 8 * size, rows + 8 * size, values + 4 * dim * size
-        return gradients
+    def refresh_rows(self) -> None:
+        """Find the keys again if their row numbers may have changed."""
+        if (versions := self.stores.versions()) != self._versions:
+            found = self.stores.find(KeySet(self.keys, NO_COUNTS, self.bounds))
+            self.replace_rows(found.masked_fill_(self.rows == NO_ROW, NO_ROW))
+            self._versions = versions
+
+    def replace_rows(self, rows: Tensor) -> None:
+        """Use another tensor of row numbers. The old one may be shared with a lookup."""
+        self.rows = rows
+        vars(self).pop("addresses", None)
+        vars(self).pop("views", None)
 
 
-@dataclass(slots=True)
-class Gradient:
-    """One table's share of a backward pass."""
+class Gradient(tuple[GroupGradient, int]):
+    """One table's part of a `GroupGradient`: that gradient, and the table's number in it."""
 
-    _sums: Sums
-    _number: int
-    size: int
-    addresses: tuple[int, int, int]
-    """Of the keys, the rows and the values."""
-    version: int
-    """The store's version when `rows` were found."""
+    __slots__ = ()
 
     @staticmethod
-    def of(keys: Tensor, rows: Tensor, values: Tensor, version: int) -> "Gradient":
-        bounds, dim = np.array([0, len(keys)]), len(values) // max(len(keys), 1)
-        return Sums(keys, rows, values, bounds, [dim]).by_table([version])[0]
+    def of(store: HashTable, keys: Tensor, rows: Tensor, values: Tensor) -> "Gradient":
+        """Make a gradient for one table. Of `rows`, it only matters which are -1."""
+        bounds = np.array([0, len(keys)])
+        return GroupGradient(HashTables([store]), keys, bounds, rows, values).split()[0]
 
     @property
     def keys(self) -> Tensor:
-        return self._sums.views[self._number][0]
+        """The distinct keys."""
+        return self[0].views[self[1]][0]
 
     @property
     def rows(self) -> Tensor:
-        """-1 for a key that takes no update."""
-        return self._sums.views[self._number][1]
-
-    @rows.setter
-    def rows(self, rows: Tensor) -> None:
-        self._sums.views[self._number] = self.keys, rows, self.values
-        self.addresses = self.addresses[0], rows.data_ptr(), self.addresses[2]
+        """Each key's row number, or -1 if it takes no update."""
+        return self[0].views[self[1]][1]
 
     @property
     def values(self) -> Tensor:
         """`dim` float32 values for each key, flat."""
-        return self._sums.views[self._number][2]
+        return self[0].views[self[1]][2]
 
-    def to(self, device: torch.device) -> "Gradient":
-        keys, rows, values = (part.to(device) for part in (self.keys, self.rows, self.values))
-        return Gradient.of(keys, rows, values, self.version)
+    def exclude(self, keys: Tensor) -> None:
+        """Let these keys take no update."""
+        self[0].replace_rows(self[0].rows.clone())
+        self.rows.masked_fill_(torch.isin(self.keys, keys), NO_ROW)
+
+    def moved_to(self, store: HashTable) -> "Gradient":
+        """Return a gradient for this table alone, on the device of its hash table."""
+        parts = self.keys, self.rows, self.values
+        return Gradient.of(store, *(part.to(store.device) for part in parts))
+
+
+class HasGradients(Protocol):
+    """What this module needs of a table."""
+
+    store: HashTable
+    is_local: bool
+    pending: list[Gradient]
+    delivered: list[Gradient]
 
 
 def live_vectors(
-    lists: Sequence[list[Gradient]], dims: list[int], device: torch.device
+    lists: Sequence[list[Gradient]], device: torch.device
 ) -> tuple[Tensor, Tensor, np.ndarray]:
-    """The keys that take an update, the addresses of their vectors, and each list's bounds."""
-    gradients, lengths = [g for parts in lists for g in parts], [len(parts) for parts in lists]
-    sizes = np.array([gradient.size for gradient in gradients], np.int64)
-    starts = np.array([gradient.values.data_ptr() for gradient in gradients], np.int64)
-    addresses = addresses_in(starts, sizes, np.repeat(dims, lengths), device)
-    none = addresses[:0]
-    keys = torch.cat([none, *(gradient.keys for gradient in gradients)])
-    rows = torch.cat([none, *(gradient.rows for gradient in gradients)])
-    live = kernels.on(device).select(rows != NO_ROW, bounds_of(sizes)[bounds_of(lengths)])
+    """Return the keys that take an update, their vectors' addresses, and each list's bounds."""
+    gradients = [gradient for parts in lists for gradient in parts]
+    described = [(g.addresses[n][2], g.sizes[n], g.stores.dims[n]) for g, n in gradients]
+    starts, sizes, dims = np.array(described, np.int64).reshape(-1, 3).T
+    addresses = addresses_in(starts, sizes, dims, device)
+    if gradients and gradients == (whole := gradients[0][0]).split():
+        keys, rows = whole.keys, whole.rows
+    else:
+        keys = torch.cat([addresses[:0], *[gradient.keys for gradient in gradients]])
+        rows = torch.cat([addresses[:0], *[gradient.rows for gradient in gradients]])
+    list_bounds = lengths_to_offsets(sizes)[lengths_to_offsets(list(map(len, lists)))]
+    live = kernels.on(device).select(rows != NO_ROW, list_bounds)
     bounds = live.known_bounds.get()
     places = live.places[: bounds[-1]]
     return keys.index_select(0, places), addresses.index_select(0, places), bounds
 
 
-def combine(
-    keys: Tensor, addresses: Tensor, bounds: np.ndarray, dims: list[int], scale: float = 1.0
+def sum_by_key(
+    stores: HashTables, keys: Tensor, addresses: Tensor, bounds: np.ndarray, scale: float = 1.0
 ) -> list[Gradient]:
-    """Add up the vectors of each table's equal keys, in the order given."""
+    """Add up the vectors of each table's equal keys, in the order given, times `scale`."""
     plan = make_plan(keys, bounds)
-    sums = kernels.on(keys.device).sum_vectors(plan, np.array(dims), addresses, scale)
+    sums = kernels.on(keys.device).sum_vectors(plan, np.array(stores.dims), addresses, scale)
     keys, bounds = plan.distinct.keys, plan.distinct.bounds
-    return Sums(keys, torch.zeros_like(keys), sums, bounds, dims).by_table([STALE] * len(dims))
+    return GroupGradient(stores, keys, bounds, torch.zeros_like(keys), sums).split()
 
 
-def merge(lists: Sequence[list[Gradient]], dims: list[int]) -> None:
-    """Replace the contents of each list of several gradients by their sum."""
+def merge(stores: Sequence[HashTable], lists: Sequence[list[Gradient]]) -> None:
+    """Replace the contents of each table's list of gradients by their sum."""
     by_device: dict[torch.device, list[int]] = {}
     for number, parts in enumerate(lists):
         if len(parts) > 1:
-            by_device.setdefault(parts[0].keys.device, []).append(number)
+            by_device.setdefault(stores[number].device, []).append(number)
     for device, numbers in by_device.items():
-        several, their_dims = [lists[n] for n in numbers], [dims[n] for n in numbers]
-        sums = combine(*live_vectors(several, their_dims, device), their_dims)
+        several = [lists[n] for n in numbers]
+        sums = sum_by_key(HashTables([stores[n] for n in numbers]), *live_vectors(several, device))
         for parts, total in zip(several, sums, strict=True):
             parts[:] = [total]
 
 
-def ready_gradients(tables: Sequence["Table"]) -> list[Gradient | None]:
-    """Each table's whole gradient for the keys that this rank owns, with their present rows."""
+def ready_gradients(tables: Sequence[HasGradients]) -> list[Gradient | None]:
+    """Return each table's summed gradient for this rank's keys, with their present row numbers."""
     lists = [table.pending if table.is_local else table.delivered for table in tables]
-    merge(lists, [table.dim for table in tables])
-    ready: list[Gradient | None] = []
-    for table, gradients in zip(tables, lists, strict=True):
-        gradient = gradients[0] if gradients else None
-        if gradient is not None and gradient.version != table.store.version:
-            found = table.store.find(gradient.keys)
-            gradient.rows = found.masked_fill_(gradient.rows == NO_ROW, NO_ROW)
-            gradient.version = table.store.version
-        ready.append(gradient)
-    return ready
-
-
-def square_norm_bins(gradients: Sequence[tuple[Gradient, int]]) -> Tensor:
-    """The squared norm of (gradient, dim) pairs, as integer sums of mantissas, one per exponent.
-
-    Integers add up exactly, so the norm is the same however the keys are spread over ranks.
-    """
-    ops = kernels.on(gradients[0][0].keys.device)
-    norms = torch.cat([ops.square_norms(g.values.view(-1, dim)) for g, dim in gradients])
-    rows = torch.cat([gradient.rows for gradient, _ in gradients])
-    bits = norms.masked_fill_(rows == NO_ROW, 0).view(torch.int32).long()
-    exponents, fractions = (bits >> 23) & 0xFF, bits & 0x7FFFFF
-    mantissas = torch.where(exponents == 0, fractions << 1, fractions | 0x800000)
-    exponents += (exponents == 0xFF) & (fractions != 0)  # NaN gets the bin after infinity's.
-    return bits.new_zeros(257).index_add_(0, exponents, mantissas)
-
-
-def square_norm_of(bins: Tensor) -> float:
-    *finite, infinite, nan = bins.tolist()
-    if nan or infinite:
-        return math.nan if nan else math.inf
-    return sum(mantissa << exponent for exponent, mantissa in enumerate(finite)) / 2**150
+    merge([table.store for table in tables], lists)
+    for whole in {parts[0][0] for parts in lists if parts}:
+        whole.refresh_rows()
+    return [parts[0] if parts else None for parts in lists]

@@ -12,7 +12,7 @@ _WITHIN_TWO_SIGMA = 0.9544997361036416
 _STD_WITHIN_TWO_SIGMA = 0.8796256610342398
 
 
-class Draw(NamedTuple):
+class Distribution(NamedTuple):
     """`center + scale * x`, where x is uniform in (-1, 1) or the middle of a standard normal."""
 
     distribution: int
@@ -22,8 +22,11 @@ class Draw(NamedTuple):
 
 
 class Initializer(abc.ABC):
+    """The base of the classes in `embedloom.init`."""
+
     @abc.abstractmethod
-    def draw(self, dim: int) -> Draw: ...
+    def draw(self, dim: int) -> Distribution:
+        """Return the distribution of the elements of a row of this dim."""
 
     def __post_init__(self) -> None:
         draw = self.draw(1)
@@ -33,11 +36,13 @@ class Initializer(abc.ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Normal(Initializer):
+    """The normal distribution with this mean and standard deviation."""
+
     mean: float = 0.0
     std: float = 0.01
 
-    def draw(self, dim: int) -> Draw:
-        return Draw(layout.NORMAL, self.mean, self.std)
+    def draw(self, dim: int) -> Distribution:
+        return Distribution(layout.NORMAL, self.mean, self.std)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,26 +52,30 @@ class TruncatedNormal(Initializer):
     mean: float = 0.0
     std: float = 0.01
 
-    def draw(self, dim: int) -> Draw:
+    def draw(self, dim: int) -> Distribution:
         # The quantile is approximate, so stop just short of the bound that it must not cross.
-        return Draw(layout.NORMAL, self.mean, self.std, _WITHIN_TWO_SIGMA - 1e-4)
+        return Distribution(layout.NORMAL, self.mean, self.std, _WITHIN_TWO_SIGMA - 1e-4)
 
 
 @dataclass(frozen=True)
 class Uniform(Initializer):
+    """The uniform distribution from `low` to `high`."""
+
     low: float = -0.01
     high: float = 0.01
 
-    def draw(self, dim: int) -> Draw:
-        return Draw(layout.UNIFORM, (self.low + self.high) / 2, (self.high - self.low) / 2)
+    def draw(self, dim: int) -> Distribution:
+        return Distribution(layout.UNIFORM, (self.low + self.high) / 2, (self.high - self.low) / 2)
 
 
 @dataclass(frozen=True)
 class Constant(Initializer):
+    """Every element is `value`."""
+
     value: float = 0.0
 
-    def draw(self, dim: int) -> Draw:
-        return Draw(layout.UNIFORM, self.value, 0.0)
+    def draw(self, dim: int) -> Distribution:
+        return Distribution(layout.UNIFORM, self.value, 0.0)
 
 
 @dataclass(frozen=True)
@@ -76,7 +85,7 @@ class VarianceScaling(Initializer):
     scale: float = 1.0
     distribution: Literal["normal", "truncated_normal", "uniform"] = "normal"
 
-    def draw(self, dim: int) -> Draw:
+    def draw(self, dim: int) -> Distribution:
         if not self.scale >= 0:
             raise InputError(f"{self} needs a scale that is not negative")
         std = math.sqrt(self.scale / dim)

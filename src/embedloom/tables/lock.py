@@ -1,4 +1,4 @@
-"""Keeps two threads from using a module's tables at once, since growth moves memory."""
+"""The lock on a module's tables, needed because growth moves their memory."""
 
 import os
 import threading

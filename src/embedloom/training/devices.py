@@ -169,7 +169,7 @@ class Replica:
             with torch.no_grad(), self.autocast():
                 results.append(compute(self.model, rows))
         if self.backend is not None:
-            self.backend.settle()
+            self.backend.synchronize()
         return results
 
     def _bounds(self, global_rows: int) -> list[int]:

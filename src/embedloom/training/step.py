@@ -71,7 +71,7 @@ class DeterministicStep(TrainStep):
                 terms.append([loss.detach(), *(weight.grad for weight in self._weights)])
                 for weight in self._weights:
                     weight.grad = None
-        self._backend.settle()
+        self._backend.synchronize()
         loss, *gradients = self._sum_in_order(terms)
         for weight, gradient in zip(self._weights, gradients, strict=True):
             weight.grad = gradient
@@ -83,8 +83,8 @@ class DeterministicStep(TrainStep):
             return contextlib.nullcontext()
         with torch.no_grad():
             self._loss(batch, step, 0)
-        self._backend.settle()
-        return self._backend.counted()
+        self._backend.synchronize()
+        return self._backend.replay()
 
     def _sum_in_order(self, terms: list[list[Tensor | None]]) -> list[Tensor]:
         """Pass a running total from rank to rank. The last rank broadcasts it."""

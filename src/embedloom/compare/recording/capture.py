@@ -34,9 +34,8 @@ from embedloom.nn.eager import eager
 from embedloom.nn.lookup import Lookup
 from embedloom.optim import SparseOptimizer
 from embedloom.optim.base import delivered
-from embedloom.tables import Table
+from embedloom.tables import Table, copy_vectors
 from embedloom.tables.gradients import ready_gradients
-from embedloom.tables.lookup import copy_vectors
 
 Columns = dict[str, Tensor]
 OnLookup = Callable[[str, Columns], None]
@@ -88,13 +87,13 @@ class EmbedloomTables(TableProbe):
 
     @property
     def sums_over_ranks(self) -> bool:
-        return any(table.ranks.ordered for table in self._tables.values())
+        return any(table.backend.ordered for table in self._tables.values())
 
     @contextlib.contextmanager
     def watched(self, wanted: Callable[[], bool], on_lookup: OnLookup) -> Iterator[None]:
         def observe(lookup: Lookup) -> None:
             # In ordered mode, a pass without gradients counts the ids before the slices read them.
-            only_counts = lookup.tables[0].ranks.ordered and not torch.is_grad_enabled()
+            only_counts = lookup.tables[0].backend.ordered and not torch.is_grad_enabled()
             if not only_counts and wanted():
                 for table, columns in zip(lookup.tables, _read(lookup), strict=True):
                     on_lookup(table.name, columns)

@@ -1,4 +1,4 @@
-"""Records of one size in a scratch file. Writes are sequential, which disks do best."""
+"""Where a tiered table keeps the rows that are not in its cache: on disk, or in host memory."""
 
 import os
 import tempfile
@@ -12,15 +12,18 @@ from torch import Tensor
 
 from embedloom.errors import InputError
 from embedloom.kernels.cpu.frames import read_pieces
+from embedloom.tables.columns import Pages
 
 _SLOW_READ_SECONDS = 15e-6
 _CAN_ADVISE = hasattr(os, "posix_fadvise")
 
 
-class Log:
-    """The file is a row of segments. One is filled at a time, and used again once it is empty.
+class DiskStore:
+    """Records in a log-structured scratch file, so that writes are sequential.
 
-    It has no name, so ranks can share a folder and a killed job leaves nothing behind.
+    The file is a row of segments. One is filled at a time, and used again once it is empty. The
+    file has no name, so ranks can share a folder and a killed job leaves nothing behind. A failed
+    read or write raises `InputError`.
     """
 
     def __init__(self, folder: Path, record_bytes: int, segment_records: int) -> None:
@@ -41,6 +44,7 @@ class Log:
 
     @property
     def nbytes(self) -> int:
+        """The size of the file."""
         return os.fstat(self._file).st_size
 
     def fileno(self) -> int:
@@ -66,7 +70,7 @@ class Log:
         return places
 
     def read(self, places: np.ndarray, offset: int, size: int) -> Tensor:
-        """Bytes `offset` to `offset + size` of these records."""
+        """Return bytes `offset` to `offset + size` of these records."""
         self._check_process()
         positions, started = places * self.record_bytes + offset, time.perf_counter()
         if self._reads_are_slow:  # They reach the disk, so queue them all before waiting for one.
@@ -84,10 +88,11 @@ class Log:
         return pieces
 
     def release(self, places: np.ndarray) -> None:
+        """Mark these records as dead."""
         np.subtract.at(self._live, places // self._per_segment, 1)
 
-    def wasteful_segment(self) -> tuple[np.ndarray, Tensor] | None:
-        """If most of the space in use is dead, the places and records of the emptiest segment."""
+    def segment_to_compact(self) -> tuple[np.ndarray, Tensor] | None:
+        """Return the emptiest segment's places and records, if most of the used space is dead."""
         in_use = self._live.nonzero()[0]
         in_use = in_use[in_use != self._head]
         if (len(in_use) - 2) * self._per_segment <= 2 * self._live.sum():
@@ -119,3 +124,37 @@ class Log:
 
     def _failure(self, verb: str, error: OSError) -> InputError:
         return InputError(f"cannot {verb} a table's rows in {self._folder}: {error.strerror}")
+
+
+class HostStore:
+    """Records in host memory, with `DiskStore`'s methods. A released place is used again."""
+
+    def __init__(self, record_bytes: int) -> None:
+        self.record_bytes = record_bytes
+        self._pages, self._size = Pages(record_bytes), 0
+        self._free: list[np.ndarray] = []
+
+    def append(self, records: Tensor) -> np.ndarray:
+        self._pages.reserve(self._size + len(records))
+        parts, lacking = [], len(records)
+        while lacking and self._free:
+            free = self._free.pop()
+            parts.append(free[:lacking])
+            self.release(free[lacking:])
+            lacking -= len(parts[-1])
+        places = np.concatenate([*parts, np.arange(self._size, self._size + lacking)])
+        self._size += lacking
+        self._pages.transfer(0, self.record_bytes, torch.from_numpy(places), records, write=True)
+        return places
+
+    def read(self, places: np.ndarray, offset: int, size: int) -> Tensor:
+        pieces = torch.empty((len(places), size), dtype=torch.uint8, device="cpu")
+        self._pages.transfer(offset, size, torch.from_numpy(places), pieces, write=False)
+        return pieces
+
+    def release(self, places: np.ndarray) -> None:
+        if len(places):
+            self._free.append(places)
+
+    def segment_to_compact(self) -> tuple[np.ndarray, Tensor] | None:
+        return None
