@@ -1,5 +1,6 @@
 """The watchdog spares ranks that are only busy, and torchrun's hosts can be replaced."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -11,6 +12,7 @@ import pytest
 import torch.distributed as dist
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
+import embedloom as el
 from embedloom.distributed import job
 from tests import processes
 
@@ -52,9 +54,16 @@ def test_an_error_of_the_system_gets_one_message():
     assert ended.err == "error: rank 1: [Errno 28] No space left on device\n"
 
 
-def rank_of_an_elastic_job(folder):
+@contextlib.contextmanager
+def own_loop():
+    el.parallelize(el.Embedding(2, name="item"))
+    yield
+    dist.barrier()
+
+
+def rank_of_an_elastic_job(joined, folder):
     """Rank 1 fails in the first attempt, and takes its host with it in the second."""
-    with job.joined_job():
+    with joined():
         restarts = [None, None]
         dist.all_gather_object(restarts, int(os.environ["TORCHELASTIC_RESTART_COUNT"]))
         if dist.get_rank() == 0:
@@ -68,7 +77,7 @@ def rank_of_an_elastic_job(folder):
             os._exit(1)
 
 
-def torchrun(host, backend, port, folder):
+def torchrun(host, backend, port, joined, folder):
     """The agent that `torchrun --nnodes 2 --max-restarts 3` runs on a host."""
     os.environ.update(HOST=host, GLOO_SOCKET_IFNAME="lo")
     if backend == "c10d":  # Without this, torch's agent on the new host never starts its ranks.
@@ -87,13 +96,16 @@ def torchrun(host, backend, port, folder):
         max_restarts=3,
         start_method="fork",
     )
-    elastic_launch(config, rank_of_an_elastic_job)(folder)
+    elastic_launch(config, rank_of_an_elastic_job)(joined, folder)
 
 
-@pytest.mark.parametrize("backend", ["static", "c10d"])
-def test_a_host_can_be_replaced_after_a_restart(backend, tmp_path):
+@pytest.mark.parametrize(
+    ("backend", "joined"),
+    [("static", job.joined_job), ("c10d", job.joined_job), ("static", own_loop)],
+)
+def test_a_host_can_be_replaced_after_a_restart(backend, joined, tmp_path):
     """With `static`, the store also holds the keys of the earlier attempts."""
-    setup = backend, free_port(), tmp_path
+    setup = backend, free_port(), joined, tmp_path
     with processes.started(torchrun, "first", *setup) as first:
         with processes.started(torchrun, "second", *setup) as second:
             second.join(60)

@@ -11,7 +11,7 @@ import typer
 from embedloom.cli import checkpoint, compare, demo, evaluate, export, init, predict, train, tree
 from embedloom.cli.version import version_option
 from embedloom.errors import InputError
-from embedloom.training.signals import Stopped
+from embedloom.signals import Stopped
 
 app = typer.Typer(
     help="Train recommenders on tables that take raw ids, never collide and need no size.",

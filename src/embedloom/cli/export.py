@@ -6,7 +6,7 @@ import typer
 
 from embedloom.cli.shared import AsJson, Best, TrainedModel, report
 from embedloom.errors import InputError
-from embedloom.training.signals import Stopped
+from embedloom.signals import Stopped
 
 
 class RowType(enum.StrEnum):

@@ -9,6 +9,7 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from embedloom.distributed.collectives import new_group
+from embedloom.distributed.job import init_process_group
 from embedloom.distributed.sharding import ShardedBackend, check_same_tables, reshard
 from embedloom.errors import InputError
 from embedloom.nn.anchors import table_behind
@@ -34,8 +35,7 @@ def parallelize(model: Module, **ddp_options: Any) -> "Parallel":
         InputError: If the model is parallel already, or the ranks' tables differ.
     """
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        on_gpu = any(parameter.is_cuda for parameter in model.parameters())
-        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+        init_process_group(nccl=any(parameter.is_cuda for parameter in model.parameters()))
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return Parallel(model, None, None)
     backend = shard_tables(model)

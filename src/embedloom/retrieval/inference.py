@@ -26,12 +26,12 @@ from embedloom.retrieval.inputs import (
 )
 from embedloom.retrieval.retriever import Retriever, beam_width
 from embedloom.retrieval.tdm.beam_search import TopK
+from embedloom.signals import StopRequest
 from embedloom.training.devices import take_device
 from embedloom.training.inference import open_output, synchronized
 from embedloom.training.progress import Progress
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config
-from embedloom.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
 

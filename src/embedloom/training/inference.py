@@ -17,9 +17,9 @@ from embedloom.data.files import Paths, find_files
 from embedloom.data.writers import Writer
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
+from embedloom.signals import Stopped, StopRequest
 from embedloom.training.devices import equal_share
 from embedloom.training.progress import Progress
-from embedloom.training.signals import Stopped, StopRequest
 
 T = TypeVar("T")
 

@@ -11,11 +11,11 @@ from torch import nn
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.nn import tables_of
+from embedloom.signals import StopRequest
 from embedloom.tables import Table
 from embedloom.training.config import RunConfig
 from embedloom.training.devices import Replica
 from embedloom.training.inference import synchronized
-from embedloom.training.signals import StopRequest
 from embedloom.training.task import Source, Task
 
 # The size of an evaluation batch does not affect the metrics, and small batches are slow.
