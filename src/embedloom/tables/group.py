@@ -47,6 +47,9 @@ class TableGroup:
     def __iter__(self):  # type: ignore  # forwarding
         return iter(self.tables)
 
+    def __len__(self) -> int:  # forwarding
+        return len(self.tables)
+
     @cached_property
     def _step_stamps(self) -> list[tuple[TableState, np.void]]:
         counting = [table for table in self.tables if not table.limits.ttl_seconds]
