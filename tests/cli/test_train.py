@@ -220,8 +220,10 @@ def test_init_hands_out_a_recipe_as_it_is_or_filled_in(command, tmp_path):
     assert "--data" in command(*recipe, tmp_path / "none", "--set", "seed=1", status=2)
     assert "recsdk-dlrm" in command("init", "--recipe", "dlrm", status=2)
     assert "--data or --recipe" in command("init", status=2)
-    missing = tmp_path / "no/folder"
-    assert command(*recipe, missing, status=2) == f"error: {missing}: No such file or directory\n"
+    command(*recipe, new := tmp_path / "new/folder.toml")
+    assert command(*recipe, new, status=2) == f"error: {new} already exists. Choose another --out\n"
+    assert "Not a directory" in command(*recipe, new / "below-a-file", status=2)
+    assert [*new.parent.iterdir()] == [new]
 
 
 def test_version(command):

@@ -6,8 +6,10 @@ import torch
 
 from embedloom import optim
 from embedloom.data import Batch, Column, Schema
+from embedloom.errors import InputError
+from embedloom.models.config import TablesConfig
 from embedloom.nn.dense import DotInteraction
-from embedloom.ranking import RankingConfig
+from embedloom.ranking import DLRM, DCNv2, Features, RankingConfig
 from embedloom.ranking.task import build_model
 from embedloom.training.settings import load_config
 
@@ -78,3 +80,58 @@ def test_the_recipe_has_recsdks_sizes_and_schedule():
     steps = [n * 55296 // config.train.batch_size for n in (2750, 49315, 27772)]
     for side in (config.dense, config.sparse):
         assert [side.warmup_steps, side.decay_start, side.decay_steps] == steps
+
+
+HISTORY = Schema(
+    columns=(
+        Column(name="x", kind="number"),
+        Column(name="item", kind="id"),
+        Column(name="user", kind="id"),
+        Column(name="seen", kind="list", table="item"),
+    )
+)
+
+
+def history_batch(**columns):
+    lists = {"seen": (torch.tensor([9, 7, 8, 7]), torch.tensor([0, 3, 3]))}
+    return Batch(torch.randn(3, 1), torch.tensor([[7, 1], [8, 1], [9, 2]]), lists, **columns)
+
+
+def test_tables_may_differ_in_dim():
+    features, batch = Features(HISTORY, TablesConfig(dim=4), 0, dims={"item": 6}), history_batch()
+    vectors = features.by_name(batch)
+    assert {name: len(rows.T) for name, rows in vectors.items()} == {
+        "item": 6,
+        "user": 4,
+        "seen": 6,
+    }
+    torch.testing.assert_close(vectors["seen"][2], vectors["item"][0])
+    assert torch.equal(features.flat(batch), torch.cat([batch.numbers, *vectors.values()], 1))
+    assert DCNv2(features, cross_layers=1, cross_rank=2, top=[3])(batch).shape == (3,)
+    with pytest.raises(InputError, match="differ in dim"):
+        DLRM(features, bottom=[], top=[3])(batch)
+    with pytest.raises(InputError, match="'seen', which no feature uses"):
+        Features(HISTORY, TablesConfig(), 0, dims={"seen": 6})
+
+
+def test_a_list_can_be_read_in_order_and_trained():
+    features, batch = Features(HISTORY, TablesConfig(dim=4), 0), history_batch()
+    optimizer = optim.SGD(features, lr=1.0)
+    seven, eight, nine = features.by_name(batch, ["item"])["item"].detach()
+    vectors, mask = features.sequence(batch, "seen")
+    zero = torch.zeros(4)
+    expected = torch.stack([nine, seven, eight, zero, zero, zero, seven, zero, zero])
+    assert torch.equal(vectors, expected.view(3, 3, 4))
+    assert mask.tolist() == [[True] * 3, [False] * 3, [True, False, False]]
+    assert features.sequence(batch[:0], "seen")[0].shape == (0, 0, 4)
+
+    vectors.sum().backward()
+    optimizer.step()
+    after = features.by_name(batch, ["item"])["item"]
+    torch.testing.assert_close(after, torch.stack([seven - 2, eight - 1, nine - 1]))
+
+
+def test_a_click_counts_for_each_id_of_its_rows_sequence():
+    features = Features(HISTORY, TablesConfig(admit_after=3, click_weight=1), 0)
+    features.sequence(history_batch(labels=torch.tensor([0.0, 1.0, 1.0])), "seen")
+    assert features.tables["item"].keys().tolist() == [7]

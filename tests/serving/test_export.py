@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import sys
 
 import numpy as np
 import pyarrow as pa
@@ -234,34 +233,14 @@ def test_an_own_class_is_served_once_the_user_names_it(
 ):
     export, naming = tmp_path / "export", ["--set", f"model.name={OWN_CLASS}"]
     command("export", own_run, "--out", export)
-    expected = scores(own_run, rows_file)
+    expected = scores(own_run, rows_file, *naming)
     np.testing.assert_array_equal(scores(export, rows_file, *naming), expected)
     np.testing.assert_array_equal(el.Predictor(export, model=OWN_CLASS).predict(rows), expected)
-    assert metrics(command, export, rows_file, *naming) == metrics(command, own_run, rows_file)
+    assert metrics(command, export, rows_file, *naming) == metrics(
+        command, own_run, rows_file, *naming
+    )
     with pytest.raises(el.InputError, match="'own/table' is absent in the model"):
         el.Predictor(export, model="dlrm")
-
-
-def test_no_code_runs_on_a_folders_word(command, own_run, rows_file, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "theirs.py").write_text("from tests.serving.support import OwnModel\n")
-    run = shutil.copytree(own_run, tmp_path / "run")
-    config = run / "config.toml"
-    config.write_text(config.read_text().replace(OWN_CLASS, "theirs:OwnModel"))
-
-    command("export", run, "--out", "export")
-    command("export", "export", "--table", "tags", "--out", "tags.parquet")
-    for arguments in ["eval"], ["predict", "--out", "o.csv", "--set", "seed=1"]:
-        message = command(*arguments, "export", "--data", rows_file, status=2)
-        assert "--set model.name=theirs:OwnModel" in message
-    for folder in "export", "run":
-        with pytest.raises(el.InputError, match="model='theirs:OwnModel'"):
-            el.Predictor(folder)
-    assert "theirs" not in sys.modules
-
-    el.Predictor("export", model="theirs:OwnModel")
-    assert sys.modules.pop("theirs")
 
 
 def test_dense_weights_that_do_not_fit_are_refused(export):

@@ -12,7 +12,7 @@ import embedloom as el
 from embedloom.serving import export as exporting
 from embedloom.serving.batch import predict
 from tests import processes
-from tests.serving.support import train
+from tests.serving.support import OWN_CLASS, train
 
 READERS = {
     "parquet": pd.read_parquet,
@@ -76,7 +76,8 @@ def test_a_bad_row_stops_it_though_training_skipped_some(command, train_file, ro
 
 def test_a_signal_leaves_no_file(command, own_run, rows_file, tmp_path, monkeypatch):
     monkeypatch.setenv("STOP_AT", "1")
-    command("predict", own_run, "--data", rows_file, "--out", tmp_path / "out.csv", status=143)
+    files = "--data", rows_file, "--out", tmp_path / "out.csv"
+    command("predict", own_run, *files, "--set", f"model.name={OWN_CLASS}", status=143)
     assert not any(tmp_path.iterdir())
 
 

@@ -1,5 +1,7 @@
 """Scoring from Python."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -74,3 +76,18 @@ def test_scores_are_corrected_for_dropped_negatives(rows, tmp_path):
     exporting.export(run, tmp_path / "export")
     # Three rows in ten are clicks, but seven in ten of those that training saw.
     assert el.Predictor(tmp_path / "export").predict(rows).mean() == pytest.approx(0.3, abs=0.04)
+
+
+def test_serving_loads_no_trainer_and_nothing_for_a_terminal(run, export):
+    program = (
+        "import sys, embedloom as el\n"
+        "row = {'user_id': 'u1', 'item_id': 3, 'price': 1.0, 'tags': 'a'}\n"
+        "assert all(len(el.Predictor(path).predict(row)) == 1 for path in sys.argv[1:])\n"
+        "print(*sys.modules)"
+    )
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", program, run, export], text=True
+    ).split()
+    assert "embedloom.models.dlrm" in loaded
+    trainer = [f"embedloom.training.{name}" for name in ("trainer", "step", "optimizers")]
+    assert not {"rich", "typer", *trainer} & set(loaded)

@@ -5,11 +5,12 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+from embedloom import __version__
 from embedloom.cli import checkpoint, compare, demo, evaluate, export, init, predict, train, tree
-from embedloom.cli.version import version_option
 from embedloom.errors import InputError
 from embedloom.signals import Stopped
 
@@ -21,7 +22,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.callback()(version_option)
 app.command()(demo.demo)
 app.command()(init.init)
 app.command()(train.train)
@@ -33,7 +33,24 @@ app.add_typer(tree.app, name="tree")
 app.add_typer(checkpoint.app, name="checkpoint")
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"embedloom {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command and raise `SystemExit`. Bad input prints one line and gives status 2."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     # Without huge pages, faulting in a large batch's activations slows every step.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -59,7 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 class _Stderr:
-    """Whatever `sys.stderr` is now: a live progress bar replaces it, to stay below the text."""
+    """Writes to the current `sys.stderr`, which a live progress bar replaces while it is up."""
 
     def write(self, text: str) -> None:
         sys.stderr.write(text)

@@ -24,8 +24,8 @@ def evaluate(
 ) -> None:
     """Measure a trained model on labelled data.
 
-    If the model is a class of someone's own, a run imports it, which runs its code. An export does
-    so only if you name it too, with `--set model.name=...`.
+    If the model is your own class, name it with `--set model.name=...`. A class that only the
+    folder names is never imported.
     """
 
     def work() -> Result:

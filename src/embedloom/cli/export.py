@@ -47,5 +47,5 @@ def export(
 
 
 def _stop(number: int, _frame: object) -> None:
-    """An exception, so that what was written so far is removed."""
+    """Raise, so that the unfinished export is removed on the way out."""
     raise Stopped(number)

@@ -23,18 +23,22 @@ def init(
 
     With --data, every key is explained and your columns are filled in.
     """
-    if out.exists():
-        raise InputError(f"{out} already exists. Choose another --out")
     if recipe is not None and recipe not in _RECIPES:
         raise InputError(f"there is no recipe {recipe!r}. There are: {', '.join(_RECIPES)}")
     recipes = [_RECIPES[recipe]] if recipe else []
-    if data:
-        text = _config_for(data, recipes, overrides or [])
-    elif recipes and not overrides:
-        text = recipes[0].read_text(encoding="utf-8")
-    else:
+    if not data and (overrides or not recipes):
         raise InputError("--set goes with --data" if recipes else "init needs --data or --recipe")
-    out.write_text(text, encoding="utf-8")
+
+    from embedloom import storage
+
+    with storage.atomic_file(out) as staged:
+        if out.exists():
+            raise InputError(f"{out} already exists. Choose another --out")
+        text = (
+            _config_for(data, recipes, overrides or []) if data else recipes[0].read_text("utf-8")
+        )
+        with storage.explained(f"write {out}"):
+            staged.write_text(text, encoding="utf-8")
     print(f"Wrote {out}")
 
 

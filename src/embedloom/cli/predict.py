@@ -34,8 +34,8 @@ def predict(
 ) -> None:
     """Score rows with a trained model, in their order. No label is needed.
 
-    If the model is a class of someone's own, a run imports it, which runs its code. An export does
-    so only if you name it too, with `--set model.name=...`.
+    If the model is your own class, name it with `--set model.name=...`. A class that only the
+    folder names is never imported.
     """
     columns = column_names(keep)
 

@@ -52,7 +52,8 @@ def run_on_ranks(context: typer.Context, ranks: int | None, work: Callable[[], R
 
 
 def column_names(values: list[str] | None) -> list[str]:
-    """
+    """Split a repeatable option's values at commas.
+
     >>> column_names(["user, item", "price,"])
     ['user', 'item', 'price']
     """
@@ -60,11 +61,12 @@ def column_names(values: list[str] | None) -> list[str]:
 
 
 def report(result: Result, text: str, as_json: bool) -> None:
-    """All that a command prints to stdout."""
+    """Print a command's result to stdout, as JSON or as `text`. Nothing else goes there."""
     print(json.dumps(result) if as_json else text)
 
 
 def print_result(result: Result, as_json: bool) -> None:
+    """Report the result of an evaluation."""
     from embedloom.training.reports import describe_evaluation
 
     report(result, describe_evaluation(result), as_json)

@@ -1,6 +1,7 @@
 """Where a rank computes: its device, its replica of the model, and its share of each batch."""
 
 import contextlib
+import errno
 import itertools
 import os
 import resource
@@ -80,10 +81,11 @@ def explained_memory(remedy: str) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise InputError(f"the GPU is out of memory. {remedy}") from error
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
+    except (MemoryError, OSError, RuntimeError) as error:
+        # Neither mmap nor torch's CPU allocator has an error type of its own for this.
+        if not isinstance(error, MemoryError) and os.strerror(errno.ENOMEM) not in str(error):
             raise
-        raise InputError(f"out of memory ({error}). {remedy}") from error
+        raise InputError(f"the process is out of memory. {remedy}") from error
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from embedloom.training.config import OptimizerConfig, RunConfig
 
 
 def _uncompiled(optimizer: type[torch.optim.Optimizer]) -> Any:
-    """torch's class, without the wrappers that spend seconds on importing its compiler."""
+    """Return torch's class without the wrappers that spend seconds importing its compiler."""
     names = "add_param_group", "step", "zero_grad", "state_dict", "load_state_dict"
     methods = {name: inspect.unwrap(getattr(optimizer, name)) for name in names}
     methods["step"] = torch.no_grad()(methods["step"])
@@ -61,6 +61,8 @@ class _Scheduled:
 
 
 class Optimizers:
+    """The dense and the sparse optimizer of a model. `both` lists them in that order."""
+
     def __init__(self, model: nn.Module, config: RunConfig) -> None:
         dense, sparse = config.dense, config.sparse
         self._model, self._clip_norm = model, config.train.clip_norm
@@ -77,12 +79,14 @@ class Optimizers:
         self.both = [self._dense.optimizer, self._sparse.optimizer]
 
     def rates(self, steps_done: int) -> dict[str, float]:
+        """Return the learning rates of the step that follows `steps_done` steps."""
         return {
             "dense_lr": self._dense.rate(steps_done),
             "sparse_lr": self._sparse.rate(steps_done),
         }
 
     def step(self, steps_done: int) -> None:
+        """Clip the gradients if the config asks, update all weights, and clear the gradients."""
         if self._clip_norm is not None:
             clip_grad_norm_(self._model, self._clip_norm)
         self._sparse.step(steps_done)
