@@ -27,6 +27,7 @@ PING_SECONDS = 1.0
 _MISSED_PINGS = 20
 QUEUED_REPLIES = 1800
 
+_JOIN_TIMEOUT = timedelta(minutes=30)
 # The watchdog finds dead ranks, so the others may wait long for one that saves or exports.
 _WATCHED_TIMEOUT = timedelta(days=1)
 
@@ -81,6 +82,7 @@ def init_process_group(nccl: bool, timeout: timedelta | None = None) -> dist.Sto
     url = f"file://{path}" if path else "env://"
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     store, _, _ = next(dist.rendezvous(url, rank, size))
+    store.set_timeout(_JOIN_TIMEOUT)
     attempt = _agree_on_attempt(dist.PrefixStore("embedloom", store), rank, size)
     store = dist.PrefixStore(f"embedloom/{attempt}", store)
     backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
@@ -100,11 +102,11 @@ def _agree_on_attempt(store: dist.Store, rank: int, size: int) -> str:
         attempt = store.get(f"answer/{token}").decode()
         store.set(f"confirmed/{attempt}/{rank}", "")
         return attempt
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + _JOIN_TIMEOUT.total_seconds()
     missing = list(range(1, size))
     while missing := [r for r in missing if not store.check([f"confirmed/{token}/{r}"])]:
         if time.monotonic() > deadline:
-            raise TimeoutError(f"rank {missing[0]} did not join the job within {store.timeout}")
+            raise TimeoutError(f"rank {missing[0]} did not join the job within {_JOIN_TIMEOUT}")
         for other in missing:  # Its request may still be that of an earlier attempt.
             store.set(f"answer/{store.get(f'request/{other}').decode()}", token)
         time.sleep(0.01)
@@ -125,7 +127,7 @@ class _Watchdog:
 
     def __init__(self, store: dist.Store) -> None:
         # A client serves one call at a time, and the main thread's may wait, as in `new_group`.
-        self._store = store.clone()
+        self._store = store.clone()  # type: ignore[attr-defined]
         self._rank, size = dist.get_rank(), dist.get_world_size()
         self._previous, self._next = (self._rank - 1) % size, (self._rank + 1) % size
         self._replies: collections.deque[object] = collections.deque(maxlen=QUEUED_REPLIES)
