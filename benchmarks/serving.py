@@ -21,7 +21,7 @@ import embedloom as el
 from benchmarks.checkpoints import filled_table, plain_write, seconds
 from benchmarks.workload import ratios, resident_bytes, spread, time_in_turns
 from embedloom import ranking
-from embedloom.checkpoint.frozen import Checkpoint, Export, write_export
+from embedloom.checkpoint.export import Checkpoint, Export, write_export
 from embedloom.serving import export as exporting
 from embedloom.serving.batch import predict
 

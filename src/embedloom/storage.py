@@ -14,6 +14,7 @@ import json
 import mmap
 import os
 import shutil
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -134,6 +135,12 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def remove_if_empty(folder: Path) -> None:
+    """Remove a folder, unless it has contents or is gone."""
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
 def write_bytes(path: Path, data: bytes) -> None:
     """Replace a file's contents in one step."""
     with explained(f"write {path}"), atomic_file(path, wait=True) as staged:
@@ -187,11 +194,13 @@ def atomic_folder(
             occupied = target.exists() and (not target.is_dir() or any(target.iterdir()))
             if occupied and not (replace and target.is_dir()):
                 raise InputError(f"{path} already exists, and is not replaced: choose a new name")
-            if not occupied and target.exists() and (target.is_mount() or target.samefile(".")):
+            if target.is_mount() or (not occupied and target.exists() and target.samefile(".")):
                 raise InputError(
                     f"{path} is in use as a mount or working folder: name a new folder in it"
                 )
             staged.mkdir()
+            if target.exists():
+                shutil.copymode(target, staged)
         yield staged
         with explained(f"write {path}"):
             if occupied:
@@ -259,8 +268,7 @@ def _staging(path: Path, wait: bool) -> Iterator[Path]:
                 with contextlib.suppress(OSError):
                     clean()
     finally:
-        with contextlib.suppress(OSError):  # It is not empty while another writer holds it.
-            folder.rmdir()
+        remove_if_empty(folder)  # It is not empty while another writer holds it.
 
 
 def _carry_over(old: Path, new: Path, keep: Callable[[str], bool]) -> None:
@@ -295,6 +303,68 @@ def write_file(root: Path, path: str, chunks: Iterable[Any]) -> File:
         stream.flush()
         os.fsync(stream.fileno())
         return File(path, stream.tell(), digest.hexdigest())
+
+
+def write_scattered(path: Path, pieces: Iterable[tuple[int, Any]]) -> None:
+    """Write a new file from pairs of an offset and a buffer, and return once it is on the disk."""
+    with path.open("xb") as stream:
+        for offset, buffer in pieces:
+            stream.seek(offset)
+            stream.write(buffer)
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+def copy_file(source: Path, root: Path, path: str) -> File:
+    """Copy a file as `write_file` writes one."""
+    with source.open("rb") as stream:
+        return write_file(root, path, iter(lambda: stream.read(CHUNK_BYTES), b""))
+
+
+def publish(source: Path, target: Path) -> None:
+    """Move a file from `write_file` to `target` in one step, replacing what is there.
+
+    The other files in the source's folder are durable before `target` changes.
+    """
+    sync(source.parent)
+    sync(target.parent)
+    source.replace(target)
+    sync(target.parent)
+
+
+class FileReader:
+    """Reads byte ranges of a file, even after its removal. Threads and forks may share it.
+
+    Its methods raise `InputError` if the file ends before the range does.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        self.close = weakref.finalize(self, os.close, self._descriptor)
+        self.close.atexit = False
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Return `size` bytes from `offset` on."""
+        data = os.pread(self._descriptor, size, offset)
+        if len(data) < size:
+            raise self._cut_off()
+        return data
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill `buffer` with the bytes from `offset` on."""
+        while buffer:
+            if not (size := os.preadv(self._descriptor, [buffer[: 1 << 30]], offset)):
+                raise self._cut_off()
+            buffer, offset = buffer[size:], offset + size
+
+    def map(self, size: int) -> mmap.mmap:
+        """Map the first `size` bytes for random reads. Processes that map them share the memory."""
+        mapping = mmap.mmap(self._descriptor, size, access=mmap.ACCESS_READ)
+        mapping.madvise(mmap.MADV_RANDOM)
+        return mapping
+
+    def _cut_off(self) -> InputError:
+        return InputError(f"{self._path} was cut off while it was being read")
 
 
 def checksum(path: Path) -> str:

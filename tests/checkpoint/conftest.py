@@ -1,7 +1,7 @@
 import pytest
 
 from embedloom import storage
-from embedloom.checkpoint import ordering, parts, stores
+from embedloom.checkpoint import shards, stores
 from embedloom.cli import main
 from embedloom.tables import columns
 
@@ -9,13 +9,13 @@ from embedloom.tables import columns
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Make a few hundred rows take the paths that gigabytes take."""
-    monkeypatch.setattr(ordering, "PART_BYTES", 4000)
-    monkeypatch.setattr(ordering, "BATCH_ROWS", 150)
-    monkeypatch.setattr(ordering, "_SCAN_ROWS", 64)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 4000)
+    monkeypatch.setattr(stores, "_SORT_ROWS", 150)
+    monkeypatch.setattr(stores, "_SCAN_ROWS", 64)
     monkeypatch.setattr(columns, "_PAGE_BYTES", 1024)
     monkeypatch.setattr(storage, "CHUNK_BYTES", 1000)
     monkeypatch.setattr(stores, "CHUNK_BYTES", 200)
-    monkeypatch.setattr(parts, "_BATCH_BYTES", 500)
+    monkeypatch.setattr(shards, "_BATCH_BYTES", 500)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Scenarios in which a process runs out of room. test_crashes.py runs them."""
 
+import contextlib
 import resource
 import shutil
 import sys
@@ -12,7 +13,7 @@ import torch
 import embedloom as el
 from embedloom.checkpoint import read_state
 from embedloom.errors import InputError
-from tests.checkpoint.support import Job, contents
+from tests.checkpoint.support import Job, assert_refused, contents
 
 
 def fails_and_changes_nothing(folder, make_room_scarce, message):
@@ -31,6 +32,44 @@ def file_size_limit(folder):
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
     fails_and_changes_nothing(folder, limit, "File too large")
+
+
+def on_disk(folder, **options):
+    """A job whose memory holds a few dozen rows."""
+    item = {"disk_folder": folder, "memory_budget": 60_000}
+    return Job(dim=64, item=item, user={"fallback": True}, **options)
+
+
+@contextlib.contextmanager
+def files_up_to(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def load_outgrows_the_disk(folder):
+    saved = Job(dim=64, user={"fallback": True}).train(6).save(folder / "large")
+    twin = on_disk(folder, seed=1).train(8, batch=10)
+    job = on_disk(folder, seed=1).train(7, batch=10).save(folder / "0")
+    job.save(folder / "1", since=folder / "0").train(1, batch=10)
+    assert job.model.item.tables["item"].disk_bytes
+
+    with files_up_to(200_000):
+        assert_refused(job, folder / "large", "File too large")
+        with pytest.raises(InputError, match="File too large"):
+            el.warm_start(folder / "large", job.model, job.optimizers, dense=True)
+    for each in job, twin:
+        torch.manual_seed(2)
+        each.train(2, batch=10)
+    assert job.snapshot() == twin.snapshot()
+    job.save(folder / "2", since=folder / "1")  # Changes from before the failure are in it.
+    twin.load(folder / "2")
+    assert twin.snapshot() == job.snapshot()
+    job.load(folder / "large")
+    assert job.snapshot() == saved.snapshot()
 
 
 def full_disk(folder):
@@ -60,8 +99,10 @@ def table_fills_the_disk(folder):
         saved_keys, rows = el.read_table(other_disk, "t")
         assert len(saved_keys) == table.num_keys > 100
         assert torch.equal(rows, el.Embedding(dim=64, name="t")(saved_keys))
-        with pytest.raises(InputError, match=r"No space left on device. The model is left partly"):
-            el.load(other_disk, build())
+        empty = build()
+        with pytest.raises(InputError, match="No space left on device"):
+            el.load(other_disk, empty)
+        assert empty.num_keys == 0
 
 
 if __name__ == "__main__":

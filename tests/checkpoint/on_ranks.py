@@ -1,5 +1,6 @@
 """What each rank does for test_ranks.py. One launch starts every group, by forking."""
 
+import contextlib
 import os
 import pickle
 import signal
@@ -9,8 +10,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from embedloom.checkpoint import History, ordering, saving
+from embedloom.checkpoint import History, saving, shards
 from embedloom.errors import InputError
+from tests.checkpoint.crashes import files_up_to, on_disk
 from tests.checkpoint.support import LIMITED, Job, exit_code, fork, manifest_of
 
 WORLDS = 1, 2, 3, 4
@@ -74,6 +76,16 @@ def damaged(folder, rank, world):
     return {"victim": victim.name, "message": message, "unchanged": job.snapshot() == before}
 
 
+def crowded(folder, rank, world):
+    """Only the last rank's disk is too small."""
+    Job(parallel=True, dim=64, user={"fallback": True}).train(6).save(folder / "large")
+    job = on_disk(folder, parallel=True, seed=1).train(3, batch=5)
+    before = job.snapshot()
+    with files_up_to(100_000) if rank == world - 1 else contextlib.nullcontext():
+        message = refusal(lambda: job.load(folder / "large"))
+    return {"message": message, "unchanged": job.snapshot() == before}
+
+
 def unshared(folder, rank, world):
     return refusal(lambda: Job(parallel=True).train(1).save(folder / f"host{rank}"))
 
@@ -99,12 +111,13 @@ def launch(task, folder, world):
 
 
 def launch_all(folder):
-    ordering.PART_BYTES = 3000
+    shards.SHARD_BYTES = 3000
     Job(**LIMITED).train(2).save(folder / "warm-up").load(folder / "warm-up")
     for task in save, load, extend:
         for world in WORLDS:
             assert launch(task, folder, world) == [0] * world
     assert launch(finish, folder, 3) == [0, 0, 0]
     assert launch(damaged, folder, 3) == [0, 0, 0]
+    assert launch(crowded, folder, 2) == [0, 0]
     assert launch(unshared, folder, 2) == [0, 0]
     assert launch(killed, folder, 2) == [1, -signal.SIGKILL]

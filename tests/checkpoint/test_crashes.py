@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from embedloom.checkpoint import ordering, read_state, verify
+from embedloom.checkpoint import read_state, shards, verify
 from tests.checkpoint import crashes
 from tests.checkpoint.support import Job
 from tests.processes import ROOT, alone
@@ -13,6 +13,10 @@ from tests.processes import ROOT, alone
 
 def test_a_write_that_is_refused_changes_nothing(tmp_path):
     alone(crashes.file_size_limit, tmp_path)
+
+
+def test_a_load_that_outgrows_a_tables_disk_changes_nothing(tmp_path):
+    alone(crashes.load_outgrows_the_disk, tmp_path)
 
 
 def test_a_full_disk_changes_nothing(tmp_path):
@@ -42,7 +46,7 @@ def test_saving_over_more_parts_leaves_nothing_stale(tmp_path, monkeypatch):
     job = Job().train(3)
     (tmp_path / "notes.txt").write_text("mine")
     with monkeypatch.context() as patch:
-        patch.setattr(ordering, "PART_BYTES", 4000)
+        patch.setattr(shards, "SHARD_BYTES", 4000)
         job.save(tmp_path)
     assert len(list(tmp_path.rglob("table0-*"))) > 10
     job.save(tmp_path)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import embedloom as el
 from embedloom.checkpoint import History, merge, verify
-from embedloom.checkpoint.parts import TableReader
-from embedloom.checkpoint.reading import open_checkpoint
+from embedloom.checkpoint.loading import open_checkpoint
+from embedloom.checkpoint.shards import TableReader
 from embedloom.errors import InputError
 from embedloom.nn import tables_of
 from embedloom.tables import buckets_of
@@ -192,7 +192,10 @@ def add(chain, other):
 
 
 def save_over(chain, other):
-    loaded(chain / "0").save(chain / "0")
+    """While it is away from its deltas, so that nothing tells of them."""
+    away = (chain / "0").rename(other / "away")
+    loaded(away).save(away)
+    away.rename(chain / "0")
 
 
 def cut(chain, other):
@@ -232,6 +235,24 @@ def test_a_delta_never_replaces_what_it_rests_on(tmp_path):
     with pytest.raises(InputError, match="holds another checkpoint"):
         merge(tmp_path / "2", tmp_path / "0")
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("replaced", [[1], [2], [1, 2, 1], [2, 1]])
+def test_saving_over_a_base_leaves_its_deltas_as_they_were(tmp_path, replaced):
+    history, job = History(tmp_path), Job(**LIMITED)
+    for step in 1, 2, 3:
+        job.train(1, batch=40).save(history.path(step), since=history.base_for(step, 9))
+    shipped = job.snapshot()
+    for step in replaced:
+        job.train(1, batch=40).save(history.path(step))
+        history.prune(keep_last=1)
+        assert loaded(history.path(step)).snapshot() == job.snapshot()
+        assert loaded(history.path(3)).snapshot() == shipped
+        assert verify(tmp_path) == []
+
+    for step in 3, 2, 1:  # Once no delta needs the old rows, the next save frees their space.
+        job.save(history.path(step))
+        assert len(list(history.path(step).iterdir())) == 2
 
 
 def test_a_failed_save_loses_no_change(tmp_path):

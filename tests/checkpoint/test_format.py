@@ -1,4 +1,4 @@
-"""The stored form is what docs/checkpoints.md says, and what was once stored still opens."""
+"""The stored form is what docs/reference/formats.md says, and what was once stored still opens."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ HERE = Path(__file__).parent
 
 
 def documented(name):
-    page = (HERE.parents[1] / "docs" / "checkpoints.md").read_text()
+    page = (HERE.parents[1] / "docs/reference/formats.md").read_text()
     (code,) = (c for c in re.findall(r"```python\n(.*?)```", page, re.S) if f"def {name}(" in c)
     scope = {}
     exec(code, scope)
@@ -50,6 +50,8 @@ def test_the_documented_reader_follows_deltas(tmp_path):
         assert sorted(rows) == sorted(job.model.item.keys().tolist())
         found = job.model.item(torch.tensor(list(rows)), read_only=True)
         assert torch.equal(found.float(), torch.stack(list(rows.values())).float())
+    job.train(1).save(tmp_path / "0")
+    assert plain(documented("rows_of")(tmp_path / "2", "item")) == plain(rows)
 
 
 def fixture_model():
@@ -59,10 +61,10 @@ def fixture_model():
     return model, torch.optim.Adam(model.parameters()), el.optim.Adagrad(model, lr=1.0)
 
 
-def test_version_1_opens():
+def test_version_2_opens():
     """Written once, after one step on the keys below, and never to be written again."""
     model, dense, sparse = fixture_model()
-    assert el.load(HERE / "version1", model, [dense, sparse]) == {"step": 1}
+    assert el.load(HERE / "version2/base", model, [dense, sparse]) == {"step": 1}
     keys = torch.tensor([0, -1, 2**63 - 1, -(2**63)])
     assert model[0].eval()(keys).tolist() == [[0, 1], [2, 3], [4, 5], [6, 7]]
     assert sparse.slots["item"]["sum"].read(0, 4).tolist() == [[1, 4]] * 4
@@ -73,10 +75,10 @@ def test_version_1_opens():
     assert model[0].contains(torch.tensor([7, 8])).tolist() == [True, False]
 
 
-def test_version_2_opens():
+def test_a_delta_of_version_2_opens():
     """A delta on the other: -1 left, 0 changed, 7 was admitted and 8 began to wait."""
     model, dense, sparse = fixture_model()
-    assert el.load(HERE / "version2", model, [dense, sparse]) == {"step": 2}
+    assert el.load(HERE / "version2/delta", model, [dense, sparse]) == {"step": 2}
     keys = torch.tensor([0, 7, 2**63 - 1, -(2**63)])
     assert model[0].num_keys == 4
     assert model[0].eval()(keys).tolist() == [[8, 9], [10, 11], [4, 5], [6, 7]]

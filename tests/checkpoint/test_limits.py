@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import embedloom as el
-from embedloom.checkpoint import History, shrinking
+from embedloom.checkpoint import History
+from embedloom.tables import HashTable
 from tests.checkpoint.support import LIMITED, Job, assert_refused, best_keys, plain
 
 
@@ -31,10 +32,15 @@ def test_a_smaller_table_keeps_its_best_keys_and_never_holds_all(
     source = Job().train(2).save(tmp_path / "0")
     source.train(3).save(tmp_path / "1", since=tmp_path / "0")
     rows = source.snapshot()["stores"]["item"]
-    sizes, put = [], shrinking.put
-    monkeypatch.setattr(shrinking, "put", lambda s, *args: (put(s, *args), sizes.append(len(s))))
-
     job = Job(item={"max_keys": 100, "when_full": policy})
+    sizes, store, append = [], job.model.item.tables["item"].store, HashTable.append
+
+    def watched(self, keys):
+        added = append(self, keys)
+        sizes.append(len(store))
+        return added
+
+    monkeypatch.setattr(HashTable, "append", watched)
     start(tmp_path / "1", job.model, job.optimizers)
     restamped = {"last_seen": bytes(8)} if start is el.warm_start else {}
     snapshot = job.snapshot()

@@ -94,6 +94,12 @@ def test_damage_that_one_rank_sees_stops_all_before_any_changes(folder):
         assert rank["unchanged"]
 
 
+def test_a_load_that_fills_one_ranks_disk_changes_no_rank(folder):
+    for rank in results(folder, "crowded", 2):
+        assert "File too large" in rank["message"]
+        assert rank["unchanged"]
+
+
 def test_ranks_that_share_no_folder_are_told(folder):
     assert all("must see the same folder" in message for message in results(folder, "unshared", 2))
     assert not list(folder.glob("host*"))

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import xxhash
 from torch import nn
 
 import embedloom as el
@@ -95,6 +96,51 @@ def test_optimizers_that_were_loaded_are_put_back_when_a_later_one_does_not_fit(
     two_optimizers(source, [source.model.top[0].weight]).train(2).save(tmp_path)
     two_optimizers(job, [job.model.top[2].weight]).train(1)
     assert_refused(job, tmp_path, r"exp_avg has shape \[3, 7\] for a parameter of shape \[1, 3\]")
+
+
+def test_a_checkpoint_that_is_removed_during_the_load(saved):
+    def prune(optimizer):
+        for path in saved.rglob("table1-*"):
+            path.unlink()
+
+    job = Job(seed=1).train(1)
+    job.dense.register_load_state_dict_post_hook(prune)
+    assert_refused(job, saved, r"No such file.*table1")
+
+
+def test_a_module_that_refuses_its_state_after_others_took_theirs(tmp_path):
+    class Versioned(nn.Module):
+        def __init__(self, version):
+            super().__init__()
+            self.version = version
+
+        def get_extra_state(self):
+            return self.version
+
+        def set_extra_state(self, version):
+            if version != self.version:
+                raise InputError("another version")
+
+    source, job = Job().train(2), Job(seed=1).train(1)
+    source.model.last, job.model.last = Versioned(1), Versioned(2)
+    source.save(tmp_path)
+    assert_refused(job, tmp_path, "another version")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"clock": 3', '"clock": "3"', r"Expected `int`, got `str`.*clock"),
+        ('"F32"', '"F33"', "unknown dtype 'F33'"),
+        ('"path": "', '"path": "../', "lies outside the checkpoint"),
+        ('"version": 2', '"version": 1', "version"),
+    ],
+)
+def test_a_sealed_manifest_that_breaks_the_format(saved, old, new, message):
+    manifest = saved / "manifest.json"
+    body = manifest.read_text().partition("\n")[2].replace(old, new)
+    manifest.write_text(f'{{"xxh3": "{xxhash.xxh3_64_hexdigest(body.encode())}",\n{body}')
+    assert_refused(Job(), saved, f"manifest.json does not follow the format.*{message}")
 
 
 def test_paths_that_are_no_checkpoint(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import embedloom as el
-from embedloom.checkpoint import ordering
+from embedloom.checkpoint import shards
 from embedloom.compare import assert_same, checkpoints, compare
 from tests.compare.runs import EVERY_BATCH, Model, Run
 from tests.oracle import EXTREME_KEYS
@@ -25,7 +25,7 @@ def test_the_order_of_rows_and_the_cut_of_files_do_not_count(tmp_path, monkeypat
     keys, rows = torch.tensor([*EXTREME_KEYS, *range(5, 500)]), torch.randn(505, 3)
 
     def save(name, order, part_bytes):
-        monkeypatch.setattr(ordering, "PART_BYTES", part_bytes)
+        monkeypatch.setattr(shards, "SHARD_BYTES", part_bytes)
         table = el.Embedding(3, name="item")
         for chunk in order.split(20):
             table.assign(keys[chunk], rows[chunk])

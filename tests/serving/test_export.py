@@ -15,7 +15,7 @@ from safetensors import safe_open
 
 import embedloom as el
 from embedloom import checkpoint
-from embedloom.checkpoint.frozen import Checkpoint, write_export
+from embedloom.checkpoint.export import Checkpoint, write_export
 from embedloom.storage import atomic_folder
 from tests.serving.support import OWN_CLASS, ROOT, flip_a_bit, train
 

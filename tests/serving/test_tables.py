@@ -13,8 +13,7 @@ import torch
 from safetensors.numpy import load_file
 
 import embedloom as el
-from embedloom.checkpoint.frozen import Checkpoint, Export, write_export
-from embedloom.checkpoint.frozen.sources import TableSource
+from embedloom.checkpoint.export import Checkpoint, Export, TableSource, write_export
 from embedloom.tables import buckets_of
 from tests.serving.support import flip_a_bit
 

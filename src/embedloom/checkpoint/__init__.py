@@ -1,11 +1,9 @@
 """Checkpoints that are whole or absent, and that load on any number of ranks."""
 
 from embedloom.checkpoint.history import History, resolve
-from embedloom.checkpoint.inspecting import describe, read_table, verify
+from embedloom.checkpoint.inspecting import describe, read_state, read_table, verify
 from embedloom.checkpoint.loading import load, warm_start
-from embedloom.checkpoint.merging import merge
-from embedloom.checkpoint.reading import read_state
-from embedloom.checkpoint.saving import save
+from embedloom.checkpoint.saving import merge, save
 
 __all__ = [
     "History",

@@ -10,20 +10,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.checkpoint.manifest import Bundle
-from embedloom.checkpoint.tensors import Pieces, TensorFile, can_store, write_tensors
+from embedloom.checkpoint.format import Bundle
+from embedloom.checkpoint.tensors import StreamedTensor, TensorFile, can_store, write_tensors
 from embedloom.errors import InputError
+from embedloom.storage import verify_checksums
 
 
 def write_bundle(root: Path, path: str, value: Any) -> Bundle:
+    """Write the tensors in `value` to the new file `root / path`, and return the rest as JSON.
+
+    Raises:
+        InputError: `value` holds something that only pickle could store.
+    """
     encoder = _Encoder(Path(path).stem)
     plain = encoder.encode(value, ())
     return Bundle(plain, write_tensors(root, path, encoder.tensors) if encoder.tensors else None)
 
 
 def read_bundle(root: Path, bundle: Bundle) -> Any:
+    """Verify the bundle's file, and return the value that was written."""
     if bundle.file is None:
         return _decode(bundle.value, None)
+    verify_checksums(root, [bundle.file])
     with TensorFile(root / bundle.file.path) as file:
         return _decode(bundle.value, file)
 
@@ -33,7 +41,7 @@ class TensorName(str):
 
 
 def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Walk the JSON of a bundle without reading its tensors."""
+    """Yield the path and value of each leaf in a bundle's JSON, without reading its tensors."""
     match value:
         case {"$tensor": name} | {"$array": name}:
             yield path, TensorName(name)
@@ -53,11 +61,11 @@ def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, 
 
 
 class _Encoder:
-    """What JSON lacks becomes an object with one key that starts with `$`."""
+    """Encodes a type that JSON lacks as an object with one key, which starts with `$`."""
 
     def __init__(self, title: str) -> None:
         self.title = title
-        self.tensors: dict[str, Pieces] = {}
+        self.tensors: dict[str, StreamedTensor] = {}
 
     def encode(self, value: Any, path: tuple[Any, ...]) -> Any:
         match value:
@@ -98,7 +106,7 @@ class _Encoder:
         name = ".".join(map(str, path))
         while name in self.tensors or name == "__metadata__":
             name += "_"
-        self.tensors[name] = Pieces.of(tensor)
+        self.tensors[name] = StreamedTensor.of(tensor)
         return name
 
 

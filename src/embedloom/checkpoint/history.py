@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 
-from embedloom.checkpoint.chain import chain_of, link
-from embedloom.checkpoint.draft import remove_checkpoint
-from embedloom.checkpoint.manifest import MANIFEST, read_manifest
+from embedloom.checkpoint.delta import chain_of, link
+from embedloom.checkpoint.format import MANIFEST, read_manifest
+from embedloom.checkpoint.writer import remove_checkpoint
 from embedloom.errors import InputError
 from embedloom.storage import PathLike, explained, verify_checksums
 

@@ -6,20 +6,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embedloom.checkpoint.chain import BrokenChain, chain_of, link
-from embedloom.checkpoint.frozen.folder import Export, find_export_damage, is_export
-from embedloom.checkpoint.frozen.sources import Checkpoint
+from embedloom.checkpoint.bundles import read_bundle
+from embedloom.checkpoint.delta import BrokenChain, chain_of, link
+from embedloom.checkpoint.export.folder import Checkpoint, Export, find_export_damage, is_export
+from embedloom.checkpoint.format import StoredTable, count_keys, read_manifest, table_named
 from embedloom.checkpoint.history import resolve
-from embedloom.checkpoint.manifest import StoredTable, count_keys, read_manifest
-from embedloom.checkpoint.reading import open_checkpoint, table_named
+from embedloom.checkpoint.loading import open_checkpoint
 from embedloom.errors import InputError
 from embedloom.storage import DamagedManifest, PathLike, explained, find_damage
 
 
-def read_table(path: PathLike, name: str) -> tuple[Tensor, Tensor]:
-    """A table's keys and its weights, row for row, in no particular order.
+def read_state(path: PathLike) -> dict[str, Any]:
+    """Return the `state` that was given to `save`, from a checkpoint or a run's folder.
 
-    `path` is a checkpoint, a run's folder for its newest, or an export, whose rows come as float32.
+    Raises:
+        InputError: There is no checkpoint, or its manifest or state is damaged.
+    """
+    root = resolve(path)
+    return read_bundle(root, read_manifest(root).state)
+
+
+def read_table(path: PathLike, name: str) -> tuple[Tensor, Tensor]:
+    """Read one table without a model.
+
+    Args:
+        path: A checkpoint, a run's folder, or an export, whose rows come as float32.
+        name: The table's name.
+
+    Returns:
+        The keys and their rows, row for row, in no particular order.
+
+    Raises:
+        InputError: There is no such table, or a file of it is damaged.
     """
     weights = Export(path) if is_export(path) else Checkpoint(path)
     source = table_named(name, weights.sources, weights.root)
@@ -47,7 +65,15 @@ def verify(path: PathLike) -> list[str]:
 
 
 def describe(path: PathLike) -> dict[str, Any]:
-    """A summary from manifests and file sizes, as JSON values. A delta's bytes are its own."""
+    """Summarize a checkpoint, or a run's, from its manifest and the sizes of its files.
+
+    Returns:
+        JSON values: tables, sizes, optimizers, `state`, bases, and any `problems` seen. A delta's
+        `bytes` leave out its bases.
+
+    Raises:
+        InputError: There is no checkpoint, or its manifest is damaged.
+    """
     if is_export(path):
         raise InputError(f"{path} is an export, not a checkpoint: its export.json lists its tables")
     root = resolve(path)
@@ -78,14 +104,14 @@ def describe(path: PathLike) -> dict[str, Any]:
 
 
 def _describe_table(table: StoredTable) -> dict[str, Any]:
-    delta = {"changed": count_keys(table.parts), "removed": count_keys(table.removed)}
+    delta = {"changed": count_keys(table.shards), "removed": count_keys(table.removed)}
     return {
         "keys": table.num_keys,
         "dim": table.dim,
         "dtype": str(table.columns["weight"].dtype).removeprefix("torch."),
         "slots": table.slots,
         "clock": table.clock,
-        "parts": len(table.parts),
+        "parts": len(table.shards),
         "bytes": sum(file.size for file in table.files()),
         "delta": delta if table.delta else None,
         "waiting": table.waiting.num_keys if table.waiting else 0,

@@ -1,31 +1,47 @@
-"""`save`: every rank writes its own buckets, and then rank 0 commits."""
+"""Writing a checkpoint: `save` from a live model, and `merge` from a chain of deltas."""
 
 import contextlib
+import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+from msgspec.structs import replace
 from torch import nn
 from torch.optim import Optimizer
 
+from embedloom.checkpoint import delta, shards
 from embedloom.checkpoint.bundles import write_bundle
-from embedloom.checkpoint.chain import Stored, base_of, chain_of, link
-from embedloom.checkpoint.changes import difference, mark
-from embedloom.checkpoint.draft import Draft
+from embedloom.checkpoint.delta import Stored
+from embedloom.checkpoint.format import (
+    MANIFEST,
+    Bundle,
+    Delta,
+    Manifest,
+    Shard,
+    StoredColumns,
+    StoredTable,
+)
 from embedloom.checkpoint.history import resolve
-from embedloom.checkpoint.manifest import Bundle, Delta, Manifest, StoredColumns, StoredTable
-from embedloom.checkpoint.parts import TableReader
-from embedloom.checkpoint.random_state import capture_random_state
-from embedloom.checkpoint.stores import entry_of, save_store
-from embedloom.checkpoint.trainers import Stateful, capture, slot_columns
-from embedloom.distributed.collectives import Group, world
+from embedloom.checkpoint.loading import open_checkpoint, ranks_of, table_lock_order
+from embedloom.checkpoint.shards import TableReader, in_threads, write_shard
+from embedloom.checkpoint.stores import save_store, spec_of
+from embedloom.checkpoint.tensors import StreamedTensor
+from embedloom.checkpoint.training_state import (
+    Stateful,
+    capture_random_state,
+    capture_states,
+    slot_columns,
+)
+from embedloom.checkpoint.writer import CheckpointWriter
 from embedloom.errors import InputError
-from embedloom.nn import dense_state_dict, is_parallel, tables_of
-from embedloom.storage import PathLike, explained, verify_checksums
-from embedloom.tables import Column, Store, Table
+from embedloom.nn import dense_state_dict, tables_of
+from embedloom.storage import PathLike, copy_file, explained, verify_checksums
+from embedloom.tables import Column, HashTable, Table, buckets_of
 
 
 def save(
@@ -38,116 +54,124 @@ def save(
     rng: bool = True,
     since: PathLike | None = None,
 ) -> None:
-    """Write a checkpoint to the folder `path`. One that is there stays until this one is whole.
+    """Write a checkpoint. For a parallelized model, every rank must call this.
 
-    `schedulers` are any objects with `state_dict` and `load_state_dict`, a `GradScaler` too.
-    `state` is the caller's own, such as the position in the data; `load` returns rank 0's.
-    `rng` saves each rank's global random generators. With `since`, an earlier checkpoint, it
-    writes a delta: only the rows that differ from that one's, which must then be kept.
-    Collective for a parallelized model.
+    Args:
+        path: The checkpoint's folder. One that is there stays until the new one is whole.
+        model: Any module, with or without tables.
+        optimizers: Dense and sparse optimizers.
+        schedulers: Any objects with `state_dict` and `load_state_dict`, a `GradScaler` too.
+        state: The caller's own values, such as the position in the data. Rank 0's are stored.
+        rng: Whether to store each rank's global random generators.
+        since: An earlier checkpoint, which must then be kept. Only the rows that differ from its
+            rows are written.
+
+    Raises:
+        InputError: A value cannot be stored, `since` is damaged, or the folder cannot be written.
+            The folder's previous checkpoint is unchanged.
     """
-    root = Path(path)
-    ranks = world() if is_parallel(model) else Group()
-    tables = tables_of(model)
+    root, ranks, tables = Path(path), ranks_of(model), tables_of(model)
     slots = ranks.run(lambda: slot_columns(tables, optimizers))
 
     with explained(f"save {root}"), contextlib.ExitStack() as cleanup:
-        earlier = ranks.run_on_first(lambda: None if since is None else _open_earlier(since, root))
-        # Held to the end, or a change between writing and marking would be in no delta.
-        for lock in sorted({table.lock for table in tables.values()}, key=id):
-            cleanup.enter_context(lock)
-        draft: Draft
+        # Held to the end, or a change between writing and tracking would be in no delta.
+        for table in table_lock_order(tables.values()):
+            cleanup.enter_context(table.lock)
+        writer: CheckpointWriter
 
-        def begin() -> tuple[str, dict[str, Any]]:
+        def begin() -> tuple[str, _BaseSave | None, dict[str, Any]]:
             """The small things first, since they are what may turn out not to be storable."""
-            nonlocal draft
-            draft = cleanup.enter_context(contextlib.closing(Draft(root)))
+            nonlocal writer
+            writer = cleanup.enter_context(CheckpointWriter(root))
+            base = None if since is None else _open_base(since, root)
             values = {
                 "state": dict(state or {}),
                 "dense": dense_state_dict(model),
-                "optimizers": capture(optimizers),
-                "schedulers": capture(schedulers),
+                "optimizers": capture_states(optimizers),
+                "schedulers": capture_states(schedulers),
             }
-            return draft.data, {
-                name: write_bundle(root, f"{draft.data}/{name}.safetensors", value)
+            bundles = {
+                name: write_bundle(root, f"{writer.data}/{name}.safetensors", value)
                 for name, value in values.items()
             }
+            return writer.data, base, bundles
 
         def write_share() -> tuple[dict[str, StoredTable], list[Bundle]]:
             if not (root / data).is_dir():
                 raise InputError(f"cannot save {root}: all ranks must see the same folder there")
             stored = {
-                name: _save_table(root, f"{data}/table{number}", table, slots[name], earlier)
+                name: _save_table(root, f"{data}/table{number}", table, slots[name], base)
                 for number, (name, table) in enumerate(tables.items())
             }
             file = f"{data}/random{ranks.rank}.safetensors"
             return stored, [write_bundle(root, file, capture_random_state())] if rng else []
 
         def commit() -> str:
+            if base and _open_base(base.root, root).manifest.save_id != base.manifest.save_id:
+                raise InputError(f"cannot save {root}: its base {base.root} was replaced meanwhile")
             manifest = Manifest(
-                draft.id,
+                writer.id,
                 datetime.now(UTC),
                 {name: _join_table([share[name] for share, _ in shares]) for name in tables},
                 ranks.size,
                 random=[bundle for _, own in shares for bundle in own],
-                base=base_of(root, earlier.root, earlier.manifest) if earlier else None,
+                base=delta.base_reference(root, *base) if base else None,
                 **bundles,
             )
-            draft.commit(manifest)
+            writer.commit(manifest)
             return manifest.save_id
 
-        data, bundles = ranks.run_on_first(begin)
+        data, base, bundles = ranks.run_on_first(begin)
         shares = ranks.run_and_gather(write_share)
         save_id = ranks.run_on_first(commit)
         for table in tables.values():
-            if earlier or table.store.changes:  # Who saves no deltas does not pay for tracking.
-                mark(table, save_id)
+            if base or table.store.changes:  # A program without deltas does not pay for tracking.
+                delta.track_changes(table, save_id)
 
 
-@dataclass(frozen=True)
-class _Earlier:
+class _BaseSave(NamedTuple):
     """The checkpoint that a delta is saved against."""
 
     root: Path
     manifest: Manifest
 
 
-def _open_earlier(since: PathLike, root: Path) -> _Earlier:
-    chain = chain_of(resolve(since).resolve())
+def _open_base(since: PathLike, root: Path) -> _BaseSave:
+    chain = delta.chain_of(resolve(since).resolve())
     if any(folder == root.resolve() for folder, _ in chain):
         raise InputError(f"cannot save a delta over {root}, which it would rest on")
-    earlier = _Earlier(chain[0][0], link(chain))
-    files = (file for table in earlier.manifest.tables.values() for file in table.files())
-    verify_checksums(earlier.root, files, contents=False)
-    return earlier
+    base = _BaseSave(chain[0][0], delta.link(chain))
+    files = (file for table in base.manifest.tables.values() for file in table.files())
+    verify_checksums(base.root, files, contents=False)
+    return base
 
 
 def _save_table(
-    root: Path, stem: str, table: Table, slots: dict[str, Column], earlier: _Earlier | None
+    root: Path, stem: str, table: Table, slots: dict[str, Column], base: _BaseSave | None
 ) -> StoredTable:
     def write(
-        stem: str, store: Store, columns: dict[str, Column], base: StoredColumns | None
+        stem: str, store: HashTable, columns: dict[str, Column], before: StoredColumns | None
     ) -> StoredColumns:
         changes = None
-        if earlier and base and base.columns == {n: entry_of(c) for n, c in columns.items()}:
-            reader = TableReader(earlier.root, base, list(columns), table.buckets)
-            changes = difference(store, columns, reader, earlier.manifest.save_id)
+        if base and before and before.columns == {n: spec_of(c) for n, c in columns.items()}:
+            reader = TableReader(base.root, before, list(columns), table.buckets)
+            changes = delta.changes_since(store, columns, reader, base.manifest.save_id)
         return save_store(root, stem, store, columns, table.buckets, changes)
 
-    base = earlier.manifest.tables.get(table.name) if earlier else None
-    rows, waiting = write(stem, table.store, table.store.columns | slots, base), None
+    before = base.manifest.tables.get(table.name) if base else None
+    rows, waiting = write(stem, table.store, table.store.columns | slots, before), None
     if (store := table.waiting) is not None:
-        waiting = write(f"{stem}-waiting", store, store.columns, base.waiting if base else None)
+        waiting = write(f"{stem}-waiting", store, store.columns, before.waiting if before else None)
     return StoredTable(
         rows.columns,
-        rows.parts,
+        rows.shards,
         delta=rows.delta,
         seed=table.seed,
         clock=table.clock,
         now=table.now if table.limits.ttl_seconds else None,
         waiting=waiting,
-        limits=asdict(table.limits),
-        stats=asdict(table.stats),
+        limits=dataclasses.asdict(table.limits),
+        stats=dataclasses.asdict(table.stats),
     )
 
 
@@ -162,6 +186,66 @@ def _join_table(shares: list[StoredTable]) -> StoredTable:
 def _join(shares: list[Stored]) -> Stored:
     if any(share.columns != shares[0].columns for share in shares):
         raise InputError("cannot save: the ranks were given different tables or optimizers")
-    removed = [part for share in shares for part in share.removed]
-    delta = shares[0].delta and Delta(removed, sum(share.num_keys for share in shares))
-    return replace(shares[0], parts=[p for share in shares for p in share.parts], delta=delta)
+    removed = [shard for share in shares for shard in share.removed]
+    joined = shares[0].delta and Delta(removed, sum(share.num_keys for share in shares))
+    return replace(shares[0], shards=[s for share in shares for s in share.shards], delta=joined)
+
+
+def merge(path: PathLike, out: PathLike) -> None:
+    """Write a delta and its bases as one full checkpoint. Later deltas still apply to it.
+
+    Args:
+        path: A checkpoint, or a run's folder.
+        out: A new folder, or the checkpoint's own.
+
+    Raises:
+        InputError: A file is damaged, or `out` holds another checkpoint or cannot be written.
+    """
+    out = Path(out)
+    with explained(f"merge into {out}"), CheckpointWriter(out) as writer:
+        root, manifest = open_checkpoint(path)
+        if (out / MANIFEST).exists() and not out.samefile(root):
+            raise InputError(f"{out} holds another checkpoint: merge into a new folder")
+        verify_checksums(root, manifest.files())
+
+        def copy(bundle: Bundle) -> Bundle:
+            if bundle.file is None:
+                return bundle
+            source = root / bundle.file.path
+            return Bundle(bundle.value, copy_file(source, out, f"{writer.data}/{source.name}"))
+
+        tables = {}
+        for number, (name, table) in enumerate(manifest.tables.items()):
+            stem = f"{writer.data}/table{number}"
+            waiting = table.waiting and _merge_columns(root, table.waiting, out, f"{stem}-waiting")
+            tables[name] = replace(_merge_columns(root, table, out, stem), waiting=waiting)
+        merged = replace(
+            manifest,
+            id=writer.id,
+            base=None,
+            merged_from=manifest.save_id,
+            tables=tables,
+            state=copy(manifest.state),
+            dense=copy(manifest.dense),
+            optimizers=copy(manifest.optimizers),
+            schedulers=copy(manifest.schedulers),
+            random=[copy(bundle) for bundle in manifest.random],
+        )
+        writer.commit(merged)
+
+
+def _merge_columns(root: Path, stored: Stored, out: Path, stem: str) -> Stored:
+    reader = TableReader(root, stored, list(stored.columns))
+
+    def write(buckets: range) -> Shard | None:
+        batches = list(dataclasses.replace(reader, buckets=buckets).batches())
+        if not batches:
+            return None
+        of_key = buckets_of(torch.cat([batch["key"] for batch in batches])).numpy()
+        sizes = np.bincount(of_key - buckets.start, minlength=len(buckets))
+        tensors = {n: StreamedTensor.joined([b[n] for b in batches]) for n in stored.columns}
+        return write_shard(out, stem, buckets, sizes, tensors)
+
+    # Two shards are in memory at once, so that one is read while the other goes to the disk.
+    written = in_threads(write, reader.runs(shards.SHARD_BYTES // 2), threads=2)
+    return replace(stored, shards=list(filter(None, written)), delta=None, bases=())

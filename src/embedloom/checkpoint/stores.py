@@ -1,100 +1,170 @@
-"""Streams a live store's columns to part files, and back."""
+"""Streams a live hash table's columns to shards and back, through buffers of bounded size."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.checkpoint.changes import Difference
-from embedloom.checkpoint.manifest import Delta, Part, StoredColumns
-from embedloom.checkpoint.ordering import Cut, cut_by_bucket
-from embedloom.checkpoint.parts import Batch, Span, TableReader, write_part
-from embedloom.checkpoint.tensors import Entry, Pieces, TensorFile
-from embedloom.checkpoint.threads import in_threads
+from embedloom.checkpoint import shards
+from embedloom.checkpoint.delta import RowChanges
+from embedloom.checkpoint.format import Delta, Shard, StoredColumns
+from embedloom.checkpoint.shards import Columns, TableReader, in_threads, split_buckets, write_shard
+from embedloom.checkpoint.tensors import StreamedTensor, TensorFile, TensorSpec
 from embedloom.kernels import CPU
+from embedloom.kernels.cpu.stored import count_buckets, sort_by_bucket
 from embedloom.kernels.layout import NO_ROW
+from embedloom.kernels.plans import lengths_to_offsets
 from embedloom.storage import CHUNK_BYTES
-from embedloom.tables import Column, Store
+from embedloom.tables import NUM_BUCKETS, Column, HashTable, Table, eviction
 
+# So many row numbers are held at once. A larger table has its keys read once for each such batch.
+_SORT_ROWS = 16 << 20
+_SCAN_ROWS = 1 << 16
 # Each copy to or from a GPU costs a wait, so there are fewer of them.
 _GPU_CHUNK_BYTES = 8 << 20
 
 
-def entry_of(column: Column) -> Entry:
-    return Entry(column.dtype, tuple(column.shape))
+class _ShardRows(NamedTuple):
+    """The row numbers that go into one shard, and how many of them each of its buckets has."""
+
+    buckets: range
+    sizes: np.ndarray
+    rows: np.ndarray
+
+
+def spec_of(column: Column) -> TensorSpec:
+    return TensorSpec(column.dtype, tuple(column.shape))
 
 
 def save_store(
     root: Path,
     stem: str,
-    store: Store,
+    store: HashTable,
     columns: Mapping[str, Column],
     buckets: range,
-    changes: Difference | None = None,
+    changes: RowChanges | None = None,
 ) -> StoredColumns:
-    """Write every row, or only the `changes`."""
-    entries = {name: entry_of(column) for name, column in columns.items()}
+    """Write a hash table's rows as shards, and return their entry for the manifest.
 
-    def write(cut: Cut) -> Part:
-        pieces = {
-            name: Pieces(
+    Args:
+        root: The checkpoint's folder.
+        stem: What the files' paths start with, relative to `root`.
+        store: The hash table.
+        columns: Its columns, optimizer slots included.
+        buckets: The buckets that this rank owns.
+        changes: For a delta, the only rows to write and the keys that were removed.
+    """
+    specs = {name: spec_of(column) for name, column in columns.items()}
+
+    def write(shard: _ShardRows) -> Shard:
+        tensors = {
+            name: StreamedTensor(
                 column.dtype,
-                (len(cut.rows), *column.shape),
-                functools.partial(_gather, column, cut.rows),
+                (len(shard.rows), *column.shape),
+                functools.partial(_gather, column, shard.rows),
             )
             for name, column in columns.items()
         }
-        return write_part(root, stem, cut.buckets, cut.sizes, pieces)
+        return write_shard(root, stem, shard.buckets, shard.sizes, tensors)
 
-    row_bytes = sum(entry.nbytes for entry in entries.values())
+    row_bytes = sum(spec.nbytes for spec in specs.values())
     chosen = changes.changed if changes else None
-    batches = cut_by_bucket(columns["key"].read, len(store), buckets, row_bytes, chosen)
-    parts = [part for cuts in batches for part in in_threads(write, cuts)]
+    batches = _plan_shards(columns["key"].read, len(store), buckets, row_bytes, chosen)
+    written = [shard for batch in batches for shard in in_threads(write, batch)]
     if changes is None:
-        return StoredColumns(entries, parts)
+        return StoredColumns(specs, written)
     removed = _save_keys(root, f"{stem}-removed", changes.removed, buckets)
-    return StoredColumns(entries, parts, delta=Delta(removed, len(store)))
+    return StoredColumns(specs, written, delta=Delta(removed, len(store)))
 
 
-def _save_keys(root: Path, stem: str, keys: Tensor, buckets: range) -> list[Part]:
-    def write(cut: Cut) -> Part:
-        ordered = Pieces.of(torch.from_numpy(keys.numpy()[cut.rows]))
-        return write_part(root, stem, cut.buckets, cut.sizes, {"key": ordered})
+def _save_keys(root: Path, stem: str, keys: Tensor, buckets: range) -> list[Shard]:
+    def write(shard: _ShardRows) -> Shard:
+        ordered = StreamedTensor.of(torch.from_numpy(keys.numpy()[shard.rows]))
+        return write_shard(root, stem, shard.buckets, shard.sizes, {"key": ordered})
 
-    batches = cut_by_bucket(lambda start, stop: keys[start:stop], len(keys), buckets, keys.itemsize)
-    return [write(cut) for cuts in batches for cut in cuts]
+    batches = _plan_shards(lambda start, stop: keys[start:stop], len(keys), buckets, keys.itemsize)
+    return [write(shard) for batch in batches for shard in batch]
+
+
+def _plan_shards(
+    read_keys: Callable[[int, int], Tensor],
+    num_keys: int,
+    buckets: range,
+    row_bytes: int,
+    chosen: np.ndarray | None = None,
+) -> Iterator[list[_ShardRows]]:
+    """Sort all rows, or those under the mask `chosen`, into shards. Batches share their memory."""
+
+    def scan() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for start in range(0, num_keys, _SCAN_ROWS):
+            stop = min(start + _SCAN_ROWS, num_keys)
+            taken = slice(None) if chosen is None else chosen[start:stop]
+            yield read_keys(start, stop).cpu().numpy()[taken], np.arange(start, stop)[taken]
+
+    sizes = np.zeros(NUM_BUCKETS, np.int64)
+    for keys, _ in scan():
+        count_buckets(keys, sizes)
+    starts = lengths_to_offsets(sizes)
+    if not starts[-1]:
+        return
+    assert starts[buckets.stop] - starts[buckets.start] == starts[-1], "a key is on the wrong rank"
+    batches = list(split_buckets(buckets, starts, _SORT_ROWS))
+    longest = max(starts[batch.stop] - starts[batch.start] for batch in batches)
+    rows = np.empty(longest, np.uint32 if num_keys < 2**32 else np.int64)
+    for batch in batches:
+        places = starts - starts[batch.start]
+        cursors = places[batch.start : batch.stop].copy()
+        for keys, numbers in scan():
+            sort_by_bucket(keys, numbers, batch.start, cursors, rows)
+        yield [
+            _ShardRows(run, sizes[run.start : run.stop], rows[places[run.start] : places[run.stop]])
+            for run in split_buckets(batch, starts, shards.SHARD_BYTES // row_bytes)
+        ]
 
 
 def _gather(column: Column, rows: np.ndarray) -> Iterator[Tensor]:
-    buffer = _buffer(entry_of(column), column.device, len(rows))
+    buffer = _buffer(spec_of(column), column.device, len(rows))
     for start in range(0, len(rows), len(buffer)):
         chunk = torch.from_numpy(rows[start : start + len(buffer)].astype(np.int64))
         yield column.gather(chunk, out=buffer[: len(chunk)])
 
 
-def fill_store(store: Store, columns: Mapping[str, Column], reader: TableReader) -> None:
-    """Fill an empty store from verified files. Columns that `reader` lacks stay as for new keys."""
+def fill_store(store: HashTable, columns: Mapping[str, Column], reader: TableReader) -> None:
+    """Fill an empty hash table from verified files. Other columns start as for new keys."""
     layers = reader.layers()
     if not store.is_tiered:
         _fill_in_place(store, columns, layers.pop(0).written)
     for layer in layers:
-        for batch in layer.removed.batches(batch_bytes(store)):
+        for batch in layer.removed.batches(_batch_bytes(store)):
             rows = store.find(batch["key"])
             store.remove(rows[rows != NO_ROW])
-        for batch in layer.written.batches(batch_bytes(store)):
-            put(store, columns, batch)
+        for batch in layer.written.batches(_batch_bytes(store)):
+            _upsert(store, columns, batch)
 
 
-def batch_bytes(store: Store) -> int | None:
-    """A store with tiers takes all of a batch's columns while the rows are still in its memory."""
+def fill_within_limit(table: Table, columns: Mapping[str, Column], reader: TableReader) -> None:
+    """As `fill_store`, but evict on the way, to keep this rank's best `max_keys` or so.
+
+    The best keys over all ranks are among those that the ranks keep.
+    """
+    limit, store = table.limits.max_keys, table.store
+    assert limit is not None
+    for batch in reader.batches(_batch_bytes(store)):
+        _upsert(store, columns, batch)
+        if (surplus := len(store) - limit) > limit // 4:  # Each eviction scans the table.
+            eviction.evict_surplus(table, surplus)
+
+
+def _batch_bytes(store: HashTable) -> int | None:
+    """Small for a tiered table, so that a batch's rows stay cached until all columns are set."""
     return CHUNK_BYTES if store.is_tiered else None
 
 
-def put(store: Store, columns: Mapping[str, Column], batch: Batch) -> None:
-    """Replace or add whole rows."""
+def _upsert(store: HashTable, columns: Mapping[str, Column], batch: Columns) -> None:
     keys = batch["key"]
     rows = store.find(keys)
     absent = rows == NO_ROW
@@ -103,60 +173,56 @@ def put(store: Store, columns: Mapping[str, Column], batch: Batch) -> None:
         columns[name].scatter(rows, batch[name])
 
 
-def _fill_in_place(store: Store, columns: Mapping[str, Column], reader: TableReader) -> None:
-    entries = reader.table.columns
+def _fill_in_place(store: HashTable, columns: Mapping[str, Column], reader: TableReader) -> None:
+    specs = reader.table.columns
     spans = list(reader.spans())
-    store.reserve(sum(len(span.rows) for span in spans))
-    first_rows = []
-    for span in spans:
-        first_rows.append(len(store))
-        with reader.open(span.part) as files:
-            for keys in _chunks(files["key"], "key", entries["key"], span.rows, store.device):
+    store.reserve(sum(len(rows) for _, rows in spans))
+    placed = []
+    for shard, rows in spans:
+        placed.append((shard, rows, len(store)))
+        with reader.open(shard) as files:
+            for keys in _chunks(files["key"], "key", specs["key"], rows, store.device):
                 store.append(keys)
 
-    def fill(placed: tuple[Span, int]) -> None:
-        span, first_row = placed
-        with reader.open(span.part) as files:
+    def fill(item: tuple[Shard, range, int]) -> None:
+        shard, rows, first_row = item
+        with reader.open(shard) as files:
             for name in files.keys() - {"key"}:
-                _fill_column(columns[name], first_row, files[name], name, entries[name], span.rows)
+                _fill_column(columns[name], first_row, files[name], name, specs[name], rows)
 
     if store.device == CPU:
-        in_threads(fill, zip(spans, first_rows, strict=True))
+        in_threads(fill, placed)
     else:  # Other threads would not write on this one's stream.
-        for placed in zip(spans, first_rows, strict=True):
-            fill(placed)
+        for item in placed:
+            fill(item)
 
 
 def _fill_column(
-    column: Column, row: int, file: TensorFile, name: str, entry: Entry, rows: range
+    column: Column, row: int, file: TensorFile, name: str, spec: TensorSpec, rows: range
 ) -> None:
-    if (
-        column.device == CPU
-        and entry == entry_of(column)
-        and column.pages.row_bytes == entry.nbytes
-    ):
+    if column.device == CPU and spec == spec_of(column) and column.pages.row_bytes == spec.nbytes:
         start = rows.start  # Laid out as in the file, so it is read in place.
         for view in column.pages.views(row, row + len(rows)):
-            values = view.view(-1, entry.nbytes)
+            values = view.view(-1, spec.nbytes)
             file.read_into(name, start, values)
             start += len(values)
         return
-    for values in _chunks(file, name, entry, rows, column.device):
+    for values in _chunks(file, name, spec, rows, column.device):
         column.scatter(torch.from_numpy(np.arange(row, row + len(values))), values)
         row += len(values)
 
 
 def _chunks(
-    file: TensorFile, name: str, entry: Entry, rows: range, device: torch.device
+    file: TensorFile, name: str, spec: TensorSpec, rows: range, device: torch.device
 ) -> Iterator[Tensor]:
-    buffer = _buffer(entry, device, len(rows))
+    buffer = _buffer(spec, device, len(rows))
     for start in rows[:: len(buffer)]:
         chunk = buffer[: rows.stop - start]
         file.read_into(name, start, chunk)
         yield chunk
 
 
-def _buffer(entry: Entry, device: torch.device, most_rows: int) -> Tensor:
-    """On the host, for a column on `device`."""
+def _buffer(spec: TensorSpec, device: torch.device, most_rows: int) -> Tensor:
+    """A buffer on the host, for a column on `device`."""
     nbytes = CHUNK_BYTES if device == CPU else _GPU_CHUNK_BYTES
-    return entry.empty(max(1, min(most_rows, nbytes // entry.nbytes)))
+    return spec.empty(max(1, min(most_rows, nbytes // spec.nbytes)))

@@ -1,8 +1,11 @@
-"""Safetensors files, a piece at a time. The library wants every tensor whole in memory."""
+"""Safetensors files, written and read a piece at a time.
 
+The safetensors library needs every tensor whole in memory, which a large table does not allow.
+"""
+
+import itertools
 import json
 import math
-import os
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,10 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.errors import InputError
-from embedloom.storage import File, map_verified, write_file
+from embedloom import storage
 
-_CODES = {
+DTYPE_CODES = {
     torch.bool: "BOOL",
     torch.uint8: "U8",
     torch.uint16: "U16",
@@ -34,12 +36,13 @@ _CODES = {
     torch.float64: "F64",
     torch.complex64: "C64",
 }
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
-class Entry:
-    """The type of what a column holds for one key."""
+class TensorSpec:
+    """The dtype and shape of a tensor, or of what a column holds for one key."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -49,21 +52,15 @@ class Entry:
         return self.dtype.itemsize * math.prod(self.shape)
 
     def empty(self, length: int) -> Tensor:
+        """Return an uninitialized CPU tensor with `length` rows of this spec."""
         return torch.empty(length, *self.shape, dtype=self.dtype, device="cpu")
-
-    def to_json(self) -> dict[str, Any]:
-        return {"dtype": _CODES[self.dtype], "shape": list(self.shape)}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Self:
-        return cls(_DTYPES[data["dtype"]], tuple(data["shape"]))
 
     def __str__(self) -> str:
         return str(self.dtype).removeprefix("torch.") + (str([*self.shape]) if self.shape else "")
 
 
 @dataclass(frozen=True)
-class Pieces:
+class StreamedTensor:
     """A tensor that is produced while it is written. A piece may reuse the last one's memory."""
 
     dtype: torch.dtype
@@ -72,88 +69,109 @@ class Pieces:
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
+        """Wrap a tensor that is already in memory."""
         return cls(tensor.dtype, tuple(tensor.shape), lambda: [tensor])
 
     @classmethod
     def joined(cls, pieces: list[Tensor]) -> Self:
+        """Concatenate tensors along their first dimension, without copying them."""
         return cls(pieces[0].dtype, (sum(map(len, pieces)), *pieces[0].shape[1:]), lambda: pieces)
 
 
+class SafetensorsHeader:
+    """Lays out a safetensors file so that every tensor is aligned for a reader that maps it.
+
+    An export's header is checked by building it again, so these bytes must never change.
+
+    Attributes:
+        encoded: The bytes that the file starts with.
+        offsets: Where each tensor starts in the file, in rising order.
+        file_size: The size of the whole file.
+    """
+
+    def __init__(
+        self, specs: Mapping[str, TensorSpec], metadata: Mapping[str, str] | None = None
+    ) -> None:
+        # The format allows no gaps, so it is the order that aligns each tensor.
+        order = sorted(specs, key=lambda name: -math.gcd(specs[name].nbytes, _ALIGNMENT))
+        bounds = [0, *itertools.accumulate(specs[name].nbytes for name in order)]
+        spans = dict(zip(order, itertools.pairwise(bounds), strict=True))
+        fields: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+        for name, spec in specs.items():
+            code = DTYPE_CODES[spec.dtype]
+            fields[name] = {"dtype": code, "shape": spec.shape, "data_offsets": spans[name]}
+        text = json.dumps(fields, separators=(",", ":")).encode()
+        text += b" " * (-(8 + len(text)) % _ALIGNMENT)
+        self.encoded = struct.pack("<Q", len(text)) + text
+        self.offsets = {name: len(self.encoded) + start for name, (start, _) in spans.items()}
+        self.file_size = len(self.encoded) + bounds[-1]
+
+
 def can_store(tensor: Tensor) -> bool:
-    return tensor.dtype in _CODES and tensor.layout == torch.strided and not tensor.is_meta
+    """Whether a safetensors file can hold the tensor."""
+    return tensor.dtype in DTYPE_CODES and tensor.layout == torch.strided and not tensor.is_meta
 
 
-def write_tensors(root: Path, path: str, tensors: Mapping[str, Pieces]) -> File:
-    # Widest first, so that every tensor is aligned for a reader that maps the file.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
-    header, offset = {}, 0
-    for name, tensor in ordered:
-        entry = Entry(tensor.dtype, tensor.shape)
-        header[name] = entry.to_json() | {"data_offsets": [offset, offset + entry.nbytes]}
-        offset += entry.nbytes
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+def write_tensors(root: Path, path: str, tensors: Mapping[str, StreamedTensor]) -> storage.File:
+    """Stream tensors to the new file `root / path`, and return its entry for a manifest."""
+    header = SafetensorsHeader({name: TensorSpec(t.dtype, t.shape) for name, t in tensors.items()})
 
     def chunks() -> Iterator[Any]:
-        yield struct.pack("<Q", len(text)) + text
-        for _, tensor in ordered:
-            for piece in tensor.produce():
+        yield header.encoded
+        for name in header.offsets:
+            for piece in tensors[name].produce():
                 if piece.numel():
                     yield _bytes_of(piece.detach().cpu().contiguous())
 
-    return write_file(root, path, chunks())
+    return storage.write_file(root, path, chunks())
 
 
 class TensorFile:
-    """Reads ranges of rows from a file that has been verified. Threads may share it."""
+    """Reads ranges of rows from a safetensors file that has been verified. Threads may share it."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._stream = path.open("rb")
-        (length,) = struct.unpack("<Q", self._stream.read(8))
-        self._header = json.loads(self._stream.read(length))
+        self._file = storage.FileReader(path)
+        (length,) = struct.unpack("<Q", self._file.read(0, 8))
+        self._header = json.loads(self._file.read(8, length))
         self._data_start = 8 + length
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stream.close()
+        self._file.close()
 
-    def entries(self) -> dict[str, Entry]:
-        """The type and the whole shape of each tensor."""
-        return {name: Entry.from_json(stored) for name, stored in self._header.items()}
+    def specs(self) -> dict[str, TensorSpec]:
+        """Return the dtype and the whole shape of each tensor."""
+        return {name: self._spec(name) for name in self._header}
 
     def read(self, name: str) -> Tensor:
-        whole = Entry.from_json(self._header[name]).empty(1)
+        """Return a copy of a whole tensor."""
+        whole = self._spec(name).empty(1)
         self.read_into(name, 0, whole)
         return whole[0]
 
+    def read_into(self, name: str, start: int, out: Tensor) -> None:
+        """Fill `out`, a contiguous CPU tensor, with a tensor's rows from `start` on."""
+        if out.numel():
+            offset = self._data_start + self._header[name]["data_offsets"][0]
+            self._file.read_into(offset + start * (out.nbytes // len(out)), _bytes_of(out).data)
+
     def views_in(self, contents: Tensor) -> dict[str, Tensor]:
-        """Each tensor, within the bytes of the whole file."""
+        """Return each tensor as a view of `contents`, the bytes of the whole file."""
         data = contents[self._data_start :]
         return {
-            name: data[slice(*self._header[name]["data_offsets"])].view(e.dtype).view(e.shape)
-            for name, e in self.entries().items()
+            name: data[slice(*self._header[name]["data_offsets"])].view(s.dtype).view(s.shape)
+            for name, s in self.specs().items()
         }
 
-    def read_into(self, name: str, start: int, out: Tensor) -> None:
-        """Fill `out`, a contiguous CPU tensor, with the rows from `start` on."""
-        if not out.numel():
-            return
-        rest = _bytes_of(out).data
-        offset = self._data_start + self._header[name]["data_offsets"][0]
-        offset += start * (len(rest) // len(out))
-        while rest:
-            size = os.preadv(self._stream.fileno(), [rest[: 1 << 30]], offset)
-            if not size:
-                raise InputError(f"{self._path} was cut off while it was being read")
-            rest, offset = rest[size:], offset + size
+    def _spec(self, name: str) -> TensorSpec:
+        return TensorSpec(DTYPES[self._header[name]["dtype"]], tuple(self._header[name]["shape"]))
 
 
-def map_tensors(root: Path, file: File) -> dict[str, Tensor]:
-    """Verify a file, and give its tensors where they lie in the page cache."""
-    memory = map_verified(root, file)
+def map_tensors(root: Path, file: storage.File) -> dict[str, Tensor]:
+    """Verify a file, and return its tensors as views of the page cache."""
+    memory = storage.map_verified(root, file)
     with TensorFile(root / file.path) as opened:
         return opened.views_in(torch.frombuffer(memory, dtype=torch.uint8))
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.checkpoint.tensors import Entry
+from embedloom.checkpoint.tensors import TensorSpec
 from embedloom.compare import kernels
 from embedloom.compare.options import CompareOptions
 
@@ -322,7 +322,7 @@ def one_sided(place: Place, *, in_test: bool) -> Finding:
     return Finding(place, mismatch=f"only in {'TEST' if in_test else 'GOLDEN'}")
 
 
-def form_mismatch(test: Entry, golden: Entry, options: CompareOptions) -> str | None:
+def form_mismatch(test: TensorSpec, golden: TensorSpec, options: CompareOptions) -> str | None:
     """Describe how the shapes or dtypes differ, if they do."""
     if test.shape != golden.shape:
         return f"shape {[*test.shape]} in TEST, {[*golden.shape]} in GOLDEN"
@@ -342,7 +342,7 @@ def compare_arrays(
 ) -> Finding:
     """Compare shape, dtype and values. `keys` and `scale` are as for `measure`."""
     first_axis = 0 if keys is None else 1
-    entries = [Entry(side.dtype, tuple(side.shape[first_axis:])) for side in (test, golden)]
+    entries = [TensorSpec(side.dtype, tuple(side.shape[first_axis:])) for side in (test, golden)]
     finding = Finding(place, mismatch=form_mismatch(entries[0], entries[1], options))
     finding.by_key = keys is not None
     if test.shape == golden.shape:

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from embedloom import storage
-from embedloom.checkpoint.reading import open_checkpoint
+from embedloom.checkpoint.loading import open_checkpoint
 from embedloom.compare.arrays import Finding, Place, compare_arrays, measure, one_sided
 from embedloom.compare.checkpoints import Stored, compare_tables
 from embedloom.compare.options import STAGES, CompareOptions

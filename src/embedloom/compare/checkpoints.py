@@ -14,12 +14,10 @@ import torch
 from torch import Tensor
 
 from embedloom.checkpoint.bundles import TensorName, leaves
-from embedloom.checkpoint.manifest import SLOT, Bundle, StoredColumns, StoredTable
-from embedloom.checkpoint.mapped import Cursor
-from embedloom.checkpoint.parts import TableReader
-from embedloom.checkpoint.reading import open_checkpoint
-from embedloom.checkpoint.tensors import Entry, TensorFile
-from embedloom.checkpoint.threads import in_threads
+from embedloom.checkpoint.format import SLOT, Bundle, StoredColumns, StoredTable
+from embedloom.checkpoint.loading import open_checkpoint
+from embedloom.checkpoint.shards import MappedReader, TableReader, in_threads
+from embedloom.checkpoint.tensors import TensorFile, TensorSpec
 from embedloom.compare.arrays import (
     Finding,
     Place,
@@ -76,12 +74,12 @@ def compare_checkpoints(test: Path, golden: Path, options: CompareOptions) -> Co
 class _Array:
     file: TensorFile
     name: str
-    entry: Entry
+    entry: TensorSpec
 
     def pieces(self) -> Iterator[Tensor]:
         size = math.prod(self.entry.shape)
         for start in range(0, size, _PIECE):
-            values = Entry(self.entry.dtype, ()).empty(min(_PIECE, size - start))
+            values = TensorSpec(self.entry.dtype, ()).empty(min(_PIECE, size - start))
             self.file.read_into(self.name, start, values)
             yield values
 
@@ -150,7 +148,7 @@ class _Checkpoint:
             return {}
         verify_checksums(self.root, [bundle.file])
         file = self._files.enter_context(TensorFile(self.root / bundle.file.path))
-        return {name: _Array(file, name, entry) for name, entry in file.entries().items()}
+        return {name: _Array(file, name, entry) for name, entry in file.specs().items()}
 
 
 def _by_role(optimizers: list[dict[str, Any]]) -> dict[str, Any]:
@@ -209,7 +207,7 @@ def _compare_table(
     threads = min(torch.get_num_threads(), _MOST_THREADS, math.ceil(nbytes / PIECE_BYTES))
 
     def compare_share(number: int) -> list[list[Finding]]:
-        ours, theirs = Cursor(test), Cursor(golden)
+        ours, theirs = MappedReader(test), MappedReader(golden)
         share = pieces[len(pieces) * number // threads : len(pieces) * (number + 1) // threads]
         return [compare_by_key(place, ours.read(b), theirs.read(b), options, {}) for b in share]
 
@@ -225,5 +223,5 @@ def _pieces(tables: list[StoredColumns], most_buckets: int) -> list[range]:
     """Ranges of buckets. None crosses from one file to the next, unless the tables are small."""
     cuts = {*range(0, NUM_BUCKETS, most_buckets), NUM_BUCKETS}
     if most_buckets < NUM_BUCKETS:
-        cuts |= {part.buckets.start for table in tables for part in table.parts}
+        cuts |= {shard.buckets.start for table in tables for shard in table.shards}
     return [range(start, stop) for start, stop in itertools.pairwise(sorted(cuts))]

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from embedloom.checkpoint.reading import listed
 from embedloom.compare.steps import IntRanges
-from embedloom.errors import InputError
+from embedloom.errors import InputError, listed
 
 STAGES = ("start", "input", "lookup", "loss", "gradient", "update")
 """In causal order."""

@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from embedloom.checkpoint.reading import listed
 from embedloom.compare.arrays import (
     Finding,
     Place,
@@ -21,7 +20,7 @@ from embedloom.compare.recording.merge import Merged, MergedStep
 from embedloom.compare.result import Comparison
 from embedloom.compare.settings import SettingDiff, differing, differing_options
 from embedloom.compare.tolerances import Scales
-from embedloom.errors import InputError
+from embedloom.errors import InputError, listed
 
 _EPSILONS = {name: torch.finfo(getattr(torch, name)).eps for name in ("bfloat16", "float16")}
 

@@ -17,8 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.checkpoint.reading import listed
-from embedloom.errors import InputError
+from embedloom.errors import InputError, listed
 from embedloom.keys import to_keys
 from embedloom.storage import atomic_folder
 

@@ -19,12 +19,12 @@ import numpy as np
 import torch
 
 from embedloom import storage
-from embedloom.checkpoint.draft import Draft
-from embedloom.checkpoint.manifest import MANIFEST, SLOT, Manifest, StoredTable
-from embedloom.checkpoint.parts import TableReader, write_part
-from embedloom.checkpoint.reading import listed, open_checkpoint, table_named
-from embedloom.checkpoint.tensors import Entry, Pieces
-from embedloom.errors import InputError
+from embedloom.checkpoint.format import MANIFEST, SLOT, Manifest, StoredTable, table_named
+from embedloom.checkpoint.loading import open_checkpoint
+from embedloom.checkpoint.shards import TableReader, write_shard
+from embedloom.checkpoint.tensors import StreamedTensor, TensorSpec
+from embedloom.checkpoint.writer import CheckpointWriter
+from embedloom.errors import InputError, listed
 from embedloom.tables import NUM_BUCKETS, buckets_of, owned_buckets
 
 T = TypeVar("T")
@@ -164,14 +164,17 @@ def import_checkpoint(foreign: ForeignCheckpoint, out: Path) -> list[str]:
         InputError: `out` holds a checkpoint, a key is repeated, or a file cannot be read.
     """
     notes = list(foreign.notes)
-    with storage.explained(f"import into {out}"), contextlib.closing(Draft(out)) as draft:
+    with (
+        storage.explained(f"import into {out}"),
+        CheckpointWriter(out) as writer,
+    ):
         if (out / MANIFEST).exists():  # Checked under the lock: another import may have finished.
             raise InputError(f"{out} already holds a checkpoint: import into a new folder")
         tables = {
-            name: _write_table(out, f"{draft.data}/table{number}", table, notes)
+            name: _write_table(out, f"{writer.data}/table{number}", table, notes)
             for number, (name, table) in enumerate(foreign.tables.items())
         }
-        draft.commit(Manifest(draft.id, datetime.now(UTC), tables, imported_from=foreign.origin))
+        writer.commit(Manifest(writer.id, datetime.now(UTC), tables, imported_from=foreign.origin))
     return notes
 
 
@@ -195,11 +198,15 @@ def _write_table(root: Path, stem: str, table: ForeignTable, notes: list[str]) -
                 buckets, of_key = owned_buckets(group, groups), _buckets(records)
                 order = np.argsort(of_key, kind="stable")
                 sizes = np.bincount(of_key - buckets.start, minlength=len(buckets))
-                pieces = {n: Pieces.of(torch.from_numpy(v[order])) for n, v in columns.items()}
-                parts.append(write_part(root, stem, buckets, sizes, pieces))
+                pieces = {
+                    n: StreamedTensor.of(torch.from_numpy(v[order])) for n, v in columns.items()
+                }
+                parts.append(write_shard(root, stem, buckets, sizes, pieces))
     notes += [f"{title}: {n:,} {what}" for (title, what), n in unmatched.items() if n]
-    entries = {n: Entry(torch.float32, s) for source in sources for n, s in source.shapes.items()}
-    return StoredTable({"key": Entry(torch.int64, ())} | entries, parts)
+    entries = {
+        n: TensorSpec(torch.float32, s) for source in sources for n, s in source.shapes.items()
+    }
+    return StoredTable({"key": TensorSpec(torch.int64, ())} | entries, parts)
 
 
 class _SpilledSource:

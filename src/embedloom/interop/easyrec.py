@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from embedloom.checkpoint.manifest import SLOT
-from embedloom.checkpoint.reading import listed, table_named
-from embedloom.errors import InputError
+from embedloom.checkpoint.format import SLOT, table_named
+from embedloom.errors import InputError, listed
 from embedloom.interop import conversion
 from embedloom.interop.conversion import (
     ForeignCheckpoint,

@@ -11,9 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from embedloom.checkpoint.manifest import SLOT
-from embedloom.checkpoint.reading import listed
-from embedloom.errors import InputError
+from embedloom.checkpoint.format import SLOT
+from embedloom.errors import InputError, listed
 from embedloom.interop import conversion
 from embedloom.interop.conversion import ForeignCheckpoint, ForeignTable, RowSource, ShardFiles
 from embedloom.storage import recover_folder

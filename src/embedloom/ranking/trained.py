@@ -14,7 +14,7 @@ from typing import Any
 import tomli_w
 
 from embedloom import checkpoint
-from embedloom.checkpoint.frozen import Checkpoint, Export, Weights, is_export
+from embedloom.checkpoint.export import Checkpoint, Export, Weights, is_export
 from embedloom.data import Schema
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError

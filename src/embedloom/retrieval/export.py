@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from embedloom.checkpoint.frozen import Checkpoint, Export, Weights, is_export, write_export
+from embedloom.checkpoint.export import Checkpoint, Export, Weights, is_export, write_export
 from embedloom.data import Schema
 from embedloom.errors import InputError
 from embedloom.retrieval.catalogue import TREE_FILE, Catalogue

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from embedloom import checkpoint
-from embedloom.checkpoint.frozen import is_export
+from embedloom.checkpoint.export import is_export
 from embedloom.data import Schema
 from embedloom.errors import InputError
 from embedloom.retrieval.catalogue import TREE_FILE, Catalogue

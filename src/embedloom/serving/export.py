@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from embedloom.checkpoint.frozen import RowType, write_export
-from embedloom.checkpoint.reading import table_named
+from embedloom.checkpoint.export import RowType, write_export
+from embedloom.checkpoint.format import table_named
 from embedloom.data import open_writer
 from embedloom.errors import InputError
 from embedloom.ranking.trained import KIND, open_trained

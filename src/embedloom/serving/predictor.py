@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from embedloom.checkpoint.frozen import Export
+from embedloom.checkpoint.export import Export
 from embedloom.data import to_batch
 from embedloom.kernels import checked_device
 from embedloom.kernels.transfers import send

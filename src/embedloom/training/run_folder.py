@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from embedloom.checkpoint import History
-from embedloom.checkpoint.frozen import is_export
+from embedloom.checkpoint.export import is_export
 from embedloom.errors import InputError
 from embedloom.storage import locked
 

@@ -24,7 +24,7 @@ def inspect(path: Checkpoint, as_json: AsJson = False) -> None:
 def verify(path: Checkpoint, as_json: AsJson = False) -> None:
     """Check each file of a checkpoint or an export. The exit status is 1 if any is damaged."""
     from embedloom import checkpoint
-    from embedloom.checkpoint.frozen import is_export
+    from embedloom.checkpoint.export import is_export
 
     root = path if is_export(path) else checkpoint.resolve(path)
     problems = checkpoint.verify(root)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from embedloom import __version__
-from embedloom.checkpoint.manifest import SLOT
+from embedloom.checkpoint.format import SLOT
 from embedloom.checkpoint.tensors import can_store
 from embedloom.compare.recording.format import (
     KEY,

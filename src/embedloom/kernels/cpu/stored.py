@@ -1,4 +1,4 @@
-"""Finding keys in a mapped file, and reading int8 rows."""
+"""Kernels for stored tables: sorting rows by bucket, and reading a mapped export."""
 
 from typing import Any
 
@@ -11,8 +11,9 @@ from embedloom.kernels.cpu.jit import kernel
 from embedloom.kernels.cpu.lanes import FLOATS, WIDTH, emit_load, lanes, repeat, store
 from embedloom.kernels.cpu.pointers import instruction, int64s, prefetch, prefetch_bytes, rows_ahead
 from embedloom.kernels.cpu.threads import parallel
+from embedloom.kernels.layout import BUCKET_BITS
 
-TABLE = np.dtype(
+EXPORTED_TABLE = np.dtype(
     [
         ("directory", "i8"),  # an address, as are `keys` and `rows`
         ("keys", "i8"),
@@ -27,13 +28,33 @@ TABLE = np.dtype(
 
 
 @kernel
+def count_buckets(keys: np.ndarray, sizes: np.ndarray) -> None:
+    """Add the number of keys in each bucket to `sizes`."""
+    for key in keys:
+        sizes[mix64(key) >> np.uint64(64 - BUCKET_BITS)] += 1
+
+
+@kernel
+def sort_by_bucket(
+    keys: np.ndarray, numbers: np.ndarray, first_bucket: int, cursors: np.ndarray, rows: np.ndarray
+) -> None:
+    """Counting sort: put each key's number in `rows` at its bucket's cursor, if that has one."""
+    for i in range(len(keys)):
+        bucket = np.int64(mix64(keys[i]) >> np.uint64(64 - BUCKET_BITS)) - first_bucket
+        if 0 <= bucket < len(cursors):
+            rows[cursors[bucket]] = numbers[i]
+            cursors[bucket] += 1
+
+
+@kernel
 def hash_keys(keys: np.ndarray, hashes: np.ndarray) -> None:
+    """Write each key's 64-bit hash to `hashes`."""
     for i in range(len(keys)):
         hashes[i] = mix64(keys[i])
 
 
 @parallel(grain=512)
-def find(
+def find_exported(
     number: int,
     start: int,
     stop: int,

@@ -1,23 +1,28 @@
-"""The state of optimizers and schedulers, apart from the slots, which lie with their tables."""
+"""The state of optimizers, schedulers and random generators. Slots are stored with their tables."""
 
 import contextlib
 import copy
 import itertools
+import random
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from embedloom.checkpoint.manifest import SLOT
-from embedloom.checkpoint.reading import listed
-from embedloom.errors import InputError
+from embedloom.checkpoint.format import SLOT
+from embedloom.errors import InputError, listed
+from embedloom.kernels import BACKENDS
 from embedloom.nn.anchors import table_behind
 from embedloom.optim import SparseOptimizer
 from embedloom.tables import Column, Table
 
 
 class Stateful(Protocol):
+    """An optimizer, a scheduler, a `GradScaler` or the like."""
+
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
@@ -26,7 +31,11 @@ class Stateful(Protocol):
 def slot_columns(
     tables: Mapping[str, Table], optimizers: Iterable[Optimizer]
 ) -> dict[str, dict[str, Column]]:
-    """Each table's slots, under the names that their columns have in a checkpoint."""
+    """Return each table's optimizer slots, under the names that they have in a checkpoint.
+
+    Raises:
+        InputError: An optimizer trains a table of another model, or two keep the same slot.
+    """
     slots: dict[str, dict[str, Column]] = {name: {} for name in tables}
     for optimizer in optimizers:
         if not isinstance(optimizer, SparseOptimizer):
@@ -40,7 +49,8 @@ def slot_columns(
     return slots
 
 
-def capture(owners: Iterable[Stateful]) -> list[dict[str, Any]]:
+def capture_states(owners: Iterable[Stateful]) -> list[dict[str, Any]]:
+    """Return what a checkpoint stores of these optimizers or schedulers."""
     return [
         {
             "class": type(owner).__name__,
@@ -52,10 +62,16 @@ def capture(owners: Iterable[Stateful]) -> list[dict[str, Any]]:
     ]
 
 
-def pair_up(
+def match_states(
     owners: Sequence[Stateful], saved: list[dict[str, Any]], kind: str, source: object
 ) -> list[tuple[Stateful, Any]]:
-    """Match in order, the sparse ones and the others apart. Either sort may be left out."""
+    """Pair each optimizer or scheduler with its saved state.
+
+    Sparse optimizers and the others are each matched in order, and either sort may be left out.
+
+    Raises:
+        InputError: The classes differ from the saved ones. It names `kind` and `source`.
+    """
     pairs = []
     for sparse in False, True:
         given = [owner for owner in owners if _is_sparse(owner) == sparse]
@@ -82,7 +98,7 @@ def _anchors(owner: Stateful) -> list[list[int]]:
 
 
 def _on_own_device(owner: Stateful, state: Any) -> Any:
-    """An optimizer keeps the way it computes, since the saved one may not exist on its device."""
+    """Keep the optimizer's own implementation, since the saved one may not run on its device."""
     if isinstance(owner, Optimizer):
         for saved, own in zip(state["param_groups"], owner.param_groups, strict=False):
             saved |= {key: own[key] for key in ("fused", "foreach", "capturable") if key in own}
@@ -105,8 +121,14 @@ def _state_for(owner: Stateful, item: dict[str, Any]) -> Any:
     return state
 
 
-def restore(pairs: list[tuple[Stateful, Any]], undo: contextlib.ExitStack, source: object) -> None:
-    """Load each state, having first put on `undo` the way back."""
+def restore_states(
+    pairs: list[tuple[Stateful, Any]], undo: contextlib.ExitStack, source: object
+) -> None:
+    """Load each state, and register on `undo` a callback that puts the old one back.
+
+    Raises:
+        InputError: A state does not fit its owner.
+    """
     for owner, state in pairs:
         before = _state_of(owner)
         # torch's optimizers replace their tensors, so the old ones need no copy.
@@ -148,3 +170,30 @@ def _set(owner: Stateful, state: Any) -> None:
         owner.load_settings_dict(state)
     else:
         owner.load_state_dict(state)
+
+
+def capture_random_state() -> dict[str, Any]:
+    """Return the state of this rank's global generators: torch's, its GPU's, NumPy's, Python's."""
+    version, words, gauss = random.getstate()
+    state = {
+        "torch": torch.get_rng_state(),
+        "numpy": np.random.get_state(legacy=False),
+        "python": (version, np.array(words), gauss),
+    }
+    state |= {kind: gpu.get_rng_state() for kind, gpu in _gpus().items() if gpu.is_initialized()}
+    return state
+
+
+def restore_random_state(state: dict[str, Any]) -> None:
+    """Set the global generators to a state from `capture_random_state`."""
+    torch.set_rng_state(state["torch"])
+    np.random.set_state(state["numpy"])
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    for kind, gpu in _gpus().items():
+        if kind in state and gpu.is_available():
+            gpu.set_rng_state(state[kind])
+
+
+def _gpus() -> dict[str, Any]:
+    return {kind: torch.get_device_module(kind) for kind in BACKENDS if kind != "cpu"}
