@@ -25,6 +25,7 @@ from embedloom.checkpoint.format import (
     Shard,
     StoredColumns,
     StoredTable,
+    read_manifest,
 )
 from embedloom.checkpoint.history import resolve
 from embedloom.checkpoint.loading import open_checkpoint, ranks_of, table_lock_order
@@ -107,7 +108,7 @@ def save(
             return stored, [write_bundle(root, file, capture_random_state())] if rng else []
 
         def commit() -> str:
-            if base and _open_base(base.root, root).manifest.save_id != base.manifest.save_id:
+            if base and read_manifest(base.root).save_id != base.manifest.save_id:
                 raise InputError(f"cannot save {root}: its base {base.root} was replaced meanwhile")
             manifest = Manifest(
                 writer.id,

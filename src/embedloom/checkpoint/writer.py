@@ -39,7 +39,7 @@ class CheckpointWriter:
         self.data = f"data-{self.id}"
         with contextlib.ExitStack() as stack:
             stack.enter_context(storage.locked(root, wait=True))
-            _remove_unused_data(root)
+            self._remove_unused_data()
             stack.callback(self._clean_up)
             storage.make_folder(root / self.data)
             self.close = stack.pop_all().close
@@ -62,9 +62,24 @@ class CheckpointWriter:
     def _clean_up(self) -> None:
         # This asks the disk and not a flag, since an interrupt can come just after the commit.
         with contextlib.suppress(OSError, InputError):
-            _remove_unused_data(self.root)
-            if not _readable_manifest(self.root / MANIFEST):
-                storage.remove(self.root / self.data)
+            self._remove_unused_data()
+
+    def _remove_unused_data(self) -> None:
+        """Free the space that failed, killed and replaced saves take."""
+        root = self.root
+        try:
+            current = [read_manifest(root)] if (root / MANIFEST).exists() else []
+        except storage.DamagedManifest:  # Which data it meant is not known, so only ours goes.
+            storage.remove(root / self.data)
+            return
+        kept = list(current)
+        if replaced := replaced_saves(root):
+            needed = _needed_saves(root) - {save.save_id for save in current}
+            kept += [save for save in replaced if save.save_id in needed]
+        for folder in {*root.glob(_DATA_FOLDERS)} - {root / f"data-{save.id}" for save in kept}:
+            with contextlib.suppress(OSError):  # NFS keeps a folder while a reader has a file open.
+                storage.remove(folder / _REPLACED)
+                storage.remove(folder)
 
 
 def replaced_saves(root: Path) -> list[Manifest]:
@@ -81,22 +96,6 @@ def remove_checkpoint(root: Path) -> None:
         for folder in list(root.glob(_DATA_FOLDERS)):
             storage.remove(folder)
     storage.remove_if_empty(root)
-
-
-def _remove_unused_data(root: Path) -> None:
-    """Free the space that killed and replaced saves take."""
-    try:
-        current = read_manifest(root) if (root / MANIFEST).exists() else None
-    except storage.DamagedManifest:  # Which data it meant is not known, so all is kept.
-        return
-    unused = set(root.glob(_DATA_FOLDERS)) - {root / f"data-{current.id}" if current else None}
-    if replaced := replaced_saves(root):
-        needed = _needed_saves(root) - {current.save_id if current else None}
-        unused -= {root / f"data-{save.id}" for save in replaced if save.save_id in needed}
-    for folder in unused:
-        with contextlib.suppress(OSError):  # NFS keeps a folder while a reader has a file open.
-            storage.remove(folder / _REPLACED)
-            storage.remove(folder)
 
 
 def _needed_saves(root: Path) -> set[str]:
