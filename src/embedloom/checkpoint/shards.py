@@ -37,6 +37,8 @@ _OFFSETS = "bucket_offsets"
 
 def in_threads(work: Callable[[Any], T], items: Iterable[Any], threads: int = 0) -> list[T]:
     """Map in order. By default with more threads than cores, as each often waits for the disk."""
+    if len(items := list(items)) < 2:  # Most tables are one shard: spare them a thread's start.
+        return list(map(work, items))
     pool = ThreadPoolExecutor(
         threads or min(16, 2 * torch.get_num_threads()), initializer=work_alone
     )
