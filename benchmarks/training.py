@@ -23,10 +23,10 @@ from embedloom.ranking import RankingConfig
 from embedloom.ranking.task import RankingTask
 from embedloom.training.devices import Replica
 from embedloom.training.optimizers import Optimizers
-from embedloom.training.run import fit
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import load_config
 from embedloom.training.step import TrainStep
+from embedloom.training.trainer import fit
 
 
 def from_files(data: Dataset, config: RankingConfig) -> float:

@@ -1,4 +1,4 @@
-"""The one error for things that the user can put right."""
+"""The errors for things that the user can put right."""
 
 from collections.abc import Iterable
 
@@ -8,6 +8,10 @@ class InputError(ValueError):
 
     The command prints it without a traceback and exits with status 2.
     """
+
+
+class Diverged(InputError):
+    """A model's loss or scores are no longer finite."""
 
 
 def printable(text: str) -> str:

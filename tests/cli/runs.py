@@ -59,7 +59,7 @@ def weights(run):
     """Every dense weight and every row of the run's newest checkpoint."""
     folder = RunFolder(run)
     config = load_config(RankingConfig, [folder.config])
-    model = build_model(read_schema(folder), config)
+    model = build_model(read_schema(folder), config, trusted_class=config.model.name)
     el.load(run, model)
     found = {name: weight.detach() for name, weight in model.named_parameters()}
     for name in tables_of(model):

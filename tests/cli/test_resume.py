@@ -28,7 +28,7 @@ def test_a_signal_saves_and_the_run_goes_on_as_if_never_stopped(
     assert "--resume" in train(tmp_path / "run", *SETTINGS, status=status)
     assert saved_steps(tmp_path / "run")[-1] == step
     monkeypatch.delenv("TRIP")
-    train(tmp_path / "run", flags=RESUME)
+    train(tmp_path / "run", OWN_MODEL, flags=RESUME)
     assert_same_bits(tmp_path / "run", tmp_path / "unbroken")
 
 
@@ -39,7 +39,7 @@ def test_after_a_crash_the_lost_steps_are_taken_and_logged_once(train, tmp_path,
         train(tmp_path / "run", *SETTINGS, "train.checkpoint_every=7")
     assert records(tmp_path / "run", "train", "step")[-1] == (8,)
     monkeypatch.delenv("TRIP")
-    train(tmp_path / "run", flags=RESUME)
+    train(tmp_path / "run", OWN_MODEL, flags=RESUME)
     assert_same_bits(tmp_path / "run", tmp_path / "unbroken")
 
 

@@ -49,7 +49,7 @@ def test_a_run_reports_what_its_checkpoint_scores(train, command, logs, tmp_path
     config = load_config(RankingConfig, [tmp_path / "config.toml"])
     schema = read_schema(RunFolder(tmp_path))
     model = build_model(schema, config).eval()
-    el.load(tmp_path, model)
+    el.load(tmp_path / f"checkpoints/step-{result['best_step']:08}", model)
     with Dataset(logs / "test.csv", schema, config.data).batches(1000) as (batch,):
         scores = model(batch).detach().double().sigmoid()
     assert result["auc"] == pytest.approx(roc_auc_score(batch.labels, scores))
@@ -58,7 +58,8 @@ def test_a_run_reports_what_its_checkpoint_scores(train, command, logs, tmp_path
     again = command("eval", tmp_path, "--data", logs / "test.csv", "--json")
     assert (again["auc"], again["grouped_auc"]) == (result["auc"], result["grouped_auc"])
     curve = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("eval/auc")
-    assert (curve[-1].step, curve[-1].value) == (30, pytest.approx(result["auc"]))
+    logged = [(point.step, point.value) for point in curve]
+    np.testing.assert_allclose(logged, records(tmp_path, "eval", "step", "auc"), 1e-6)
 
 
 def test_the_loop_takes_the_steps_of_a_plain_one(train, logs, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import embedloom as el
-from embedloom.training.loop import Loop
+from embedloom.training.trainer import Trainer
 from tests import processes
 from tests.cli.conftest import command as command
 from tests.cli.runs import OWN_MODEL, assert_same_bits, records, train_arguments, weights, write_log
@@ -60,15 +60,15 @@ def test_compare_finds_no_difference_but_the_device(command, on_gpu, on_cpu):
 
 
 def test_a_step_waits_only_for_its_lookup_and_its_loss(logs, tmp_path, device, monkeypatch):
-    epoch, seen = Loop._train_epoch, []
+    epoch, seen = Trainer._train_epoch, []
 
     def watched(loop):
         with watch() as traffic:
             epoch(loop)
         seen.append(traffic)
 
-    monkeypatch.setattr(Loop, "_train_epoch", watched)
-    monkeypatch.setattr(Loop, "_do_what_is_due", lambda loop: None)
+    monkeypatch.setattr(Trainer, "_train_epoch", watched)
+    monkeypatch.setattr(Trainer, "_do_what_is_due", lambda loop: None)
     settings = "record.steps=", "train.precision=bf16", "model.name=dcn"
     train(logs, tmp_path / "run", f"device={device.type}", *settings)
     assert seen[0].waits <= 2 * 2, str(seen[0])
@@ -141,7 +141,7 @@ def test_a_full_gpu_gets_one_message(command, logs, tmp_path, device, monkeypatc
     def too_much(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Loop, "_step", too_much)
+    monkeypatch.setattr(Trainer, "_step", too_much)
     line = train_arguments(logs, tmp_path / "run", f"device={device.type}")
     assert "set tables.gpu_budget" in command(*line, status=2)
 

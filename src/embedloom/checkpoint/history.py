@@ -1,17 +1,36 @@
-"""A run's folder of checkpoints: which is the newest, and which are worth keeping."""
+"""A run's checkpoints: their names and order, which one is current, and which to keep."""
 
+import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
+from typing import Self
 
+from embedloom import storage
 from embedloom.checkpoint.delta import chain_of, link
 from embedloom.checkpoint.format import MANIFEST, read_manifest
 from embedloom.checkpoint.writer import remove_checkpoint
 from embedloom.errors import InputError
-from embedloom.storage import PathLike, explained, verify_checksums
+from embedloom.storage import PathLike, explained
 
-_STEP_FOLDER = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
+CHECKPOINTS = "checkpoints"
+RUN_INDEX = "run.json"
+
+_INDEX_VERSION = 1
+_NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})(?:-r([1-9]\d*))?")
+
+
+def parse_name(name: str) -> tuple[int, int]:
+    """Return the step and the revision in a checkpoint's name.
+
+    >>> parse_name("step-00000012"), parse_name("step-00000012-r3")
+    ((12, 0), (12, 3))
+    """
+    if not (match := _NAME.fullmatch(name)):
+        raise ValueError(f"{name!r} is not the name of a checkpoint")
+    return int(match[1]), int(match[2] or 0)
 
 
 class History:
@@ -21,84 +40,256 @@ class History:
         self.folder = Path(folder)
 
     def path(self, step: int) -> Path:
-        """The folder for that step's checkpoint, whether or not it has been saved."""
+        """Return the folder for that step's checkpoint, whether or not it has been saved."""
         return self.folder / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
-        """The steps whose save finished, oldest first."""
-        return [step for step in self._begun() if (self.path(step) / MANIFEST).exists()]
+        """Return the steps whose save finished, oldest first."""
+        return sorted({parse_name(name)[0] for name in self._saved()})
 
     def newest(self) -> Path | None:
-        """The folder of the last save that finished, if any did."""
-        steps = self.steps()
-        return self.path(steps[-1]) if steps else None
+        """Return the folder of the last save that finished, if any did."""
+        names = self._saved()
+        return self.folder / names[-1] if names else None
 
     def base_for(self, step: int, max_deltas: int) -> Path | None:
-        """The `since` for saving `step`, so that `max_deltas` deltas follow each full save."""
-        steps = self.steps()
-        if max_deltas < 1 or not steps or steps[-1] >= step:
+        """Return the `since` for saving `step`, so that `max_deltas` deltas follow a full save."""
+        newest = self.newest()
+        if newest is None or parse_name(newest.name)[0] >= step:
             return None
-        newest = self.path(steps[-1])
-        try:
-            chain = chain_of(newest)
-            verify_checksums(newest, link(chain).files(), contents=False)
-        except InputError:
-            return None
-        return newest if len(chain) <= max_deltas else None
+        return newest if can_be_base(newest, max_deltas) else None
 
     def prune(
         self, keep_last: int, keep_steps: Iterable[int] = (), every_hours: float | None = None
     ) -> None:
         """Remove the other checkpoints, and what killed saves left. Call it between saves.
 
-        `every_hours` keeps the oldest, and then each that is so much newer than the last so kept.
-        What a kept delta rests on stays too.
+        Whatever a kept delta rests on is kept too.
+
+        Args:
+            keep_last: How many of the newest to keep.
+            keep_steps: Further steps to keep.
+            every_hours: Also keep the oldest, and then one for every so many hours.
+
+        Raises:
+            InputError: `keep_last` is below 1, or a file cannot be removed.
         """
         if keep_last < 1:
             raise InputError(f"at least the last checkpoint must be kept, not {keep_last}")
-        steps = self.steps()
-        keep = {*steps[-keep_last:], *keep_steps}.intersection(steps)
-        if every_hours is not None:
-            keep.update(self._spaced(steps, timedelta(hours=every_hours)))
-        with explained("remove an old checkpoint"):
-            keep = self._with_bases(keep, steps)
-            for step in reversed(self._begun()):  # A kill must not leave a delta without its base.
-                if step not in keep:
-                    remove_checkpoint(self.path(step))
+        names, steps = self._saved(), set(keep_steps)
+        chosen = [name for name in names if parse_name(name)[0] in steps]
+        self._keep_only(names, [*names[-keep_last:], *chosen], every_hours)
 
-    def _with_bases(self, kept: set[int], steps: list[int]) -> set[int]:
-        step_at = {self.path(step).resolve(): step for step in steps}
-        needed: set[int] = set()
-        for step in sorted(kept, reverse=True):
-            if step in needed:
-                continue
-            needed.add(step)
-            try:
-                folders = [folder.resolve() for folder, _ in chain_of(self.path(step))]
-                needed.update(step_at[folder] for folder in folders if folder in step_at)
-            except InputError:  # What it rests on is unknown, and the fault may pass.
-                needed.update(earlier for earlier in steps if earlier < step)
+    def _begun(self) -> list[str]:
+        folders = (path for path in self.folder.glob("step-*") if path.is_dir())
+        return sorted((path.name for path in folders if _NAME.fullmatch(path.name)), key=parse_name)
+
+    def _saved(self) -> list[str]:
+        return [name for name in self._begun() if (self.folder / name / MANIFEST).exists()]
+
+    def _keep_only(self, names: list[str], kept: list[str], every_hours: float | None) -> set[str]:
+        """`names` are all the saved ones, oldest first. Returns those that are left."""
+        if every_hours is not None:
+            kept = [*kept, *self._spaced(names, timedelta(hours=every_hours))]
+        with explained("remove an old checkpoint"):
+            needed = self._with_bases(names, set(kept))
+            unfinished = set(self._begun()).difference(names)
+            # Newest first, so that a kill leaves no delta without its base.
+            for name in [*unfinished, *reversed(names)]:
+                if name not in needed and (self.folder / name).exists():
+                    remove_checkpoint(self.folder / name)
         return needed
 
-    def _begun(self) -> list[int]:
-        folders = (path for path in self.folder.glob("step-*") if path.is_dir())
-        return sorted(int(m[1]) for path in folders if (m := _STEP_FOLDER.fullmatch(path.name)))
-
-    def _spaced(self, steps: list[int], gap: timedelta) -> Iterable[int]:
-        last = None
-        for step in steps:
+    def _with_bases(self, names: list[str], kept: set[str]) -> set[str]:
+        name_at = {(self.folder / name).resolve(): name for name in names}
+        needed: set[str] = set()
+        for position, name in reversed(list(enumerate(names))):
+            if name not in kept:
+                continue
+            needed.add(name)
             try:
-                created = read_manifest(self.path(step)).created
+                folders = [folder.resolve() for folder, _ in chain_of(self.folder / name)]
+                needed.update(name_at[folder] for folder in folders if folder in name_at)
+            except InputError:  # What it rests on is unknown, and the fault may pass.
+                needed.update(names[:position])
+        return needed
+
+    def _spaced(self, names: list[str], gap: timedelta) -> Iterator[str]:
+        last = None
+        for name in names:
+            try:
+                created = read_manifest(self.folder / name).created
             except InputError:  # Its age is unknown, and that is no reason to stop a run.
-                yield step
+                yield name
                 continue
             if last is None or created - last >= gap:
                 last = created
-                yield step
+                yield name
+
+
+def can_be_base(path: Path, max_deltas: int) -> bool:
+    """Whether a delta on `path` has all its bases, and is at most number `max_deltas` in a row."""
+    if max_deltas < 1:
+        return False
+    try:
+        chain = chain_of(path)
+        storage.verify_checksums(path, link(chain).files(), contents=False)
+    except InputError:
+        return False
+    return len(chain) <= max_deltas
+
+
+@dataclass
+class RunIndex:
+    """A run's `run.json`: all that changes about its checkpoints, which themselves never do.
+
+    A whole checkpoint that the file does not list counts as newer than those that it does. That
+    covers a kill before the file was rewritten, a delta that was copied in, and a run without one.
+    """
+
+    run: Path
+    saved: list[str] = field(default_factory=list)
+    """The checkpoints' names, in the order of saving."""
+    rejected: list[str] = field(default_factory=list)
+    """Those that diverged or were clearly worse. They are used only when asked for."""
+    good: str | None = None
+    """The one that scores and exports come from."""
+    highest_step: int = -1
+    revisions: int = 0
+    """How many saves were at a step that the run had passed. No name is ever used twice."""
+    texts: dict[str, str] = field(default_factory=dict)
+    """The latest command's config and schema. The files of these names are copies."""
+    previous_texts: dict[str, str] = field(default_factory=dict)
+    """What the copies may still hold, if a kill came before they were rewritten."""
+    unlisted: list[str] = field(default_factory=list)
+    """The end of `saved`, which the file did not list. Not stored."""
+
+    @classmethod
+    def read(cls, run: Path) -> Self:
+        """Read the index of the run in that folder, which may have none yet.
+
+        Raises:
+            InputError: The file was altered, or is missing although the order needs it.
+        """
+        path, index = run / RUN_INDEX, cls(run)
+        # Listed first, so that a save that ends in between cannot look older than it is.
+        found = History(run / CHECKPOINTS)._saved()
+        if path.exists():
+            fields = storage.read_sealed(path, "run", _INDEX_VERSION)
+            try:
+                index = cls(run, **{name: fields[name] for name in cls._stored()})
+                for name in filter(None, [*index.saved, index.good]):
+                    parse_name(name)
+            except (KeyError, TypeError, ValueError) as error:
+                raise InputError(f"{path} does not follow the format: {error!r}") from None
+        elif any(parse_name(name)[1] for name in found):
+            raise InputError(f"{path} is missing, and the order of the checkpoints with it")
+        for name in found:
+            step, revision = parse_name(name)
+            if revision > index.revisions if revision else step > index.highest_step:
+                index.unlisted.append(name)
+        for name in index.unlisted:
+            index.add(name)
+        return index
+
+    @classmethod
+    def _stored(cls) -> list[str]:
+        return [own.name for own in dataclasses.fields(cls) if own.name not in ("run", "unlisted")]
+
+    def write(self) -> None:
+        """Replace the file in one step. The caller holds the run's lock."""
+        fields = {name: getattr(self, name) for name in self._stored()}
+        storage.write_bytes(
+            self.run / RUN_INDEX, storage.seal_fields("run", _INDEX_VERSION, fields)
+        )
+
+    def path(self, name: str) -> Path:
+        """Return the folder of the checkpoint with that name."""
+        return self.run / CHECKPOINTS / name
+
+    def name_for(self, step: int) -> str:
+        """Return the name that the next save at that step must take."""
+        name = History(self.run).path(step).name
+        return name if step > self.highest_step else f"{name}-r{self.revisions + 1}"
+
+    def add(self, name: str) -> None:
+        """Note a finished save."""
+        step, revision = parse_name(name)
+        self.saved.append(name)
+        self.highest_step = max(self.highest_step, step)
+        self.revisions = max(self.revisions, revision)
+
+    def reject_after(self, name: str | None) -> None:
+        """Reject what was saved after that checkpoint, or everything, except the good one."""
+        later = self.saved[self.saved.index(name) + 1 :] if name in self.saved else self.saved
+        self.rejected += [own for own in later if own not in (self.good, *self.rejected)]
+
+    def kept(self) -> list[str]:
+        """Return the names of the checkpoints that are still there, oldest first."""
+        return [name for name in self.saved if (self.path(name) / MANIFEST).exists()]
+
+    def newest(self) -> Path | None:
+        """Return the last checkpoint that was not rejected, if there is one.
+
+        Raises:
+            InputError: It has been removed. An older one must not stand in for it unnoticed.
+        """
+        names = [name for name in self.saved if name not in self.rejected]
+        if names and not (self.path(names[-1]) / MANIFEST).exists():
+            raise InputError(
+                f"{self.path(names[-1]) / MANIFEST} is missing, and it was the run's newest "
+                "checkpoint. Restore it, name another checkpoint's folder, or train on from one "
+                "with --resume-from STEP"
+            )
+        return self.path(names[-1]) if names else None
+
+    def prune(self, keep_last: int, keep: Iterable[str | None], every_hours: float | None) -> None:
+        """Remove all but the good checkpoint, the last ones and those named. Writes the index."""
+        accepted = [name for name in self.saved if name not in self.rejected]
+        kept = [*accepted[-keep_last:], *self.saved[-1:], *filter(None, [self.good, *keep])]
+        self.write()  # What is about to go must no longer be the good one on the disk.
+        left = History(self.run / CHECKPOINTS)._keep_only(self.saved, kept, every_hours)
+        if not left.issuperset(self.saved):
+            self.saved = [name for name in self.saved if name in left]
+            self.rejected = [name for name in self.rejected if name in left]
+            self.write()
+
+
+def find_run_damage(run: Path) -> list[str]:
+    """Return a line for each fault in a run's index, or in its copies of the config and schema."""
+    try:
+        index = RunIndex.read(run)
+        index.newest()
+    except InputError as error:
+        return [str(error)]
+    return find_altered_copies(index)
+
+
+def find_altered_copies(index: RunIndex) -> list[str]:
+    """Return a line for each file that should repeat one of the index's texts, but does not."""
+    faults = []
+    for name, text in index.texts.items():
+        path = index.run / name
+        with explained("read the run"):
+            copy = path.read_bytes() if path.is_file() else text.encode()
+        if copy not in (text.encode(), index.previous_texts.get(name, text).encode()):
+            faults.append(
+                f"{path} was altered. Restore it, or delete it: the run has the original. "
+                "To change a setting, use --set, or --config with a file outside the run"
+            )
+    return faults
 
 
 def resolve(path: PathLike) -> Path:
-    """The checkpoint meant by its folder or manifest, a run's folder, or a run's `checkpoints`."""
+    """Return the checkpoint that a path stands for.
+
+    Args:
+        path: A checkpoint's folder or manifest. Or a run's folder or its `checkpoints`, for the
+            newest checkpoint that training did not reject.
+
+    Raises:
+        InputError: There is no such checkpoint.
+    """
     path = Path(path)
     with explained("read the checkpoint"):
         if not path.exists():
@@ -109,8 +300,14 @@ def resolve(path: PathLike) -> Path:
             raise InputError(f"{path} is a file, and a checkpoint is a folder")
         if (path / MANIFEST).exists():
             return path
-        if newest := History(path / "checkpoints").newest() or History(path).newest():
+        index = RunIndex.read(path.parent if path.name == CHECKPOINTS else path)
+        if newest := index.newest() if index.saved else History(path).newest():
             return newest
+    if index.rejected:
+        raise InputError(
+            f"{path} has no good checkpoint: its training was rejected. To use the result anyway, "
+            f"name {index.path(index.rejected[-1])}"
+        )
     raise InputError(
         f"{path} holds no checkpoint: {MANIFEST} is missing, and no step's save has finished there"
     )

@@ -15,6 +15,13 @@ from embedloom.cli.shared import (
 )
 from embedloom.errors import InputError
 
+ResumeFrom = Annotated[
+    int | None, typer.Option(min=0, metavar="STEP", help="Go on from this kept step.")
+]
+AcceptWorse = Annotated[
+    bool, typer.Option("--accept-worse", help="Use the result even if it is clearly worse.")
+]
+
 
 def train(
     context: typer.Context,
@@ -31,15 +38,17 @@ def train(
     overrides: Overrides = None,
     ranks: Ranks = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on from the run's newest checkpoint.")
+        bool, typer.Option("--resume", help="Go on from the run's last sound checkpoint.")
     ] = False,
     new_data: Annotated[
         bool, typer.Option("--new-data", help="With --resume: go on with other training files.")
     ] = False,
+    resume_from: ResumeFrom = None,
+    accept_worse: AcceptWorse = False,
     as_json: AsJson = False,
 ) -> None:
     """Train a click model."""
-    if new_data and not resume:
+    if new_data and not resume and resume_from is None:
         raise InputError("--new-data goes with --resume")
 
     def work() -> Result:
@@ -53,6 +62,8 @@ def train(
             overrides=overrides or (),
             resume=resume,
             new_data=new_data,
+            resume_from=resume_from,
+            accept_worse=accept_worse,
         )
 
     print_result(run_on_ranks(context, ranks, work), as_json)

@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from embedloom.errors import InputError
+from embedloom.errors import Diverged
 
 _MAX_BINS = 1 << 19
 _MAX_GROUPED_ROWS = 1 << 22
@@ -62,13 +62,10 @@ class BinaryMetrics:
         """Add rows, given as arrays of one length.
 
         Raises:
-            InputError: If a logit is not finite.
+            Diverged: If a logit is not finite.
         """
         if not np.isfinite(logits).all():
-            raise InputError(
-                "the model gave a score that is not finite: training has diverged. "
-                "Lower dense.lr or sparse.lr, or set train.clip_norm"
-            )
+            raise Diverged("the model gave a score that is not finite: training has diverged")
         weights = np.ones(len(labels)) if weights is None else weights.astype(np.float64)
         self._auc.add(logits, labels, weights)
         if self._grouped_auc is not None and groups is not None:

@@ -4,7 +4,6 @@ import inspect
 import json
 import textwrap
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tomli_w
@@ -16,7 +15,7 @@ from embedloom.errors import InputError
 from embedloom.models.registry import ModelChoice, model_section
 from embedloom.training.config import RunConfig
 from embedloom.training.devices import memory_limit
-from embedloom.training.settings import flatten, load_config
+from embedloom.training.settings import Toml, flatten, load_config
 
 # Beside each weight, training holds its gradient and this many values of the optimizer's.
 _OPTIMIZER_SLOTS = {"sgd": 0, "adagrad": 1, "adam": 2, "adamw": 2}
@@ -36,12 +35,12 @@ class _AnyKeys(BaseModel, extra="allow"):
     """A part of a config, which need not be valid without the rest."""
 
 
-def given_keys(config_file: Path | None, overrides: Sequence[str]) -> dict[str, Any]:
+def given_keys(config_file: Toml | None, overrides: Sequence[str]) -> dict[str, Any]:
     """Return the keys that the caller's own config file and overrides set, by dotted name."""
     return flatten(dict(load_config(_AnyKeys, [config_file] if config_file else [], overrides)))
 
 
-def named_class(config_file: Path | None, overrides: Sequence[str]) -> str | None:
+def named_class(config_file: Toml | None, overrides: Sequence[str]) -> str | None:
     """Return the `model.name` that the caller gave, which is the only class to be imported.
 
     `config_file` is the caller's own, never the one in a run or an export.

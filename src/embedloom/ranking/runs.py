@@ -11,9 +11,9 @@ from embedloom.ranking.task import RankingTask
 from embedloom.ranking.trained import SCHEMA_FILE, open_trained, read_schema
 from embedloom.training import metrics
 from embedloom.training.devices import take_device
-from embedloom.training.run import fit
-from embedloom.training.run_folder import RunFolder
-from embedloom.training.settings import load_config
+from embedloom.training.run_folder import Resume, RunFolder
+from embedloom.training.settings import Toml, load_config
+from embedloom.training.trainer import fit
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +29,46 @@ def train(
     overrides: Sequence[str] = (),
     resume: bool = False,
     new_data: bool = False,
+    resume_from: int | None = None,
+    accept_worse: bool = False,
 ) -> dict[str, Any]:
-    """What `embedloom train` does. If there are several ranks, all of them call it."""
-    folder = RunFolder(out)
-    if not resume:
-        folder.check_vacant()
-    resuming = resume and folder.can_resume()
-    files = [folder.config] if resuming else []
-    config = load_config(RankingConfig, [*files, config_file] if config_file else files, overrides)
+    """Train a ranking model on files, as `embedloom train` does. All ranks call this.
+
+    Args:
+        train_path: The training files.
+        eval_path: The evaluation files. With None, the end of the training files is held out.
+        out: The run's folder.
+        config_file: A TOML config.
+        overrides: `KEY=VALUE` settings.
+        resume: Go on with the run in `out`, if there is one.
+        new_data: Go on with other training files than the run's.
+        resume_from: Go on from this kept step. It implies `resume`.
+        accept_worse: Use the result even if it is clearly worse.
+
+    Returns:
+        The metrics of the run's good model, and figures about the training.
+
+    Raises:
+        InputError: On bad input, or if training diverged or left the model clearly worse.
+    """
+    folder, how = RunFolder(Path(out)), Resume(new_data, resume_from, accept_worse)
+    with folder.claimed():
+        resuming = folder.start(how if resume or resume_from is not None else None) is not None
+        return _train(folder, train_path, eval_path, config_file, overrides, how, resuming)
+
+
+def _train(
+    folder: RunFolder,
+    train_path: Paths,
+    eval_path: Paths | None,
+    config_file: Path | None,
+    overrides: Sequence[str],
+    resume: Resume,
+    resuming: bool,
+) -> dict[str, Any]:
+    given = Toml.read(Path(config_file)) if config_file else None
+    layers = [folder.config_layer() if resuming else None, given]
+    config = load_config(RankingConfig, [layer for layer in layers if layer], overrides)
     take_device(config.device)  # before any data is read
 
     if resuming:
@@ -45,7 +77,7 @@ def train(
         schema = infer_schema(train_path, config.data)
         log.info("Columns:\n  %s", "\n  ".join(schema.describe()))
     check_model_fits(schema, config)
-    task = RankingTask(schema, config, trusted_class=named_class(config_file, overrides))
+    task = RankingTask(schema, config, trusted_class=named_class(given, overrides))
     train_data = Dataset(train_path, schema, config.data)
     if eval_path:
         eval_data = Dataset(eval_path, schema, config.data)
@@ -54,7 +86,7 @@ def train(
         log.info("No --eval: the last %g%% of the rows are held out", 100 * config.data.holdout)
 
     kept = {SCHEMA_FILE: schema.to_json()}
-    return fit(task, config, train_data, eval_data, folder, files=kept, new_data=new_data)
+    return fit(task, config, train_data, eval_data, folder, files=kept, resume=resume)
 
 
 def evaluate(

@@ -1,6 +1,6 @@
 """A ranking model with its heads, as training, evaluation and prediction use it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from embedloom.nn import tables_of
 from embedloom.nn.clock import set_time
 from embedloom.ranking.config import RankingConfig
 from embedloom.training.devices import explained_memory
+from embedloom.training.state import Evaluation
 
 
 def build_model(
@@ -89,12 +90,23 @@ class RankingTask:
         for head, output in self._outputs(model, batch):
             head.update_metrics(metrics.by_label[head.label], output, batch)
 
-    def find_fault(self, metrics: Mapping[str, Any]) -> str | None:
-        by_label = metrics.get("labels", {})
-        faults = (
-            head.find_fault({**metrics, **by_label.get(head.label, {})}) for head in self.heads
-        )
-        return next(filter(None, faults), None)
+    def label_sum(self, batch: Batch) -> float:
+        return float(batch.label(self.heads[0].label).numpy().sum())
+
+    def find_fault(self, new: Evaluation, earlier: Evaluation | None) -> str | None:
+        # Without an earlier model, only a whole pass shows that a class is missing.
+        if earlier or new.epochs:
+            labels = new.train_rows, new.train_label_sum
+            if fault := self.heads[0].find_label_fault(
+                *labels, earlier.metrics if earlier else None
+            ):
+                return fault
+        same_rows = earlier is not None and earlier.eval_data == new.eval_data
+        for head in self.heads:
+            before = _metrics_of(head, earlier) if earlier else None
+            if fault := head.find_fault(_metrics_of(head, new), before, same_rows):
+                return fault
+        return None
 
     def predict(self, model: nn.Module, batch: Batch) -> dict[str, np.ndarray]:
         """Return each head's scores for the batch's rows, under `score_names`."""
@@ -111,3 +123,7 @@ class RankingTask:
             f"the model must return one logit per row{' and label' if count > 1 else ''}, "
             f"but gave {list(outputs.shape)} for {rows} rows"
         )
+
+
+def _metrics_of(head: Head, evaluation: Evaluation) -> dict[str, Any]:
+    return evaluation.metrics | evaluation.metrics.get("labels", {}).get(head.label, {})

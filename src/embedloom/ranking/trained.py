@@ -13,7 +13,6 @@ from typing import Any
 
 import tomli_w
 
-from embedloom import checkpoint
 from embedloom.checkpoint.export import Checkpoint, Export, Weights, is_export
 from embedloom.data import Schema
 from embedloom.distributed.collectives import world
@@ -22,9 +21,8 @@ from embedloom.models.config import TableSettings
 from embedloom.ranking.config import RankingConfig, given_keys, named_class
 from embedloom.ranking.task import RankingTask
 from embedloom.training.devices import ON_THE_CPU, Replica, open_replica, take_device
-from embedloom.training.run_folder import RunFolder
+from embedloom.training.run_folder import RunFolder, SavedModel, open_model
 from embedloom.training.settings import load_config
-from embedloom.training.state import RunState
 
 KIND = "ranking"
 SCHEMA_FILE = "schema.json"
@@ -87,24 +85,25 @@ def open_trained(path: Path, overrides: Sequence[str] = (), *, best: bool = Fals
         InputError: If `path` holds no ranking model or is damaged, or an override is wrong.
     """
     weights: Weights
+    source: RunFolder | SavedModel
     refuse_tree(path)
     if is_export(path):
         if best:
             raise InputError(f"{path} is an export, which has one set of weights: drop --best")
-        folder, weights = RunFolder(path), Export(path)
+        source, weights = RunFolder(path), Export(path)
         if weights.kind != KIND:
             raise InputError(f"{path} holds a {weights.kind!r} model, not a click model")
     else:
-        folder = RunFolder.containing(path)
-        refuse_tree(folder.path)
-        weights = Checkpoint(best_checkpoint(folder) if best else checkpoint.resolve(path))
-    config = load_config(RankingConfig, [folder.config], [ON_THE_CPU, *overrides])
+        refuse_tree(RunFolder.containing(path).path)
+        source = open_model(path, best=best)
+        weights = Checkpoint(source.checkpoint)
+    config = load_config(RankingConfig, [source.config_layer()], [ON_THE_CPU, *overrides])
     take_device(config.device)  # to refuse a missing GPU before any data is read
     if isinstance(weights, Export):
         config = _without_tiers(config)
     else:
         config = _with_callers_disk_folder(config, overrides)
-    return TrainedModel(config, read_schema(folder), weights, named_class(None, overrides))
+    return TrainedModel(config, read_schema(source), weights, named_class(None, overrides))
 
 
 def _without_tiers(config: RankingConfig) -> RankingConfig:
@@ -141,20 +140,11 @@ def refuse_tree(path: Path) -> None:
         )
 
 
-def read_schema(folder: RunFolder) -> Schema:
-    path = folder.path / SCHEMA_FILE
+def read_schema(source: RunFolder | SavedModel) -> Schema:
+    """Return the schema of a run, an export or a checkpoint, or raise `InputError`."""
+    text = source.read_text(SCHEMA_FILE)
     try:
-        return Schema.from_json(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+        return Schema.from_json(text)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-
-
-def best_checkpoint(folder: RunFolder) -> Path:
-    newest = checkpoint.resolve(folder.path)
-    step = RunState.from_checkpoint(checkpoint.read_state(newest), newest).best_step
-    history = checkpoint.History(folder.checkpoints)
-    if step is None or step not in history.steps():
-        raise InputError(f"{folder.path} has kept no best checkpoint: see train.keep_best")
-    return history.path(step)
+        folder = source.folder if isinstance(source, SavedModel) else source
+        raise InputError(f"{folder.path / SCHEMA_FILE}: {error}") from None

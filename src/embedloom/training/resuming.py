@@ -1,14 +1,14 @@
-"""What may differ when a run is taken up again."""
+"""Where a run starts, and what may differ when it is taken up again."""
 
 from fnmatch import fnmatchcase
+from pathlib import Path
 
-from embedloom import checkpoint
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.training.config import RunConfig
-from embedloom.training.run_folder import RunFolder
+from embedloom.training.run_folder import Resume, RunFolder, SavedModel
 from embedloom.training.settings import config_values, flatten, load_config
-from embedloom.training.state import RunState
+from embedloom.training.state import Evaluation, RunState
 from embedloom.training.task import Source
 
 # These decide which rows batch t holds, so they change only together with the files.
@@ -50,49 +50,101 @@ def starting_state(
     config: RunConfig,
     train_data: Source,
     eval_data: Source | None,
-    *,
-    new_data: bool,
-) -> RunState:
-    """The newest checkpoint's state, or that of a new run."""
+    resume: Resume,
+) -> tuple[RunState, Path | None]:
+    """Return the state to train on from and its checkpoint, or a new state and None.
+
+    Raises:
+        InputError: The files or the settings differ from the run's in a way that is not allowed.
+    """
     eval_files = "" if eval_data is None else eval_data.fingerprint()
     fresh = RunState(train_data=train_data.fingerprint(), eval_data=eval_files)
     if world().broadcast(fresh) != fresh:
         raise InputError("its data files differ from rank 0's. Every rank needs all of them")
-    path = folder.newest_checkpoint()
+    path = folder.resume_point(resume)
     if world().broadcast(path and path.name) != (path and path.name):
         raise InputError(f"its {folder.path} differs from rank 0's. The ranks must share it")
     if path is None:
-        return fresh
+        return fresh, None
 
-    state = RunState.from_checkpoint(checkpoint.read_state(path), path)
-    files_changed = state.train_data != fresh.train_data
-    _check_config(folder, config, order_is_free=files_changed and new_data)
-    if files_changed:
-        if not new_data:
-            raise InputError(
-                f"the training files are not those that {folder.path} was trained on, so its "
-                "position in them means nothing. To go on with these files, add --new-data"
-            )
-        if config.train.steps is not None and config.train.steps <= state.step:
-            raise InputError(
-                f"the run has taken its {config.train.steps} steps, which leaves none for the new "
-                "files. Raise train.steps, or lift the limit with --set train.steps="
-            )
-        state.train_data, state.epoch, state.batch = fresh.train_data, 0, 0
+    saved = SavedModel(folder, path)
+    state = saved.state
+    new_files = not train_data.matches(state.train_data)
+    new_eval = not (eval_data.matches(state.eval_data) if eval_data else not state.eval_data)
+    _check_config(folder, config)
+    if new_files:
+        _check_new_files(folder, config, state, resume)
+        state.epoch = state.batch = state.train_rows = state.unevaluated_rows = 0
+        state.train_label_sum = state.unevaluated_loss = 0.0
+    else:
+        _check_data_order(saved, config)
+    _take_good_model(state, folder, path)
+    if new_files or new_eval:
+        state.best = state.baseline = state.fault = None
         state.evaluations_since_best = 0
-    if state.eval_data != fresh.eval_data:
-        state.eval_data = fresh.eval_data
-        state.forget_evaluations()
-    return state
+    if state.good and (new_files or new_eval or resume.from_step is not None):
+        state.trial_start = state.trial_start or path.name
+    if state.rejected:  # The user asked for it, so it is judged again.
+        state.fault = state.latest = None
+    state.train_data, state.eval_data = fresh.train_data, fresh.eval_data
+    for evaluation in filter(None, [state.latest, state.best, state.good, state.baseline]):
+        if eval_data and eval_data.matches(evaluation.eval_data):
+            evaluation.eval_data = state.eval_data  # An earlier release's fingerprint may differ.
+    return state, path
 
 
-def _check_config(folder: RunFolder, config: RunConfig, *, order_is_free: bool) -> None:
-    old = flatten(config_values(load_config(type(config), [folder.config])))
+def _take_good_model(state: RunState, folder: RunFolder, path: Path) -> None:
+    """The run may have found a better model, and pruned others, since this checkpoint was saved."""
+    index = folder.index()
+    kept = index.kept()
+    if index.good and index.good != (state.good and state.good.checkpoint):
+        state.good = _evaluation_in(SavedModel(folder, index.path(index.good)))
+    if state.best and state.best.checkpoint not in (None, *kept):
+        state.best, state.evaluations_since_best = None, 0
+    if index.good == path.name or state.trial_start not in kept:
+        state.trial_start = None
+    if state.sound not in kept:
+        state.sound = index.good
+
+
+def _evaluation_in(saved: SavedModel) -> Evaluation | None:
+    own = saved.state.good, saved.state.latest
+    return next((one for one in own if one and one.checkpoint == saved.checkpoint.name), None)
+
+
+def _check_new_files(folder: RunFolder, config: RunConfig, state: RunState, resume: Resume) -> None:
+    if not resume.new_data:
+        raise InputError(
+            f"the training files are not those that {folder.path} was trained on, so its "
+            "position in them means nothing. To go on with these files, add --new-data"
+        )
+    if config.train.steps is not None and config.train.steps <= state.step:
+        raise InputError(
+            f"the run has taken its {config.train.steps} steps, which leaves none for the new "
+            "files. Raise train.steps, or lift the limit with --set train.steps="
+        )
+
+
+def _check_config(folder: RunFolder, config: RunConfig) -> None:
+    old = flatten(config_values(load_config(type(config), [folder.config_layer()])))
     new = flatten(config_values(config))
     for key in old | new:
-        free = any(fnmatchcase(key, pattern) for pattern in _FREE)
-        if old.get(key) != new.get(key) and not (order_is_free if key in _DATA_ORDER else free):
-            raise InputError(
-                f"{key} cannot change on --resume: the run has {old.get(key, 'none')}, not "
-                f"{new.get(key, 'none')}. A new run can take its tables through train.warm_start"
-            )
+        free = key in _DATA_ORDER or any(fnmatchcase(key, pattern) for pattern in _FREE)
+        if not free:
+            _refuse_change(key, old, new)
+
+
+def _check_data_order(saved: SavedModel, config: RunConfig) -> None:
+    """The checkpoint's position counts batches as its own settings cut them."""
+    old = flatten(config_values(load_config(type(config), [saved.config_layer()])))
+    new = flatten(config_values(config))
+    for key in _DATA_ORDER:
+        _refuse_change(key, old, new)
+
+
+def _refuse_change(key: str, old: dict[str, object], new: dict[str, object]) -> None:
+    if old.get(key) != new.get(key):
+        raise InputError(
+            f"{key} cannot change on --resume: the run has {old.get(key, 'none')}, not "
+            f"{new.get(key, 'none')}. A new run can take its tables through train.warm_start"
+        )

@@ -4,7 +4,7 @@ import difflib
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
 import tomli_w
 from pydantic import BaseModel, ValidationError
@@ -14,24 +14,46 @@ from embedloom.errors import InputError
 Config = TypeVar("Config", bound=BaseModel)
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+class Toml(NamedTuple):
+    """A config's text, and where it came from, for messages."""
+
+    text: str
+    origin: str
+
+    @classmethod
+    def read(cls, path: Path) -> "Toml":
+        """Read a file once, since it may be a pipe. Raises `InputError` if that fails."""
+        try:
+            return cls(path.read_text(encoding="utf-8-sig"), str(path))
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise InputError(f"{path}: a config must be saved as UTF-8 text") from None
+
+
+def read_toml(source: Path | Toml) -> dict[str, Any]:
+    """Parse a config, or raise `InputError` naming the file and the cause."""
+    text, origin = source if isinstance(source, Toml) else Toml.read(source)
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: a config must be saved as UTF-8 text") from None
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path}: not valid TOML: {error}") from None
+        raise InputError(f"{origin}: not valid TOML: {error}") from None
 
 
-def load_config(kind: type[Config], files: Sequence[Path], overrides: Sequence[str] = ()) -> Config:
-    """The defaults, then each file, then each `KEY=VALUE`; later ones win."""
+def load_config(
+    kind: type[Config], files: Sequence[Path | Toml], overrides: Sequence[str] = ()
+) -> Config:
+    """Build a config from the defaults, then each file, then each `KEY=VALUE`. Later ones win.
+
+    Raises:
+        InputError: A key is unknown or a value invalid. The message says where it was given.
+    """
     values: dict[str, Any] = {}
     sources: dict[str, str] = {}
-    for path in files:
-        layer = read_toml(path)
-        sources |= dict.fromkeys(flatten(layer), str(path))
+    for file in files:
+        layer = read_toml(file)
+        origin = file.origin if isinstance(file, Toml) else str(file)
+        sources |= dict.fromkeys(flatten(layer), origin)
         _merge(values, layer)
     for override in overrides:
         layer = _parse_override(kind, override)

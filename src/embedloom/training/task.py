@@ -1,12 +1,13 @@
 """What the trainer needs to know about a model, its data and its metrics."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, Self
 
 from torch import Tensor, nn
 
 from embedloom.models.metrics import Metrics
+from embedloom.training.state import Evaluation
 
 
 class Rows(Protocol):
@@ -42,6 +43,7 @@ class Source(Protocol):
 
     def estimate_rows(self, training: bool = ...) -> int: ...
     def fingerprint(self) -> str: ...
+    def matches(self, stored: str) -> bool: ...
 
 
 class Task(Protocol):
@@ -68,5 +70,11 @@ class Task(Protocol):
     def eval_step(self, model: nn.Module, batch: Any, metrics: Any) -> None:
         """Score the batch and add it to `metrics`."""
 
-    def find_fault(self, metrics: Mapping[str, Any]) -> str | None:
-        """Say why a model with this evaluation is unfit for use, or return None if it is fit."""
+    def label_sum(self, batch: Any) -> float:
+        """Return the sum of the labels of a share on the host, or 0 if the task has none."""
+
+    def find_fault(self, new: Evaluation, earlier: Evaluation | None) -> str | None:
+        """Say why a model is clearly worse than an earlier one, or return None if it is not.
+
+        With no `earlier` model, only one that has diverged is at fault.
+        """

@@ -1,0 +1,97 @@
+"""Which of a run's models is the good one, and when training is rejected."""
+
+import logging
+from dataclasses import dataclass
+
+from embedloom.training.state import Evaluation, RunState
+from embedloom.training.task import Task
+
+log = logging.getLogger(__name__)
+
+# A training loss this many times the untrained model's means divergence.
+_DIVERGED_LOSS = 4.0
+# Overfitting lowers the training loss. If it rose by this factor, something else went wrong.
+_RISEN_LOSS = 1.1
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Keeps the `best`, `good`, `sound` and `fault` of a run's state."""
+
+    task: Task
+    state: RunState
+    keep_best: bool
+    """The good model is the best one, and not the last."""
+
+    def has_diverged(self, loss: float | None) -> bool:
+        """Whether a training loss is far above that of the untrained model."""
+        first = self.state.first_loss
+        return loss is not None and first is not None and loss > _DIVERGED_LOSS * first
+
+    def note(self, evaluation: Evaluation, name: str, accept_worse: bool) -> bool:
+        """Take in an evaluation. Returns whether it is the new best.
+
+        Args:
+            evaluation: That of the present step.
+            name: What this step's checkpoint is called, if it is saved.
+            accept_worse: Only warn about a fault.
+        """
+        state, fault = self.state, self._find_fault(evaluation)
+        if fault and accept_worse:
+            log.warning("Step %d is accepted although %s", evaluation.step, fault)
+            fault = None
+        if fault is None or not self._is_overfitting(evaluation):
+            state.fault = fault
+        state.latest = evaluation
+        state.evaluations_since_best += bool(evaluation.metrics)
+        if fault or not self._is_better(evaluation):
+            return False
+        state.best, state.evaluations_since_best = evaluation, 0
+        if self.keep_best:
+            evaluation.checkpoint = state.sound = name
+            if state.trial_start is None:
+                state.good = evaluation
+        return True
+
+    def conclude(self, name: str) -> None:
+        """End the training, whose last checkpoint is about to be saved under that name."""
+        state = self.state
+        state.concluded = True
+        if state.fault:
+            state.sound = state.trial_start or (state.good and state.good.checkpoint)
+            return
+        if self.keep_best and state.best and state.best.checkpoint:
+            state.good = state.best
+        elif state.latest:
+            state.good = state.latest.model_copy(update={"checkpoint": name})
+        state.sound, state.trial_start, state.baseline = name, None, None
+
+    def _find_fault(self, evaluation: Evaluation) -> str | None:
+        state = self.state
+        if not evaluation.metrics:
+            if self.has_diverged(evaluation.train_loss):
+                return f"its training loss rose to {evaluation.train_loss:.4g}"
+            return None
+        earlier = [own for own in (state.good, state.baseline, state.best) if own and own.metrics]
+        faults = (self.task.find_fault(evaluation, own) for own in earlier or [None])
+        return next(filter(None, faults), None)
+
+    def _is_better(self, evaluation: Evaluation) -> bool:
+        value = evaluation.metrics.get(self.task.objective)
+        best = self.state.best and self.state.best.metrics.get(self.task.objective)
+        if value is None or best is None:
+            return value is not None
+        return value > best if self.task.higher_is_better else value < best
+
+    def _is_overfitting(self, evaluation: Evaluation) -> bool:
+        """Then the best model stands, and training has not failed."""
+        state = self.state
+        sees_new_rows = state.epoch == 0 or (state.epoch, state.batch) == (1, 0)
+        if sees_new_rows and state.trial_start:
+            return False
+        before = state.best or (None if state.trial_start else state.good)
+        if before is None or evaluation.train_loss is None:
+            return False
+        if before.train_loss is None:  # Embedloom 0.1 did not store it.
+            return not self.has_diverged(evaluation.train_loss)
+        return evaluation.train_loss <= _RISEN_LOSS * before.train_loss
