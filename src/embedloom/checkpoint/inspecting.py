@@ -1,4 +1,4 @@
-"""Looking into a checkpoint or an export without a model."""
+"""Reading and verifying a checkpoint, a run or an export without a model."""
 
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,14 @@ from torch import Tensor
 from embedloom.checkpoint.bundles import read_bundle
 from embedloom.checkpoint.delta import BrokenChain, chain_of, link
 from embedloom.checkpoint.export.folder import Checkpoint, Export, find_export_damage, is_export
-from embedloom.checkpoint.format import StoredTable, count_keys, read_manifest, table_named
-from embedloom.checkpoint.history import resolve
-from embedloom.checkpoint.loading import open_checkpoint
+from embedloom.checkpoint.format import (
+    MANIFEST,
+    StoredTable,
+    count_keys,
+    read_manifest,
+    table_named,
+)
+from embedloom.checkpoint.history import CHECKPOINTS, History, RunIndex, find_run_damage, resolve
 from embedloom.errors import InputError
 from embedloom.storage import DamagedManifest, PathLike, explained, find_damage
 
@@ -51,17 +56,64 @@ def read_table(path: PathLike, name: str) -> tuple[Tensor, Tensor]:
 
 
 def verify(path: PathLike) -> list[str]:
-    """Read every file that a load may need. Return a line for each that is missing or damaged.
+    """Read every file that a model at `path` depends on, and check it against its checksum.
 
-    Of an export, the first such file is named.
+    Args:
+        path: A checkpoint, whose bases' rows are read too, or an export. Or a run's folder: its
+            index, config and schema, every kept checkpoint, and the folder `export` in it.
+
+    Returns:
+        A line for each file that is missing or damaged.
+
+    Raises:
+        InputError: `path` is none of these, or has a newer format version.
     """
-    if is_export(path):
-        return find_export_damage(Path(path))
+    path = Path(path)
+    with explained(f"verify {path}"):
+        if is_export(path):
+            return find_export_damage(path)
+        if path.is_dir() and not (path / MANIFEST).exists():
+            return _find_damage_in_run(path)
+        return _find_damage_in_checkpoint(resolve(path), set())
+
+
+def _find_damage_in_run(path: Path) -> list[str]:
+    run = path.parent if path.name == CHECKPOINTS else path
+    problems = find_run_damage(run)
     try:
-        root, manifest = open_checkpoint(path)
+        index = RunIndex.read(run)
+    except InputError:  # Which checkpoints count is not known.
+        return problems
+    history = History(path)
+    folders = [index.path(name) for name in index.kept()] or [*map(history.path, history.steps())]
+    if index.good and not (manifest := index.path(index.good) / MANIFEST).exists():
+        if not any(str(manifest) in problem for problem in problems):
+            problems.append(f"{manifest} is missing, and it was the run's good model")
+    elif not folders and not problems:
+        resolve(path)  # It says that there is no checkpoint.
+    checked: set[Path] = set()
+    for folder in folders:
+        try:
+            found = _find_damage_in_checkpoint(folder, checked)
+        except InputError as error:
+            found = [str(error)]
+        if (folder / MANIFEST).exists():  # A run that is still going may have pruned it.
+            problems += found
+    if is_export(path / "export"):
+        problems += find_export_damage(path / "export")
+    return list(dict.fromkeys(problems))
+
+
+def _find_damage_in_checkpoint(root: Path, checked: set[Path]) -> list[str]:
+    """Skips the files in `checked` and adds the others, so that a base is read only once."""
+    try:
+        manifest = link(chain_of(root))
     except (BrokenChain, DamagedManifest) as error:
         return [str(error)]
-    return find_damage(root, manifest.files())
+    folder = root.resolve()
+    files = [file for file in manifest.files() if folder / file.path not in checked]
+    checked.update(folder / file.path for file in files)
+    return find_damage(root, files)
 
 
 def describe(path: PathLike) -> dict[str, Any]:
