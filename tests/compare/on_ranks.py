@@ -29,6 +29,10 @@ def sum_row_gradients(run):
         gradient.values.mul_(dist.get_world_size())
 
 
+def roll_items(run):
+    run.batch["items"] = run.batch["items"].roll(1)
+
+
 def nudge_rank_1(run):
     run.model.module.item.weight.data += dist.get_rank()
 
@@ -37,6 +41,7 @@ def record_all(folder, criteo=None):
     rows = slice(dist.get_rank(), None, 2)
     for name, faults in {
         "sound": {},
+        "rolled": {(3, "before"): roll_items},
         "dense-summed": {(4, "after"): sum_dense_gradients},
         "rows-summed": {(4, "after"): sum_row_gradients},
     }.items():

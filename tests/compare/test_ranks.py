@@ -47,6 +47,7 @@ def test_two_ranks_agree_with_one(one, two, name):
     [
         ("dense-summed", "sound", (4, "gradient", "top.2.bias")),
         ("rows-summed", "sound", (4, "gradient", "item")),
+        ("rolled", "sound", (3, "input", "items")),
         ("unsynced", "sound", (1, "gradient", "top.2.bias")),
         ("plain-apart", "plain", (3, "lookup", "item")),
     ],
@@ -82,15 +83,10 @@ def test_deterministic_training_agrees_exactly(two, tmp_path):
     assert_same(two / "deterministic/checkpoints", run / "checkpoints", exact=True)
 
 
-def test_no_false_alarm_on_criteo(real_data, two, tmp_path):
-    """Rounding truly parts a few runs (docs/compare.md), and which ones depends on the CPU."""
-    agreed = []
-    for seed in CRITEO_SEEDS:
-        run = train_on(real_data / "criteo/test.tsv.gz", tmp_path / str(seed), f"seed={seed}")
-        result = compare(two / f"criteo-{seed}", run)
-        assert result.equal or result.first_difference["step"] > 1
-        agreed.append(result.equal)
-    assert agreed.count(False) <= 1
+@pytest.mark.parametrize("seed", CRITEO_SEEDS)
+def test_no_false_alarm_on_criteo(real_data, two, tmp_path, seed):
+    run = train_on(real_data / "criteo/test.tsv.gz", tmp_path / "run", f"seed={seed}")
+    assert_same(two / f"criteo-{seed}", run)
 
 
 def test_a_lost_rank_is_refused(two, tmp_path):

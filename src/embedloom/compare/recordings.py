@@ -1,10 +1,8 @@
 """Compares two recordings, one step at a time."""
 
-import dataclasses
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from embedloom.compare.arrays import (
     Finding,
@@ -14,12 +12,13 @@ from embedloom.compare.arrays import (
     compare_parts,
     one_sided,
 )
+from embedloom.compare.inputs import compare_inputs
 from embedloom.compare.options import STAGES, CompareOptions
 from embedloom.compare.recording.format import Recording
-from embedloom.compare.recording.merge import Merged, MergedStep
+from embedloom.compare.recording.merge import Address, Merged, MergedStep, Parts
 from embedloom.compare.result import Comparison
 from embedloom.compare.settings import SettingDiff, differing, differing_options
-from embedloom.compare.tolerances import Scales
+from embedloom.compare.tolerances import Rounding, Scales
 from embedloom.errors import InputError, listed
 
 _EPSILONS = {name: torch.finfo(getattr(torch, name)).eps for name in ("bfloat16", "float16")}
@@ -35,6 +34,8 @@ class _RecordingComparer:
         self._runs, self._options = (test, golden), options
         self._result = Comparison("recordings", test.root, golden.root, options)
         self._scales = Scales()
+        is_default = not options.exact and options.rtol is None and options.atol is None
+        self._rounding = Rounding(self._scales) if is_default else None
         self._settings: dict[str, SettingDiff] = {}
         self._tables: dict[str, None] = {}
         self._left_out: dict[str, None] = {}
@@ -42,7 +43,12 @@ class _RecordingComparer:
 
     def run(self) -> Comparison:
         result, chosen = self._result, [set(run.steps) for run in self._runs]
-        for number in filter(self._options.wants_step, sorted(chosen[0] | chosen[1])):
+        steps = sorted(chosen[0] | chosen[1])
+        last = max(filter(self._options.wants_step, steps), default=0)
+        for number in (step for step in steps if step <= last):
+            if not self._options.wants_step(number):
+                self._skip_step(number)
+                continue
             test, golden = (self._read(side, number) for side in (0, 1))
             if test and golden:
                 self._compare_step(number, test, golden)
@@ -59,7 +65,23 @@ class _RecordingComparer:
             )
         if self._reordered:
             result.notes.append(f"Same values in another order: {listed(self._reordered)}.")
+        result.notes += self._rounding.notes if self._rounding else []
         return result
+
+    def _skip_step(self, number: int) -> None:
+        """A step that is not compared still tells what rounding has done to later ones."""
+        if self._rounding and all(number in run for run in self._runs):
+            wanted = self._options.wants_rank
+            self._advance(number, *(MergedStep(run.read(number), wanted) for run in self._runs))
+
+    def _advance(self, number: int, test: MergedStep, golden: MergedStep) -> None:
+        test.name_tables_like(golden)
+        golden.name_tables_like(test)
+        self._scales.advance(golden)
+        if self._rounding:
+            autocast = (step.settings.get("autocast") for step in (test, golden))
+            epsilon = min(_EPSILONS.get(name or "", 0.0) for name in autocast)
+            self._rounding.advance(number, test, golden, epsilon)
 
     def _read(self, side: int, number: int) -> MergedStep | None:
         run = self._runs[side]
@@ -83,60 +105,71 @@ class _RecordingComparer:
         if test.has_start != golden.has_start:
             late, other, run = (test, golden, 1) if test.has_start else (golden, test, 0)
             other.start_from(self._read(run, number - 1), like=late)
-        test.name_tables_like(golden)
-        golden.name_tables_like(test)
+        self._advance(number, test, golden)
         for setting in (
             *differing(test.settings, golden.settings, number),
             *differing_options(test.tables, golden.tables, number),
         ):
             self._settings.setdefault(setting.name, setting)
 
-        self._scales.advance(golden)
-        for stage, kind, name in {**golden.items, **test.items}:
-            if options.wants(stage, name if kind == "table" else None):
-                sides = [step.items.get((stage, kind, name)) for step in (test, golden)]
-                self._result.findings += self._compare_item(
-                    Place(number, stage, name), kind, *sides
-                )
+        for address in {**golden.items, **test.items}:
+            stage, kind, name = address
+            if kind != "argument" and options.wants(stage, name if kind == "table" else None):
+                sides = test.items.get(address), golden.items.get(address)
+                self._result.findings += self._compare_item(number, address, *sides)
+        if options.wants("input"):
+            inputs = compare_inputs(number, test, golden, options)
+            self._result.findings += inputs.findings
+            self._left_out |= dict.fromkeys(inputs.left_out)
+            self._reordered |= dict.fromkeys(inputs.reordered)
 
     def _compare_item(
-        self, place: Place, kind: str, test: Merged | None, golden: Merged | None
+        self, number: int, address: Address, test: Merged | None, golden: Merged | None
     ) -> list[Finding]:
-        if kind == "argument":
-            found = test and golden and self._compare_argument(place, test, golden)
-            if not found:
-                self._left_out[str(place.name)] = None
-            return [found] if found else []
+        stage, _, name = address
         if test is None or golden is None:
-            return [one_sided(place, in_test=golden is None)]
-        if kind == "loss":
-            return [compare_arrays(place, test[None]["loss"], golden[None]["loss"], self._options)]
-
+            return [one_sided(Place(number, stage, name), in_test=golden is None)]
         # Ranks should agree on what they share. Where they do not, the one furthest off counts.
-        compare = compare_by_key if kind == "table" else compare_parts
-        scales, outcomes = self._scales.of((place.stage, kind, str(place.name))), []
+        outcomes = []
         for rank in test | golden:
             ours, theirs = (side.get(rank, side[None]) for side in (test, golden))
-            where = dataclasses.replace(place, rank=rank)
-            outcomes.append(compare(where, ours, theirs, self._options, scales))
+            place = Place(number, stage, name, rank=rank)
+            findings = self._compare_parts(place, address, ours, theirs)
+            self._allow_for_rounding(findings, place, address, ours, theirs)
+            outcomes.append(findings)
         return max(outcomes, key=_badness)
 
-    def _compare_argument(self, place: Place, test: Merged, golden: Merged) -> Finding | None:
-        """The order of the rows does not count, since it depends on how ranks share them."""
-        pieces = [list(side[None].values()) for side in (test, golden)]
-        same_split = len(pieces[0]) == len(pieces[1])
-        ours, theirs = (_stacked(side) for side in pieces)
-        # Integers may be offsets, and an argument may be the same whole for every rank.
-        if not same_split and not (theirs.is_floating_point() and ours.shape == theirs.shape):
-            return None
-        finding = compare_arrays(place, ours, theirs, self._options)
-        if finding.errors.beyond and not finding.mismatch and not theirs.is_complex():
-            ours, theirs = (side.sort(0).values for side in (ours, theirs))
-            in_order = compare_arrays(place, ours, theirs, self._options)
-            if not in_order.differs:
-                self._reordered[str(place.name)] = None
-            finding = min(finding, in_order, key=lambda found: found.errors.beyond)
-        return finding
+    def _compare_parts(
+        self, place: Place, address: Address, test: Parts, golden: Parts
+    ) -> list[Finding]:
+        if address[1] == "loss":
+            return [compare_arrays(place, test["loss"], golden["loss"], self._options)]
+        compare = compare_by_key if address[1] == "table" else compare_parts
+        return compare(place, test, golden, self._options, self._scales.of(address))
+
+    def _allow_for_rounding(
+        self, findings: list[Finding], place: Place, address: Address, test: Parts, golden: Parts
+    ) -> None:
+        """Compare again without the errors that rounding explains, and let that decide."""
+        off = [finding.place.part or "loss" for finding in findings if finding.differs]
+        if not self._rounding or not off or any(finding.is_structural for finding in findings):
+            return
+        rest = dict(test)
+        for part in off:
+            explained = (test[part] - golden[part]).abs() <= self._rounding.slack(
+                address, part, golden
+            )
+            rest[part] = torch.where(explained, golden[part].to(test[part].dtype), test[part])
+        for finding, again in zip(
+            findings, self._compare_parts(place, address, rest, golden), strict=True
+        ):
+            errors = finding.errors
+            if again.errors.beyond < errors.beyond:
+                errors.beyond, errors.worst = again.errors.beyond, again.errors.worst
+                if place.stage != "gradient":  # Magnified noise must not make a fault seem drift.
+                    errors.error_squares = again.errors.error_squares
+                if not errors.beyond:
+                    self._rounding.report(place.step, address)
 
 
 def _badness(findings: list[Finding]) -> tuple[int, int, float]:
@@ -145,11 +178,3 @@ def _badness(findings: list[Finding]) -> tuple[int, int, float]:
         sum(finding.errors.beyond for finding in findings),
         max(finding.errors.absolute for finding in findings),
     )
-
-
-def _stacked(pieces: list[Tensor]) -> Tensor:
-    """Integers of any width count as the same, since torch and we take ids of either."""
-    pieces = [p if p.is_floating_point() or p.is_complex() else p.long() for p in pieces]
-    if len({piece.shape[1:] for piece in pieces}) == 1:
-        return torch.cat(list(map(torch.atleast_1d, pieces)))
-    return torch.cat([piece.flatten() for piece in pieces])

@@ -14,11 +14,10 @@ import jinja2
 
 from embedloom.compare.arrays import Finding, Place
 from embedloom.compare.options import STAGES
-from embedloom.compare.result import CHECKPOINT, JUMP, Comparison, StageResult, counted, problem
+from embedloom.compare.result import CHECKPOINT, Comparison, StageResult, counted, problem
 from embedloom.compare.settings import UNSET, SettingDiff
 from embedloom.errors import printable
 
-_KINK = 0.02
 _MOST_SETTINGS = 40
 _HEADER = ["verdict", "values", "unequal", "off", "max abs", "max rel", "max ULP", "worst"]
 _DECADES = 8
@@ -67,7 +66,7 @@ def explanation(result: Comparison) -> list[str]:
         elif len(result.cells) > 1:
             largest = max(cell.norm for cell in result.cells)
             lines.append(f"No jump follows. The relative error reaches {largest:.1e}.")
-    return lines + _kink(result)
+    return lines
 
 
 def _why_a_jump(cell: StageResult) -> str:
@@ -82,21 +81,6 @@ def _why_a_jump(cell: StageResult) -> str:
         return f"the relative error is {cell.norm:.1e}"
     before = f"was at most {cell.earlier_norm:.1e}" if cell.earlier_norm else "there was none"
     return f"the relative error is {cell.norm:.1e}, and until then {before}"
-
-
-def _kink(result: Comparison) -> list[str]:
-    """The first leap of the error, if that is small, in a gradient, and follows rounding."""
-    for cell in result.cells:
-        if any(finding.is_structural for finding in cell.differences):
-            break
-        if cell.norm > JUMP * max(cell.earlier_norm, cell.errors.epsilon, result.epsilon):
-            if cell.stage != "gradient" or not cell.earlier_norm or cell.norm > _KINK:
-                break
-            return [
-                f"The gradient's error leaps to {cell.norm:.1e} in step {cell.step}. Earlier "
-                "rounding can do that, by putting the input of a ReLU on the other side of zero."
-            ]
-    return []
 
 
 def _why_drift(cell: StageResult) -> str:
