@@ -1,10 +1,12 @@
 import json
 import shlex
 import shutil
+import tempfile
 
 import numpy as np
 import pytest
 
+from embedloom import storage
 from embedloom.compare import assert_same, compare
 from tests.compare.dumps import op_folder, values, write_dump, write_table
 from tests.compare.runs import place_of
@@ -150,3 +152,11 @@ def test_a_raw_dump_is_converted_or_the_command_is_given(command, test, golden, 
     assert not out.exists()
     converter.write_text("import shutil, sys; shutil.copytree(sys.argv[3] + '/raw', sys.argv[5])")
     command(*arguments, status=0)
+
+
+def test_scratch_files_of_a_killed_comparison_are_removed(test, golden, tmp_path, monkeypatch):
+    (tmp_path / "tmp/embedloom-compare-killed/test").mkdir(parents=True)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
+    with storage.locked(running := tmp_path / "tmp/embedloom-compare-running"):
+        assert_same(test, golden, steps=[1], stages="start")
+        assert list((tmp_path / "tmp").iterdir()) == [running]

@@ -243,3 +243,22 @@ def test_a_later_version_asks_for_an_upgrade(tmp_path):
 
 def test_version_1_still_compares(tmp_path):
     assert_same(Run().record(tmp_path, range(1, 3)), VERSION_1)
+
+
+def test_resuming_after_the_last_step_leaves_the_recording_complete(tmp_path):
+    run = Run()
+    run.record(tmp_path, range(1, 3))
+    with run.recording(tmp_path, steps=range(1, 3), first_step=3):
+        run.train([3])
+        assert_same(tmp_path, VERSION_1)  # As a kill here would leave it.
+
+
+def test_a_second_recorder_is_refused_and_touches_nothing(tmp_path):
+    run = Run()
+    with run.recording(tmp_path, steps=range(1, 3)):
+        run.train([1])
+        with pytest.raises(el.InputError, match="another process is recording"):
+            Run(Model(seed=1)).record(tmp_path)
+        run.train([2])
+    assert_same(tmp_path, VERSION_1)
+    assert {path.name for path in tmp_path.iterdir()} == {p.name for p in VERSION_1.iterdir()}

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import embedloom as el
+from embedloom import storage
 from embedloom.checkpoint import warm_start
 from tests.checkpoint.support import Job, contents, manifest_of, rows_of, stored_rows
 from tests.interop.rows import expected, only, some_keys, some_rows
@@ -198,3 +199,60 @@ def test_export_fixed_size(tmp_path, out, command):
     assert contents(out) == before
     assert "198 rows have no key" in export("--rows", 500)
     assert rows_written() == rows.tolist() + [[0, 0, 0]] * 198 + [[1, 1, 1]]
+
+
+HANDLE = "__DummyVarHandle"
+
+
+def variables_in(folder):
+    return {path.name.removeprefix("embed-").partition(":0")[0] for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("optimizer", ["Adam", "AdamW"])
+def test_key_value_slots_keep_their_names_both_ways(
+    tmp_path, folder, out, run_import, command, optimizer
+):
+    table = NAME + HANDLE
+    keys, weight, m, v = some_keys(50), *(some_rows(50, 4) for _ in range(3))
+    write_key_value(folder, table, keys, weight, keys % 2, 2)
+    write_key_value(folder, f"{table}__{optimizer}{HANDLE}", keys[::-1], m[::-1], keys[::-1] % 2, 2)
+    write_key_value(folder, f"{table}__{optimizer}_1{HANDLE}", keys, v, keys % 2, 2)
+    run_import()
+    assert list(manifest_of(out)["tables"]) == [table]
+    assert stored_rows(out, table) == expected(keys, weight=weight, exp_avg=m, exp_avg_sq=v)
+
+    command("export", "--to", "easyrec", out, "--out", tmp_path / "back")
+    assert variables_in(tmp_path / "back") == variables_in(folder)
+
+
+def test_a_trained_table_takes_the_names_that_easyrec_looks_for(tmp_path, out, command):
+    table = f"input_layer__item{HANDLE}"
+    for optimizer in "Adam", "AdamW":
+        Job(getattr(el.optim, optimizer)).train(1).save(tmp_path / "saved")
+        options = "--to", "easyrec", tmp_path / "saved", "--out", out, "--table", "item"
+        notes = command("export", *options, "--rename", "item=input_layer/item/DummyVarHandle:0")
+        assert "--rename" not in notes.err
+        slots = {f"{table}__{optimizer}{number}{HANDLE}" for number in ("", "_1")}
+        assert variables_in(out) == {table, *slots}
+    assert "--rename" in command("export", *options).err
+    assert "TABLE=NAME" in command("export", *options, "--rename", "nope=x", status=2).err
+
+
+def test_an_export_keeps_other_files_and_refuses_a_folder_in_use(
+    tmp_path, out, command, monkeypatch
+):
+    Job().train(1).save(tmp_path / "saved")
+    options = "export", "--to", "easyrec", tmp_path / "saved", "--out"
+    command(*options, out, "--parts", 2)
+    (out / "notes.txt").write_text("mine")
+    before = contents(out)
+    with storage.atomic_folder(out, replace=True):
+        assert "another process" in command(*options, out, status=2).err
+    monkeypatch.chdir(out)
+    assert "working folder" in command(*options, ".", status=2).err
+    assert contents(out) == before
+    monkeypatch.chdir(tmp_path)
+    command(*options, out, "--table", "item")
+    assert (out / "notes.txt").read_text() == "mine"
+    assert (out / "embed-user__id:0-part-1.key").exists()
+    assert not (out / "embed-item:0-part-1.key").exists()

@@ -176,3 +176,36 @@ def test_export_removes_nothing_else(tmp_path, out, command):
     result = command("export", "--to", "mxrec", tmp_path / "saved", "--out", out, status=2)
     assert "in the way" in result.err
     assert [path.name for path in out.rglob("*")] == ["item", "photo.png"]
+
+
+@pytest.mark.parametrize("count", [8, 50])  # With 8 keys, both layouts have one key attribute.
+def test_import_merged_ranks(folder, out, run_import, count):
+    keys, weight, m, v = some_keys(count), *(some_rows(count, 4) for _ in range(3))
+    write(folder / "item", True, key=keys, embedding=weight, momentum1=m, momentum2=v)
+    (folder / "meta.ini").write_text("incremental=False\n")
+    run_import()
+    assert stored_rows(out, "item") == expected(keys, weight=weight, exp_avg=m, exp_avg_sq=v)
+
+
+@pytest.mark.parametrize(
+    ("meta", "places", "message"),
+    [
+        ("incremental=True\n", [""], "only the rows that had changed"),
+        ("incremental=True\n", ["rank0"], "only the rows that had changed"),
+        ("", [""], "meta.ini is damaged"),
+        (None, [""], "no meta.ini"),
+        ("incremental=False\n", ["", "rank0"], "did not finish"),
+    ],
+)
+def test_what_may_not_be_a_whole_table_is_refused(folder, out, run_import, meta, places, message):
+    for place in places:
+        write(folder / "item" / place, True, key=some_keys(9), embedding=some_rows(9, 2))
+    if meta is not None:
+        (folder / "meta.ini").write_text(meta)
+    assert message in run_import(status=2)
+    assert not out.exists()
+
+
+def test_a_save_of_tf_rec_v2_is_named(folder, run_import):
+    (folder / "0/sparse-model").mkdir(parents=True)
+    assert "tf_rec_v2" in run_import(status=2)

@@ -162,10 +162,10 @@ class Rounding:
             if shares.shape[:1] != values.shape or not shares.numel():
                 return 0.0
             shares = shares.flatten(1).amax(1)
+        scales = self._scales.of(("update", kind, name))
         if part != "weight":
-            return 4 * shares * largest(values)
-        move = self._scales.of(("update", kind, name)).get("weight", 0.0)
-        return 2 * shares * move * self._steps
+            return 4 * shares * scales.get(part, largest(values))
+        return 2 * shares * scales.get("weight", 0.0) * self._steps
 
     def report(self, step: int | None, address: Address) -> None:
         """Remember that slack was needed for this item, so that `notes` can tell the user."""

@@ -164,10 +164,7 @@ def import_checkpoint(foreign: ForeignCheckpoint, out: Path) -> list[str]:
         InputError: `out` holds a checkpoint, a key is repeated, or a file cannot be read.
     """
     notes = list(foreign.notes)
-    with (
-        storage.explained(f"import into {out}"),
-        CheckpointWriter(out) as writer,
-    ):
+    with storage.explained(f"import into {out}"), CheckpointWriter(out) as writer:
         if (out / MANIFEST).exists():  # Checked under the lock: another import may have finished.
             raise InputError(f"{out} already holds a checkpoint: import into a new folder")
         tables = {
@@ -341,11 +338,8 @@ def replacing(out: Path, is_stale: Callable[[str], bool] = lambda name: False) -
 
     Entries of `out` are kept, unless the block writes their name or `is_stale` accepts it.
     """
-    if out.is_mount() or (out.exists() and out.samefile(".")):
-        raise InputError(
-            f"{out} is a mount or the working folder, which an export cannot replace in one "
-            "step: name a folder in it"
-        )
+    if out.exists() and out.samefile("."):  # The user's shell would be left in the old folder.
+        raise InputError(f"{out} is the working folder, which cannot be replaced: name one in it")
     with (
         storage.explained(f"export to {out}"),
         storage.atomic_folder(out, replace=True, keep=lambda name: not is_stale(name)) as staged,

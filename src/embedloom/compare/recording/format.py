@@ -159,8 +159,7 @@ def _locked(root: Path, rank: int) -> Iterator[None]:
     folder = root / f".rank-{rank}.lock"
     with storage.locked(folder, busy=f"another process is recording to {root}"):
         yield
-    with contextlib.suppress(OSError):  # It is still there only if a killed run had made it.
-        folder.rmdir()
+    storage.remove_if_empty(folder)  # It is still there only if a killed run had made it.
 
 
 def _rewind(root: Path, rank: int, first_step: int, *, sealed: bool) -> list[IndexEntry]:
