@@ -261,4 +261,4 @@ def test_a_second_recorder_is_refused_and_touches_nothing(tmp_path):
             Run(Model(seed=1)).record(tmp_path)
         run.train([2])
     assert_same(tmp_path, VERSION_1)
-    assert {path.name for path in tmp_path.iterdir()} == {p.name for p in VERSION_1.iterdir()}
+    assert not list(tmp_path.glob(".*"))

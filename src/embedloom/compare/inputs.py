@@ -77,15 +77,17 @@ def compare_inputs(
     rows = max(lengths, key=lambda length: (lengths[length], -length), default=0)
     per_row = [argument for argument in intact if len(argument.golden) == rows]
     in_order = [argument for argument in per_row if not argument.by_position.differs]
-    misplaced = _misplaced(in_order, [argument for argument in per_row if argument not in in_order])
-    same_order = len(in_order) == len(per_row) and any(map(_varies, in_order))
+    moved = [argument for argument in per_row if argument not in in_order]
+    if misplaced := _misplaced(in_order, moved):  # The first may be the one that has slipped.
+        misplaced = min(misplaced, _misplaced(in_order, moved[1:] + moved[:1]), key=len)
+    same_order = not moved and any(map(_varies, in_order))
     for argument in arguments:
         name, finding = str(argument.place.name), argument.by_column
         if argument in misplaced or (same_order and argument in intact):
             finding = argument.by_position
             if finding.differs:
                 finding.mismatch = "its values are in other rows than the rest of the batch"
-        elif argument.is_offsets and finding.differs and len(in_order) < len(per_row):
+        elif argument.is_offsets and finding.differs and moved:
             result.left_out.append(name)
             continue
         elif argument.by_position.differs and not finding.differs:
