@@ -30,7 +30,7 @@ for line in [
 
 def test_a_model_is_added_by_adding_one_file(tmp_path):
     guide = (ROOT / "CONTRIBUTING.md").read_text()
-    (source,) = re.findall(r"^```python\n(.*?@register.*?)^```", guide, re.S | re.M)
+    (source,) = re.findall(r"^```py\n(.*?@register.*?)^```", guide, re.S | re.M)
     (tmp_path / "added").mkdir()
     (tmp_path / "added/deepfm.py").write_text(source)
     write_log(tmp_path / "log.csv", rows=6000)
