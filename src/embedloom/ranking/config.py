@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import tomli_w
 from pydantic import BaseModel
 
-from embedloom.data import DataConfig, Schema
+from embedloom.data import DataConfig, Dataset, Schema
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.models.registry import ModelChoice, model_section
@@ -48,21 +48,27 @@ def named_class(config_file: Toml | None, overrides: Sequence[str]) -> str | Non
     return given_keys(config_file, overrides).get("model.name")
 
 
-def check_model_fits(schema: Schema, config: RankingConfig) -> None:
+def check_model_fits(data: Dataset, config: RankingConfig) -> None:
     """Raise `InputError` if training the model on the CPU must run out of memory."""
     architecture = config.model.architecture
-    need = None if architecture is None else architecture.memory_need(schema)
+    need = None if architecture is None else architecture.memory_need(data.schema)
     if need is None or config.device != "cpu":
         return
-    rows = config.train.batch_size // (
-        config.train.slices if config.deterministic else world().size
-    )
     copies = 2 + _OPTIMIZER_SLOTS[config.dense.optimizer]
-    needed, limit = 4 * (copies * need.weights + 2 * rows * need.activations), memory_limit()
-    if needed > limit:
+    slices = config.train.slices if config.deterministic else world().size
+
+    def needed(rows: int) -> int:
+        return 4 * (copies * need.weights + 2 * (rows // slices) * need.activations)
+
+    rows, limit = config.train.batch_size, memory_limit()
+    if needed(0) <= limit < needed(rows):  # The data may not fill a batch.
+        with data.batches(rows) as batches:
+            rows = len(next(batches, ()))
+    if needed(rows) > limit:
         raise InputError(
-            f"{need.cause}. Training that in batches of {config.train.batch_size:,} needs at least "
-            f"{needed / 1e9:,.1f} GB, and this process may use {limit / 1e9:,.1f} GB. {need.remedy}"
+            f"{need.cause}. Training that in batches of {rows:,} needs at least "
+            f"{needed(rows) / 1e9:,.1f} GB, and this process may use {limit / 1e9:,.1f} GB. "
+            f"{need.remedy}"
         )
 
 

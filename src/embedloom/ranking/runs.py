@@ -76,9 +76,9 @@ def _train(
     else:
         schema = infer_schema(train_path, config.data)
         log.info("Columns:\n  %s", "\n  ".join(schema.describe()))
-    check_model_fits(schema, config)
-    task = RankingTask(schema, config, trusted_class=named_class(given, overrides))
     train_data = Dataset(train_path, schema, config.data)
+    check_model_fits(train_data, config)
+    task = RankingTask(schema, config, trusted_class=named_class(given, overrides))
     if eval_path:
         eval_data = Dataset(eval_path, schema, config.data)
     else:

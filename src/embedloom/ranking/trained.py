@@ -134,6 +134,7 @@ def _with_tables(
 
 
 def refuse_tree(path: Path) -> None:
+    """Raise `InputError` if `path` is the run or the export of a retrieval model."""
     if (path / "tree.parquet").exists():
         raise InputError(
             f"{path} holds a tree model, not a click model: use embedloom tree retrieve"
