@@ -93,7 +93,8 @@ def test_best_and_named_checkpoints(command, scores, train_file, rows, rows_file
     run = train(tmp_path / "run", train_file, "eval.every=1", eval_data=opposite)
     best = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["best_step"]
     expected = scores(run / f"checkpoints/step-{best:08d}", rows_file)
-    assert not np.array_equal(scores(run, rows_file), expected)
+    assert not np.array_equal(scores(run / "checkpoints/step-00000008", rows_file), expected)
+    np.testing.assert_array_equal(scores(run, rows_file), expected)
     np.testing.assert_array_equal(scores(run, rows_file, "--best"), expected)
     command("export", run, "--out", tmp_path / "best", "--best")
     np.testing.assert_array_equal(scores(tmp_path / "best", rows_file), expected)

@@ -17,7 +17,9 @@ TrainedModel = Annotated[
     Path, typer.Argument(metavar="RUN", help="A run, one of its checkpoints, or an export.")
 ]
 DataPaths = Annotated[list[str], typer.Option(metavar="PATH", help=PATH_HELP)]
-Best = Annotated[bool, typer.Option("--best", help="Take the best checkpoint, not the newest.")]
+Best = Annotated[
+    bool, typer.Option("--best", help="Take the best checkpoint, even if another is in use.")
+]
 NewRun = Annotated[Path, typer.Option(metavar="RUN", help="The folder for the run.")]
 ConfigFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML config.")]
 Overrides = Annotated[

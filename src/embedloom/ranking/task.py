@@ -12,8 +12,7 @@ from embedloom.errors import InputError
 from embedloom.models.features import Features
 from embedloom.models.heads import BinaryHead, Head
 from embedloom.models.metrics import LabelMetrics
-from embedloom.nn import tables_of
-from embedloom.nn.clock import set_time
+from embedloom.nn import set_time, tables_of
 from embedloom.ranking.config import RankingConfig
 from embedloom.training.devices import explained_memory
 from embedloom.training.state import Evaluation

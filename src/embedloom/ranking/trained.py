@@ -86,7 +86,7 @@ def open_trained(path: Path, overrides: Sequence[str] = (), *, best: bool = Fals
     """
     weights: Weights
     source: RunFolder | SavedModel
-    refuse_tree(path)
+    _refuse_tree(path)
     if is_export(path):
         if best:
             raise InputError(f"{path} is an export, which has one set of weights: drop --best")
@@ -94,7 +94,7 @@ def open_trained(path: Path, overrides: Sequence[str] = (), *, best: bool = Fals
         if weights.kind != KIND:
             raise InputError(f"{path} holds a {weights.kind!r} model, not a click model")
     else:
-        refuse_tree(RunFolder.containing(path).path)
+        _refuse_tree(RunFolder.containing(path).path)
         source = open_model(path, best=best)
         weights = Checkpoint(source.checkpoint)
     config = load_config(RankingConfig, [source.config_layer()], [ON_THE_CPU, *overrides])
@@ -133,7 +133,7 @@ def _with_tables(
     return config.model_copy(update={"tables": tables})
 
 
-def refuse_tree(path: Path) -> None:
+def _refuse_tree(path: Path) -> None:
     """Raise `InputError` if `path` is the run or the export of a retrieval model."""
     if (path / "tree.parquet").exists():
         raise InputError(

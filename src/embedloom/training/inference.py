@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from pyarrow import fs
 
-from embedloom.data import open_writer
-from embedloom.data.files import Paths, find_files
+from embedloom.data import Paths, find_files, open_writer
 from embedloom.data.writers import Writer
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
