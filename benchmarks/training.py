@@ -37,11 +37,12 @@ def from_files(data: Dataset, config: RankingConfig) -> float:
 
     with (
         tempfile.TemporaryDirectory() as run,
+        (folder := RunFolder(Path(run))).claimed(),
         register_optimizer_step_post_hook(note),
         contextlib.redirect_stderr(io.StringIO()),
     ):
         task = RankingTask(data.schema, config)
-        fit(task, config, data, None, RunFolder(Path(run)), files={}, prepare=note)
+        fit(task, config, data, None, folder, files={}, prepare=note)
     return moments[-1] - moments[0]
 
 
