@@ -165,7 +165,10 @@ def test_an_id_column_rolled_by_a_row_is_the_first_difference(tmp_path, column, 
     model = Attention()
     test = train(tmp_path / "test", copy.deepcopy(model), before=roll, flip=flip)
     result = compare(test, train(tmp_path / "golden", model))
-    assert place_of(result) == (4, "input", column)
+    assert place_of(result)[:2] == (4, "input")
+    # If both arguments are in another order, either may be the one that has slipped.
+    named = ["history", "item"] if flip and column == "item" else [column]
+    assert [finding.place.name for finding in result.first.differences] == named
     assert "other rows" in result.first_difference["problem"]
 
 

@@ -78,8 +78,12 @@ def compare_inputs(
     per_row = [argument for argument in intact if len(argument.golden) == rows]
     in_order = [argument for argument in per_row if not argument.by_position.differs]
     moved = [argument for argument in per_row if argument not in in_order]
-    if misplaced := _misplaced(in_order, moved):  # The first may be the one that has slipped.
-        misplaced = min(misplaced, _misplaced(in_order, moved[1:] + moved[:1]), key=len)
+    if misplaced := _misplaced(in_order, moved):
+        # The first may be the one that has slipped. In a tie, it is unknown which: name both.
+        other = _misplaced(in_order, moved[1:] + moved[:1])
+        misplaced = (
+            misplaced + other if len(other) == len(misplaced) else min(misplaced, other, key=len)
+        )
     same_order = not moved and any(map(_varies, in_order))
     for argument in arguments:
         name, finding = str(argument.place.name), argument.by_column
