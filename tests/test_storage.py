@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import os
 import signal
 import threading
@@ -91,3 +92,12 @@ def test_edits_that_wait_take_turns(tmp_path):
     for thread in threads:
         thread.join()
     assert contents(tmp_path) == {"out/count": "40"}
+
+
+def test_a_file_system_without_locks_can_be_written(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    storage.write_bytes(tmp_path / "file", b"whole")
+    assert contents(tmp_path) == {"file": "whole"}

@@ -86,7 +86,7 @@ def locked(folder: Path, *, wait: bool = False, busy: str | None = None) -> Iter
             (folder / LOCK_FILE).unlink()
             for path in missing:
                 path.rmdir()
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child would otherwise hold on to it.
+        _flock(descriptor, fcntl.LOCK_UN)  # A forked child would otherwise hold on to it.
         os.close(descriptor)
 
 
@@ -98,12 +98,21 @@ def _acquire(folder: Path, wait: bool) -> int:
             try:
                 descriptor = os.open(folder / LOCK_FILE, _LOCK_FLAGS, 0o666)
                 on_failure.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                _flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
                 if os.path.samestat(os.fstat(descriptor), (folder / LOCK_FILE).stat()):
                     on_failure.pop_all()
                     return descriptor
             except FileNotFoundError:
                 pass  # The last holder has just removed the file or the folder.
+
+
+def _flock(descriptor: int, operation: int) -> None:
+    try:
+        fcntl.flock(descriptor, operation)
+    except OSError as error:
+        # Lustre and FUSE can be mounted without locks, and must still be writable.
+        if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK):
+            raise
 
 
 def make_folder(folder: Path) -> None:
