@@ -32,7 +32,7 @@ def shop(tmp_path_factory):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Puts the edges of blocks and chunks all over a small file."""
-    for module in ("streams", "tfrecord"):
+    for module in ("base", "tfrecord"):
         monkeypatch.setattr(f"embedloom.data.formats.{module}.BLOCK_BYTES", 301)
-    for module in ("delimited", "columnar", "jsonl", "tfrecord"):
+    for module in ("csv", "columnar", "jsonl", "tfrecord"):
         monkeypatch.setattr(f"embedloom.data.formats.{module}.chunk_rows", lambda columns: 3)

@@ -15,8 +15,8 @@ import sys
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from embedloom.data.formats.example import BYTES, FLOATS, INTEGERS, MALFORMED
-from embedloom.data.formats.features import Examples
+from embedloom.data.formats.tfrecord import Examples
+from embedloom.data.formats.tfrecord_kernels import BYTES, FLOATS, INTEGERS, MALFORMED
 from embedloom.keys.loads import as_bytes
 from tests.data.support import Example
 

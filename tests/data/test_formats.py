@@ -52,6 +52,8 @@ FORMATS = {
     "tfrecord": tfrecords,
     "tfrecord gzip": lambda rows: gzip.compress(tfrecords(rows)),
     "tfrecord zlib": lambda rows: zlib.compress(tfrecords(rows)),
+    "tfrecord zlib, smallest window": lambda rows: zlib.compress(tfrecords(rows), wbits=9),
+    "tfrecord zlib, 4 KB window": lambda rows: zlib.compress(tfrecords(rows), 1, wbits=12),
     "tfrecord with ids as text": lambda rows: tfrecords(
         row | {"user_id": str(row["user_id"] or "")} for row in rows
     ),
@@ -84,6 +86,17 @@ def test_in_small_blocks(name, shop, save, small_blocks):
 def test_lists_as_text_after_training_on_native_lists(separator, shop, save):
     schema = infer_schema(save(parquet(shop.rows)))
     assert_same(read(save(shop.text.replace("|", separator)), schema), shop.batch)
+
+
+@pytest.mark.parametrize("name", ["HK", "XG", "hb", "x^", "8O"])
+def test_text_that_begins_like_zlib_is_text(name, save):
+    assert read(save(f"{name}_id,label\n7,1\n")).ids.tolist() == [[7]]
+
+
+def test_binary_ids_are_not_split_into_lists(save):
+    ids = [b"\xff|%d\x00" % (i % 5) for i in range(50)]
+    batch = read(save(parquet([{"label": 1, "device": i} for i in ids])))
+    assert batch.ids[:, 0].equal(to_keys(ids))
 
 
 def test_packed_records_of_uneven_size(save):

@@ -3,6 +3,8 @@
 import gc
 import os
 import shutil
+import subprocess
+import sys
 import threading
 import tracemalloc
 
@@ -125,6 +127,47 @@ def test_the_fingerprint_follows_content_and_not_place(folder, tmp_path):
     assert Dataset(moved, SCHEMA).fingerprint() != before
 
 
+def test_one_changed_label_in_a_large_file_changes_the_fingerprint(tmp_path):
+    path, row = tmp_path / "large.csv", b"0,1," + b"7" * 1019 + b"\n"
+    header = b"label,row,bag\n"
+    with path.open("wb") as file:
+        file.writelines([header, *[row * 1024] * 257])
+    before = Dataset(path, SCHEMA).fingerprint()
+    # What run state 1 holds for this file: a hash of only 256 samples of it.
+    sampled = "825c97434eb817af7c2a1e85ecaba196"
+    assert Dataset(path, SCHEMA).matches(sampled)
+    with path.open("r+b") as file:
+        file.seek(len(header) + 500 * len(row))
+        file.write(b"1")
+    assert not Dataset(path, SCHEMA).matches(before)
+    with path.open("r+b") as file:
+        file.seek(len(header))
+        file.write(b"1")
+    assert not Dataset(path, SCHEMA).matches(sampled)
+    path.unlink()
+
+
+def test_a_forked_child_is_refused_the_batches_of_its_parent(folder):
+    program = f"""
+import os
+from embedloom import InputError
+from embedloom.data import Dataset, infer_schema
+path = {str(folder())!r}
+batches = Dataset(path, infer_schema(path)).batches(1)
+if os.fork() == 0:
+    try:
+        list(batches)
+    except InputError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+print(len(list(batches)))
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], timeout=100, text=True)
+    assert "before a fork" in output
+    assert output.endswith(f"\n{ROWS}\n")
+
+
 def test_an_error_comes_after_the_rows_before_it(folder, save):
     path = folder()
     save("label,row,bag\n7,1,\n", "data/part-99")
@@ -146,7 +189,7 @@ def test_threads_end_when_batches_are_closed_or_dropped(folder, small_blocks):
 
 
 def test_rows_that_were_read_are_not_held(save, monkeypatch):
-    monkeypatch.setattr("embedloom.data.formats.streams.BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr("embedloom.data.formats.base.BLOCK_BYTES", 1 << 16)
     rows = 2_000_000
     path = save("label,row,bag\n" + "1,123456,7\n" * rows)
     dataset = Dataset(path, SCHEMA, DataConfig(shuffle_rows=10_000))

@@ -35,6 +35,12 @@ def test_folders_globs_and_lists(parts, monkeypatch):
     assert users("**/*.csv") == [0, 1, 2]
 
 
+def test_wildcards_in_a_url(parts):
+    assert users(f"file://{parts}/a/part-[0-9].csv") == [0]
+    assert users(f"file://{parts}/a/part-??.csv") == [1]
+    assert users(f"file://{parts}/b%5B1%5D.txt") == [3]
+
+
 def test_paths_without_data(parts):
     (parts / "empty").mkdir()
     os.mkfifo(parts / "pipe")
@@ -58,6 +64,16 @@ def test_hive_partitions_are_columns(save, tmp_path):
     assert kinds == {"label": "label", "uid": "id", "dt": "ignore", "city": "id"}
     assert read(tmp_path / "log", schema).ids[:, 0].equal(to_keys(["New York", "Oslo", None]))
     assert read(tmp_path / "log/dt=2024-01-31/city=Oslo", schema).ids[0, 0] == to_keys("Oslo")
+
+
+def test_partition_values_stay_text_and_must_be_utf8(save, tmp_path):
+    for shop in ("007", "7", "a+b%3Dc", ""):
+        save("label\n1\n", f"log/shop%20id={shop}/part-0.csv")
+    keys = read(tmp_path / "log").ids[:, 0].tolist()
+    assert sorted(keys) == sorted(to_keys(["007", 7, "a+b=c", None]).tolist())
+    save("label\n1\n", "log/shop%20id=Z%FCrich/part-0.csv")
+    with pytest.raises(InputError, match="Z%FCrich' does not decode to UTF-8"):
+        read(tmp_path / "log")
 
 
 @pytest.fixture
@@ -94,6 +110,9 @@ def test_an_object_store(store, shop):
     client.put_object(Bucket="logs", Key="bad.csv", Body=b"label,uid\n1,1\n2,1\n")
     assert_same(read(url("day")), shop.batch)
     assert_same(read(url("day/part-*"), shop.schema), shop.batch)
+    assert_same(read(url("day/part-[0-9]"), shop.schema), shop.batch)
+    assert_same(read(url("d?y/part-?"), shop.schema), shop.batch)
+    assert_same(read(url("day/part-[!23]"), shop.schema), shop.batch[:60])
     for path, cause in [("bad.csv", ", line 3, column 'label'"), ("absent", ": no such file")]:
         with pytest.raises(InputError, match=f"^s3://logs/{path}{cause}") as caught:
             read(url(path))

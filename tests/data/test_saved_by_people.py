@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from embedloom import InputError, to_keys
 from embedloom.data import Column, Schema, infer_schema
-from embedloom.data.formats.fields import split_fields
+from embedloom.data.formats.csv_kernels import split_fields
 from tests.data.support import assert_same, delimited, read
 
 
@@ -38,6 +38,8 @@ WAYS = {
     "cr": lambda rows: delimited(rows, lineterminator="\r"),
     "bom": lambda rows: delimited(rows).encode("utf-8-sig"),
     "utf-16": lambda rows: delimited(rows, delimiter="\t", lineterminator="\r\n").encode("utf-16"),
+    "utf-16 big-endian": lambda rows: ("\ufeff" + delimited(rows)).encode("utf-16-be"),
+    "utf-32": lambda rows: delimited(rows).encode("utf-32"),
     "all quoted": lambda rows: delimited(rows, quoting=csv.QUOTE_ALL),
     "no last newline": lambda rows: delimited(rows).rstrip("\n"),
     "blank rows": lambda rows: "\n" + delimited(rows, lineterminator="\n\n,,,,,\n \n"),
@@ -105,6 +107,16 @@ def test_another_encoding_must_be_named(shop, save):
     with pytest.raises(InputError, match=r"line 5: the text is not UTF-8; set data.encoding"):
         read(path)
     assert_same(read(path, encoding="cp1252"), shop.batch)
+    assert_same(read(save(shop.text.encode("utf-8-sig")), encoding="cp1252"), shop.batch)
+    path = save(shop.text.encode("utf-16-le"))
+    with pytest.raises(InputError, match=r"set data\.encoding=utf-16-le"):
+        read(path)
+    assert_same(read(path, encoding="utf-16-le"), shop.batch)
+
+
+def test_a_header_in_another_encoding_is_refused_before_it_names_a_column(save):
+    with pytest.raises(InputError, match="line 1: the text is not UTF-8"):
+        infer_schema(save("label,größe,größe2,grüße\n1,a,b,c\n".encode("cp1252")))
 
 
 @pytest.mark.parametrize("spoiled", ["2.42E+05", "1.2345678901234568e+18"])

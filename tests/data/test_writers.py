@@ -1,6 +1,9 @@
 import csv
 import gzip
 import json
+import signal
+import subprocess
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -54,6 +57,23 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(name, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         interrupted()
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
+
+
+def test_what_killed_writers_leave_does_not_pile_up(tmp_path):
+    program = f"""
+import os, pyarrow as pa
+from embedloom.data import open_writer
+for kill in {int(signal.SIGKILL), int(signal.SIGTERM), int(signal.SIGKILL)}:
+    if os.fork() == 0:
+        with open_writer({str(tmp_path / "a.csv")!r}) as writer:
+            writer.write(pa.table({{"a": range(200_000)}}))
+            os.kill(os.getpid(), kill)
+    assert os.WTERMSIG(os.wait()[1]) == kill
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=100)
+    assert [path.name.startswith(".") for path in tmp_path.iterdir()] == [True]
+    path = write(tmp_path / "a.csv", TABLE)
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_places_that_cannot_be_written(tmp_path):

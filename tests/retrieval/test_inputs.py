@@ -1,6 +1,7 @@
 import gzip
 import json
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -41,6 +42,13 @@ def table(header, form):
         (table("user,item,time", "{},{},2024-01-01 10:00:00.{:03}"), {}),
         (table("user,item,time", "{},{},2024-01-{:02}T10:00:00+02:00"), {}),
         (table("user,item,time", "{},{},{}/1/2024"), {"time_format": "%d/%m/%Y"}),
+        (table("user,item,time", "{},{},202401{:02}"), {"time_format": "%Y%m%d"}),
+        (table("user,item,time", "{},{},2024-01-01T10:00:00.{:09}Z"), {}),
+        (
+            "user,item,time\n9,7,2024-01-02\n3,8,2024-01-01\n9,6,2024-01-01T23:00-02\n9,5,2024-01-01",
+            {},
+        ),
+        ("user,item,time\n9,7,100000000000\n3,8,1\n9,6,100000000001\n9,5,99999999999", {}),
         (table("a,b,c", "{},{},{}"), {"user": "a", "item": "b", "time": "c"}),
         (table("", '{{"user": {}, "item": {}, "time": {}}}'), {}),
         ("user,item\n9,5\n3,8\n9,7\n9,6\n", {"time": "none"}),
@@ -59,6 +67,12 @@ def table(header, form):
 )
 def test_users_come_in_order_of_appearance_and_events_in_order_of_time(tmp_path, text, settings):
     assert list(read(saved(tmp_path, text), **settings).items()) == list(EXPECTED.items())
+
+
+def test_a_log_in_a_data_frame():
+    frame = pd.DataFrame(ROWS, columns=["user", "item", "time"])
+    assert read(frame) == EXPECTED
+    assert read(frame.assign(time=pd.to_datetime(frame["time"], utc=True))) == EXPECTED
 
 
 def test_ids_come_back_as_they_were_given(tmp_path):
@@ -102,6 +116,8 @@ def test_lines_may_span_blocks_and_files(tmp_path):
         ("user,item,time\n1,2,3\n1,,4\n", "line 3, column 'item': it must be an id"),
         ("user,item,time\n1,2,3\n1,2,\n", "line 3, column 'time': it must be a time"),
         ("user,item,time\n1,2,3\n1,2,noon\n", "'noon'.*data.time_format"),
+        ("user,item,time\n1,2,3\n1,2,noon\n", "line 3, column 'time'"),
+        ("user,item,time\n1,2,3\n1,2,2024-01-01\n", "some times are numbers and others are dates"),
         ("1\t2\t5\t99\n1\t3\t4\t98\n", "no user column"),
         ("1 2 NULL 3\n2 4\n", "user '1' has NULL"),
         (b"1 2 \xff 3\n2 4\n", "not UTF-8"),

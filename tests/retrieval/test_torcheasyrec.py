@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import embedloom as el
 from embedloom.retrieval.catalogue import Catalogue
-from embedloom.retrieval.inputs.described import NO_COLUMNS
+from embedloom.retrieval.inputs import NO_COLUMNS
 from embedloom.retrieval.tdm.torcheasyrec import read_tree, write_tree
 from embedloom.retrieval.tdm.tree import Tree
 from tests.retrieval.support import SMALL, sets

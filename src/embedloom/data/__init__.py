@@ -1,25 +1,29 @@
-"""From files as users have them to batches of numbers and keys, and back to files."""
+"""From files and tables to batches of numbers and keys, and from results back to files."""
 
 from embedloom.data.batch import Batch
-from embedloom.data.config import ColumnConfig, DataConfig
-from embedloom.data.dataset import Dataset
-from embedloom.data.files import Paths, find_files
-from embedloom.data.infer import infer_schema
-from embedloom.data.memory import to_batch
+from embedloom.data.config import ColumnConfig, DataConfig, ReadConfig
+from embedloom.data.encoding import to_batch
+from embedloom.data.inference import infer_schema
+from embedloom.data.loader import Dataset
 from embedloom.data.schema import Column, Feature, Schema
+from embedloom.data.sources import Data, Paths, Source, find_files, open_source
 from embedloom.data.writers import open_writer
 
 __all__ = [
     "Batch",
     "Column",
     "ColumnConfig",
+    "Data",
     "DataConfig",
     "Dataset",
     "Feature",
     "Paths",
+    "ReadConfig",
     "Schema",
+    "Source",
     "find_files",
     "infer_schema",
+    "open_source",
     "open_writer",
     "to_batch",
 ]

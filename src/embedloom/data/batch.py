@@ -87,6 +87,16 @@ class Batch:
         position = _position(name, self.names.labels, "label")
         return self.labels if self.labels.ndim == 1 else self.labels[:, position]
 
+    def take(self, rows: np.ndarray) -> "Batch":
+        """Returns a copy of the rows with the given indices. The batch must be on the CPU."""
+        # With NumPy, since torch would start a thread pool on the reader's thread.
+        return Batch(
+            **self._map(lambda tensor: torch.from_numpy(tensor.numpy().take(rows, axis=0))),
+            lists={name: _take_bags(bags, rows) for name, bags in self.lists.items()},
+            kept=None if self.kept is None else self.kept.take(rows),
+            names=self.names,
+        )
+
     def to(self, device: torch.device | str) -> "Batch":
         """Returns the same rows on another device."""
         return self.map(lambda tensor: tensor.to(device))
@@ -131,17 +141,7 @@ def row_bytes(batch: Batch) -> np.ndarray:
     return sizes + (tensor_bytes(batch) - sizes.sum()) // len(batch)
 
 
-# Reader threads copy with NumPy: torch would start a thread pool beside the model's.
-
-
-def take(batch: Batch, rows: np.ndarray) -> Batch:
-    """Returns a copy of the rows with the given indices."""
-    return Batch(
-        **batch._map(lambda tensor: torch.from_numpy(tensor.numpy().take(rows, axis=0))),
-        lists={name: _take_bags(bags, rows) for name, bags in batch.lists.items()},
-        kept=None if batch.kept is None else batch.kept.take(rows),
-        names=batch.names,
-    )
+take = Batch.take  # forwarding
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:

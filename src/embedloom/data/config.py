@@ -13,7 +13,7 @@ class _Section(BaseModel):
 
 
 class ColumnConfig(_Section):
-    """What to make of a column. Whatever is left unset is inferred."""
+    """The settings of one column. Whatever is left unset is inferred."""
 
     kind: Literal["number", "id", "list", "ignore"] | None = None
     """A quantity, one id, a list of ids, or nothing that the model sees."""
@@ -48,50 +48,26 @@ class ColumnConfig(_Section):
         return _one_character(value)
 
 
-class DataConfig(_Section):
-    """How files are read."""
-
-    label: str | None = None
-    """The column to predict. By default, the one with a usual name such as `label` or `click`."""
-
-    weight: str | None = None
-    """The column of sample weights. By default `sample_weight`, if there is one."""
-
-    group: str | None = None
-    """The column that grouped AUC groups by. By default, the one that names the user."""
-
-    time: str | None = None
-    """The column that is the data's clock: ISO 8601 times, or seconds (or finer) since 1970."""
-
-    shuffle: bool = True
-    """Shuffle files and rows for training, anew in each epoch."""
-
-    shuffle_rows: int = Field(default=262_144, ge=1)
-    """How many rows are held in memory and shuffled together."""
-
-    holdout: float = Field(default=0.2, gt=0, lt=1)
-    """The share of rows, taken from the end, to evaluate on when no other data is given."""
-
-    keep_negatives: float = Field(default=1.0, gt=0, le=1)
-    """The share of rows with label 0 to train on. Scores are corrected for it."""
+class ReadConfig(_Section):
+    """How rows are read. Ranking and retrieval each add their own keys to these."""
 
     skip_bad_rows: bool = False
     """Count and skip rows that cannot be read, rather than stop at the first."""
 
     separator: str | None = None
-    """The character between the fields of a text file. By default it is told from the file."""
+    """The character between the fields of a text file. By default it is detected."""
 
     decimal: Literal[".", ","] | None = None
-    """The decimal mark in text files. By default it is told from the file."""
+    """The decimal mark in text files. By default it is detected."""
 
     encoding: str | None = None
     """The encoding of text files that have no byte order mark. By default UTF-8."""
 
     pad_short_rows: bool | None = None
-    """Read the absent last fields of a row as missing. By default, if the file has that habit."""
+    """Read a row's absent last fields as missing. By default, only if many first rows lack them."""
 
-    columns: dict[str, ColumnConfig] = {}
-    """Settings by column name. `*` in a name stands for any text; an exact name wins over it."""
+    time_format: str | None = None
+    """The format of times that are neither numbers nor ISO 8601, as for strptime."""
 
     @field_validator("separator")
     @classmethod
@@ -106,6 +82,37 @@ class DataConfig(_Section):
         except LookupError:
             raise ValueError("not a known text encoding; Windows often uses cp1252") from None
         return value
+
+
+class DataConfig(ReadConfig):
+    """How the rows of a ranking model are read, split and shuffled."""
+
+    label: str | None = None
+    """The column to predict. By default, the one with a usual name such as `label` or `click`."""
+
+    weight: str | None = None
+    """The column of sample weights. By default `sample_weight`, if there is one."""
+
+    group: str | None = None
+    """The column that grouped AUC groups by. By default, the one that names the user."""
+
+    time: str | None = None
+    """The column with each row's time: ISO 8601, or seconds (or finer) since 1970."""
+
+    shuffle: bool = True
+    """Shuffle files and rows for training, anew in each epoch."""
+
+    shuffle_rows: int = Field(default=262_144, ge=1)
+    """The most rows to shuffle together. Fewer, if they take over 256 MiB and over 1 KiB each."""
+
+    holdout: float = Field(default=0.2, gt=0, lt=1)
+    """The share of rows, taken from the end, to evaluate on when no other data is given."""
+
+    keep_negatives: float = Field(default=1.0, gt=0, le=1)
+    """The share of rows with label 0 to train on. Scores are corrected for it."""
+
+    columns: dict[str, ColumnConfig] = {}
+    """Settings by column name. `*` in a name stands for any text; an exact name wins over it."""
 
 
 def _one_character(value: str | None) -> str | None:

@@ -10,7 +10,7 @@ CRITEO_IDS = [f"C{i}" for i in range(1, 27)]
 
 
 def canonical(name: str) -> str:
-    """The spelling that a schema stores.
+    """Returns the spelling that a schema stores.
 
     >>> canonical(" User ID")
     'user_id'
@@ -19,16 +19,17 @@ def canonical(name: str) -> str:
 
 
 def loose(name: str) -> str:
+    """Returns a name without letter case, spaces, hyphens or underscores."""
     return "".join(name.casefold().replace("_", "").replace("-", "").split())
 
 
 def positional(index: int) -> str:
-    """The name of a column that the file gives none."""
+    """Returns the name for a column without a header."""
     return f"column_{index + 1}"
 
 
 def match(wanted: Iterable[str], names: Sequence[str]) -> dict[str, str]:
-    """Pair each wanted name with its spelling among `names`, where it has one."""
+    """Maps each wanted name to its spelling among `names`. Absent names are left out."""
     wanted = list(wanted)
     exact = {canonical(name): name for name in names}
     found = {name: exact[canonical(name)] for name in wanted if canonical(name) in exact}
@@ -45,15 +46,17 @@ def natural_order(name: str) -> tuple[str | int, ...]:
 
 
 def listing(names: Sequence[str], most: int = 12) -> str:
+    """Returns the first `most` names, quoted, for a message."""
     shown = ", ".join(quoted(name) for name in names[:most])
     return shown + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def quoted(text: str) -> str:
-    """A user's text for a message: short, and with control characters made visible."""
+    """Quotes a user's text for a message: shortened, and with control characters escaped."""
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
 def suggestion(name: str, names: Sequence[str]) -> str:
+    """Returns the end of a message about an unknown name: the nearest one, or all of them."""
     nearest = difflib.get_close_matches(canonical(name), [canonical(n) for n in names], n=1)
     return f"did you mean {quoted(nearest[0])}?" if nearest else f"there are {listing(names)}"

@@ -1,17 +1,25 @@
-"""Kernels that read numbers and lists out of text."""
+"""Parsing numbers and lists from text.
+
+Kernels read plain numbers. The rare spellings of people and spreadsheets, such as `1.234,5` or
+`12%`, are left to Python.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy import uint64
 
 from embedloom.kernels.cpu.jit import helper, kernel
 from embedloom.keys.loads import byte_at, uint32_at, uint64_at
-from embedloom.keys.text import MINUS, ZERO, is_missing
+from embedloom.keys.text import MINUS, MISSING_WORDS, ZERO, is_missing
 
 UNREADABLE = np.inf
-"""Stands for text that is no number. Real infinities are refused too, so nothing is confused."""
+"""The result for text that is not a number. It is unambiguous, since infinities are refused too."""
 
 ANY_SEPARATOR = -1
-"""For a column that was trained on as native lists, and so has no separator of its own."""
+"""Splits at `|`, `,` and `;`. It serves columns that were native lists in training."""
 
 _BAR, _COMMA, _SEMICOLON = b"|,;"
 _PLUS, _E, _SPACE, _QUOTE, _APOSTROPHE, _OPEN, _CLOSE = b"+e \"'[]"
@@ -20,6 +28,18 @@ _ZEROS, _TEN_TO_HIGH_BIT, _HIGH_BITS = (uint64(b * 0x0101010101010101) for b in 
 _NAN_IF_EMPTY = np.array([np.nan, 0, 0, 0, 0, 0, 0, 0])
 _LOWER_CASE = uint64(0x20202020)
 _TRUE, _FALS = (uint64(int.from_bytes(word, "little")) for word in (b"true", b"fals"))
+
+_WORDS = {"true": 1.0, "yes": 1.0, "t": 1.0, "y": 1.0, "false": 0.0, "no": 0.0, "f": 0.0, "n": 0.0}
+_BLANKS = {"", *(word.lower() for word in MISSING_WORDS)}
+_NUMBER = {
+    mark: re.compile(
+        rf"[-+]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group}'\u2019\s][0-9]{{3}})+)(?:[{mark}][0-9]*)?"
+        rf"|[{mark}][0-9]+)(?:e[-+]?[0-9]{{1,3}})?"
+    )
+    for mark, group in (".,", ",.")
+}
+_NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
+_CURRENCY = re.compile(r"^([-+]?)[$€£¥₹]\s*|\s*[$€£¥₹]$")
 
 
 @helper
@@ -102,7 +122,7 @@ def text_numbers(
     out: np.ndarray,
     targets: np.ndarray,
 ) -> None:
-    """As `text_keys`, for numbers: NaN where missing, and `UNREADABLE` where it is none."""
+    """Parses the columns `sources` into `out[:, targets]`. Missing is NaN; bad is `UNREADABLE`."""
     for row in range(len(starts)):
         for i in range(len(sources)):
             source = uint64(sources[i])
@@ -169,3 +189,59 @@ def gather_texts(data: np.ndarray, starts: np.ndarray, ends: np.ndarray, out: np
             out[size] = byte_at(data, at)
             size += 1
             at += 1
+
+
+def _read(text: str, mark: str) -> float | None:
+    if not _NUMBER[mark].fullmatch(text):
+        return None
+    return float(re.sub(rf"[^-+0-9e{mark}]", "", text).replace(",", "."))
+
+
+def possible_values(text: str, mark: str | None = None) -> set[float]:
+    """Returns the numbers that a text may mean: none, one, or two if `mark` is not known.
+
+    >>> possible_values("1.234,5"), sorted(possible_values("1,234")), possible_values("1,234", ".")
+    ({1234.5}, [1.234, 1234.0], {1234.0})
+    """
+    text = text.strip().lower().replace("\u2212", "-")
+    if text in _BLANKS:
+        return {math.nan}
+    if text in _WORDS:
+        return {_WORDS[text]}
+    digits, divisor = _strip_format(text)
+    if mark and (value := _read(digits, mark)) is not None:
+        return {value / divisor}
+    return {value / divisor for either in ".," if (value := _read(digits, either)) is not None}
+
+
+def _strip_format(text: str) -> tuple[str, int]:
+    """Removes currency, percent and accounting signs. Returns the digits and their divisor."""
+    divisor = 1
+    if negative := _NEGATIVE.fullmatch(text):
+        text, divisor = negative[1] or negative[2], -1
+    if text.endswith("%"):
+        text, divisor = text[:-1].rstrip(), 100 * divisor
+    return _CURRENCY.sub(r"\1", text), divisor
+
+
+def decimal_mark(columns: Iterable[Sequence[str]]) -> str | None:
+    """Returns the decimal mark, if some column is all numbers with one mark but not the other."""
+    marks: set[str] = set()
+    for column in columns:
+        if len(fitting := _fitting_marks(column)) == 1:
+            marks.update(fitting)
+    return "." if "." in marks else "," if marks else None
+
+
+def ambiguous_number(columns: Iterable[Sequence[str]]) -> str | None:
+    """Returns a number such as 1.234 from a column that is valid with either decimal mark."""
+    doubtful = (column for column in columns if len(_fitting_marks(column)) == 2)
+    return next((text for column in doubtful for text in column if "." in text), None)
+
+
+def _fitting_marks(column: Sequence[str]) -> list[str]:
+    """The decimal marks with which all of a column is numbers, if it has a point or a comma."""
+    if not re.search("[.,]", "".join(column)):
+        return []
+    texts = {_strip_format(text)[0] for text in {text.strip().lower() for text in column} - _BLANKS}
+    return [mark for mark in ".," if all(_NUMBER[mark].fullmatch(text) for text in texts)]

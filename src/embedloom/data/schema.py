@@ -1,4 +1,4 @@
-"""What each column is to the model. It is saved with a run, and decides every later reading."""
+"""The schema: what each column is to the model. It is saved with a run, and decodes later data."""
 
 import json
 from typing import Any, Literal, NamedTuple, Self
@@ -31,7 +31,7 @@ class Column(BaseModel):
     kind: Kind
     reason: str = ""
     holds: Literal["numbers", "text"] | None = None
-    """What the training data had in it, so that other data can be seen to differ."""
+    """The type of its values in the training data. Other data is checked against it."""
     transform: Transform = "none"
     offset: float | None = None
     mean: float = 0.0
@@ -42,7 +42,7 @@ class Column(BaseModel):
     separator: str | None = None
 
     def settings(self) -> dict[str, Any]:
-        """The entry of `data.columns` that asks for this column."""
+        """Returns the entry of `data.columns` that would give this column."""
         if self.kind in ("label", "weight"):
             return {}
         settings: dict[str, Any] = {"kind": self.kind}
@@ -54,9 +54,11 @@ class Column(BaseModel):
 
     @property
     def feature(self) -> Feature:
+        """The column as a feature. Its table has the column's name, unless one is set."""
         return Feature(self.name, self.table or self.name)
 
     def summary(self) -> str:
+        """Returns the kind and settings in a few words."""
         details: list[str] = []
         if self.kind == "number":
             details.append(self.transform)
@@ -80,6 +82,7 @@ class Schema(BaseModel):
     time: str | None = None
 
     def of_kind(self, *kinds: Kind) -> list[Column]:
+        """Returns the columns of the given kinds, in natural order of name."""
         chosen = (column for column in self.columns if column.kind in kinds)
         return sorted(chosen, key=lambda column: natural_order(column.name))
 
@@ -95,6 +98,7 @@ class Schema(BaseModel):
 
     @property
     def weight(self) -> str | None:
+        """The column of sample weights, if there is one."""
         return next((column.name for column in self.of_kind("weight")), None)
 
     @property
@@ -120,7 +124,7 @@ class Schema(BaseModel):
         return BatchNames(tuple(f.name for f in self.id_features), tuple(numbers), self.labels)
 
     def describe(self) -> list[str]:
-        """Plain lines for a person, one for each set of columns that are treated alike."""
+        """Returns lines to show a user, one for each set of columns that are treated alike."""
         alike: dict[tuple[str, str], list[str]] = {}
         for column in self.columns:
             name = column.name if column.name.isprintable() else repr(column.name)
@@ -128,11 +132,17 @@ class Schema(BaseModel):
         return [f"{what}: {', '.join(names)} - {why}" for (what, why), names in alike.items()]
 
     def to_json(self) -> str:
+        """Returns the schema as JSON, with its format version."""
         fields = self.model_dump(mode="json", exclude_defaults=True)
         return json.dumps({"version": VERSION, **fields}, indent=1)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
+        """Reads what `to_json` wrote.
+
+        Raises:
+            InputError: The text is damaged, or a newer Embedloom wrote it.
+        """
         try:
             fields = dict(json.loads(text))
             version = fields.pop("version")

@@ -16,7 +16,7 @@ _ROOT_OF_HALF = float32(0.5**0.5).view(int32)
 
 
 def runs(columns: Sequence[Column]) -> list[tuple[Column, slice]]:
-    """Neighbouring columns that are transformed alike, so that one call serves them all."""
+    """Groups adjacent columns with the same transform, so that one call serves each group."""
     found, start = [], 0
     alike = itertools.groupby(
         columns, lambda c: (c.transform, c.offset, c.mean, c.deviation, c.buckets)
@@ -29,7 +29,7 @@ def runs(columns: Sequence[Column]) -> list[tuple[Column, slice]]:
 
 
 def dense(raw: np.ndarray, column: Column) -> np.ndarray:
-    """Missing numbers give 0. A logarithm that does not exist gives minus infinity."""
+    """Transforms numbers. A missing one gives 0, and an undefined logarithm gives -inf."""
     raw = np.ascontiguousarray(raw)
     values = np.empty_like(raw)
     if column.transform == "log" and column.offset is not None:

@@ -1,10 +1,9 @@
-"""Writing results: streamed, and whole or absent."""
+"""Writing results to a file. Rows are streamed, and the file appears whole or not at all."""
 
 import contextlib
 import json
 import math
 import os
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from embedloom import storage
 from embedloom.errors import InputError
 
 _FORMATS = {
@@ -32,7 +32,7 @@ _NUMBER = r"^[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?$"
 
 
 class Writer:
-    """Appends tables that have the same columns."""
+    """Appends tables that have the same columns to one file. `open_writer` makes it."""
 
     def __init__(self, name: str, sink: Any, kind: str) -> None:
         self._name, self._sink, self._kind = name, sink, kind
@@ -42,6 +42,7 @@ class Writer:
         self._started = False
 
     def write(self, table: pa.Table) -> None:
+        """Appends rows. Raises `InputError` if writing fails or a column changes its type."""
         self._waiting.append(table)
         self._rows += table.num_rows
         self._bytes += table.nbytes
@@ -51,7 +52,7 @@ class Writer:
     def _flush(self) -> None:
         tables, self._waiting = self._waiting, []
         self._rows = self._bytes = 0
-        with _blamed(self._name):
+        with _explained(self._name):
             if self._kind == "parquet" and tables:
                 self._write_parquet(tables)
             else:
@@ -69,7 +70,7 @@ class Writer:
             lines = (_to_json(row) + "\n" for row in table.to_pylist())
             self._sink.write("".join(lines).encode())
             return
-        names = _defuse(pa.array(table.column_names, pa.string())).to_pylist()
+        names = _escape_formulas(pa.array(table.column_names, pa.string())).to_pylist()
         safe = pa.table([_for_spreadsheet(column) for column in table.columns], names=names)
         options = pa.csv.WriteOptions(include_header=not self._started, delimiter=self._kind)
         pa.csv.write_csv(safe, self._sink, options)
@@ -83,9 +84,16 @@ class Writer:
 
 @contextlib.contextmanager
 def open_writer(path: str | os.PathLike[str]) -> Iterator[Writer]:
-    """Write Parquet, CSV, TSV or JSON Lines, as the name says.
+    """Opens a Parquet, CSV, TSV or JSON Lines file for writing, as its name says.
 
     The file appears, replacing any other of its name, only if the block ends without an error.
+
+    Args:
+        path: A local file. The name of a text file may end in `.gz` or `.zst` as well.
+
+    Raises:
+        InputError: The name has no known ending, another process is writing the file, or it
+            cannot be written.
     """
     target = Path(path)
     compression = _COMPRESSIONS.get(target.suffix.lower())
@@ -94,29 +102,24 @@ def open_writer(path: str | os.PathLike[str]) -> Iterator[Writer]:
         raise InputError("results are written to a local file, not to a URL")
     if kind is None or (compression and kind == "parquet"):
         raise InputError(f"{path}: the name must end in .parquet, .csv, .tsv or .jsonl")
-    if target.is_dir():
-        raise InputError(f"{path}: this is a folder")
-    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
-    with _blamed(str(path)):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        sink = pa.output_stream(draft, compression=compression, buffer_size=1 << 20)
-    writer = Writer(str(path), sink, kind)
-    try:
-        yield writer
-        writer._flush()
-        with _blamed(str(path)):
-            writer._close()
-            with draft.open("rb+") as written:
-                os.fsync(written.fileno())
-            draft.replace(target)
-    finally:
-        with contextlib.suppress(OSError, pa.ArrowException):
-            writer._close()
-        draft.unlink(missing_ok=True)
+    with _explained(str(path)):
+        storage.make_folder(target.parent)
+    with storage.atomic_file(target) as staged:
+        with _explained(str(path)):
+            sink = pa.output_stream(staged, compression=compression, buffer_size=1 << 20)
+        writer = Writer(str(path), sink, kind)
+        try:
+            yield writer
+            writer._flush()
+            with _explained(str(path)):
+                writer._close()
+        finally:
+            with contextlib.suppress(OSError, pa.ArrowException):
+                writer._close()
 
 
 @contextlib.contextmanager
-def _blamed(name: str) -> Iterator[None]:
+def _explained(name: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -141,12 +144,14 @@ def _for_spreadsheet(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
     if pa.types.is_nested(kind):
         return pa.array([v if v is None else _to_json(v) for v in column.to_pylist()], pa.string())
     try:
-        return _defuse(column.cast(pa.large_string()))
+        return _escape_formulas(column.cast(pa.large_string()))
     except pa.ArrowInvalid:
-        return _defuse(pa.array([v and _other(v) for v in column.to_pylist()], pa.string()))
+        return _escape_formulas(
+            pa.array([v and _other(v) for v in column.to_pylist()], pa.string())
+        )
 
 
-def _defuse(texts: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray | pa.Array:
+def _escape_formulas(texts: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray | pa.Array:
     """An apostrophe makes a spreadsheet take what follows as text. Numbers need none."""
     risky = pc.and_not(
         pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _NUMBER)

@@ -7,12 +7,16 @@ from collections.abc import Collection, Iterator
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from embedloom.data.arrow import arrow_chunk
-from embedloom.data.formats.reader import Decode, Reader
-from embedloom.data.limits import chunk_rows
+from embedloom.data.chunks import arrow_chunk
+from embedloom.data.formats.base import Decode, FileReader
+from embedloom.data.limits import chunk_rows, rows_per_chunk
+
+_FIRST_ROWS = 4096
+_BUFFER_BYTES = 32 << 20
+"""Of all of a Parquet file's columns together."""
 
 
-class _ColumnarReader(Reader):
+class _ColumnarReader(FileReader):
     typed = True
 
     @abstractmethod
@@ -44,19 +48,29 @@ class _ColumnarReader(Reader):
 
 
 class ParquetReader(_ColumnarReader):
+    """Reads page by page, so memory depends on neither the file's size nor its row groups'."""
+
     def _footer(self, source: pa.NativeFile) -> tuple[pa.Schema, int]:
         parquet = pq.ParquetFile(source)
         return parquet.schema_arrow, parquet.metadata.num_rows
 
     def _batches(self, source: pa.NativeFile, fields: list[str]) -> Iterator[pa.RecordBatch]:
-        # Buffered, so that memory depends neither on the file's size nor on its row groups'.
+        buffer_size = min(256 << 10, _BUFFER_BYTES // len(fields))
         parquet = pq.ParquetFile(
-            source, buffer_size=256 << 10, pre_buffer=False, page_checksum_verification=True
+            source, buffer_size=buffer_size, pre_buffer=False, page_checksum_verification=True
         )
-        yield from parquet.iter_batches(chunk_rows(len(fields)), columns=fields, use_threads=False)
+        most = min([chunk_rows(len(fields)), *_rows_per_chunk_by_group(parquet.metadata)])
+        first = min(most, _FIRST_ROWS)
+        for batch in parquet.iter_batches(first, columns=fields, use_threads=False):
+            # The footer does not show how far dictionary-encoded text expands.
+            fitting = rows_per_chunk(batch.num_rows, batch.get_total_buffer_size())
+            parquet.reader.set_batch_size(min(most, fitting))
+            yield batch
 
 
 class OrcReader(_ColumnarReader):
+    """Reads one stripe at a time."""
+
     def _footer(self, source: pa.NativeFile) -> tuple[pa.Schema, int]:
         from pyarrow import orc  # Some builds of PyArrow lack it.
 
@@ -66,11 +80,20 @@ class OrcReader(_ColumnarReader):
     def _batches(self, source: pa.NativeFile, fields: list[str]) -> Iterator[pa.RecordBatch]:
         from pyarrow import orc
 
-        opened, step = orc.ORCFile(source), chunk_rows(len(fields))
+        opened = orc.ORCFile(source)
         for index in range(opened.nstripes):
             stripe = opened.read_stripe(index, columns=fields)
+            step = min(chunk_rows(len(fields)), rows_per_chunk(stripe.num_rows, stripe.nbytes))
             for start in range(0, stripe.num_rows, step):
                 yield stripe.slice(start, step)
+
+
+def _rows_per_chunk_by_group(footer: pq.FileMetaData) -> Iterator[int]:
+    lists = [i for i in range(footer.num_columns) if footer.schema.column(i).max_repetition_level]
+    for group in map(footer.row_group, range(footer.num_row_groups)):
+        if group.num_rows:
+            keys = sum(group.column(i).num_values for i in lists)
+            yield rows_per_chunk(group.num_rows, max(group.total_byte_size, 8 * keys))
 
 
 def _no_rows(field: pa.Field) -> pa.RecordBatch:

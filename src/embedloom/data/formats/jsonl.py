@@ -9,18 +9,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from embedloom.data.arrow import arrow_chunk, is_list
-from embedloom.data.cells import Chunk
-from embedloom.data.formats.reader import Decode
-from embedloom.data.formats.streams import NOT_UTF8, TextReader
+from embedloom.data.chunks import Chunk, arrow_chunk, is_list
+from embedloom.data.formats.base import NOT_UTF8, Decode, TextReader
 from embedloom.data.limits import MAX_COLUMNS, chunk_rows
 from embedloom.errors import InputError
 
 _MAX_BRACKETS = 1000
-"""Arrow's parser recurses, so a line that might nest deeper than this is kept from it."""
+"""Arrow's parser recurses, so it gets no line that might nest deeper than this."""
 
 
 class JsonLinesReader(TextReader):
+    """Reads with Arrow's parser, or with Python's where lines are bad or types are mixed."""
+
     sparse = True
 
     def _inspect(self) -> list[str]:
@@ -28,7 +28,7 @@ class JsonLinesReader(TextReader):
         chunk = self._decode(lines, 1, fast=False)
         if chunk.rows and not chunk.names:
             cause = chunk.faults.get(0, "the object is empty")
-            raise InputError(f"{self.file.name}, {chunk.place(0)}: {cause}")
+            raise InputError(f"{self.name}, {chunk.place(0)}: {cause}")
         return chunk.names
 
     def _decoders(self, wanted: Collection[str] | None) -> Iterator[Decode]:
@@ -65,13 +65,13 @@ class JsonLinesReader(TextReader):
             for name, value in fields:
                 columns.setdefault(name, {})[row] = value
             if len(columns) > MAX_COLUMNS:
-                raise InputError(f"{self.file.name}: more than {MAX_COLUMNS:,} columns")
+                raise InputError(f"{self.name}: more than {MAX_COLUMNS:,} columns")
         chunk.arrays = {name: _as_text(values, len(lines)) for name, values in columns.items()}
         return chunk
 
 
 def _parse_with_arrow(lines: list[bytes]) -> pa.Table | None:
-    """Fast, but only for sound lines whose columns each keep to one type."""
+    """Returns None unless all lines are valid and each column has one type."""
     long = (line for line in lines if len(line) > _MAX_BRACKETS)
     if not lines or any(line.count(b"[") + line.count(b"{") > _MAX_BRACKETS for line in long):
         return None

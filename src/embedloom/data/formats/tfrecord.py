@@ -2,25 +2,24 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from embedloom.data import names
-from embedloom.data.cells import Cells, Chunk, Lists, Numbers, Texts, all_missing
-from embedloom.data.formats import example, framing
-from embedloom.data.formats.features import Examples
-from embedloom.data.formats.reader import Decode
-from embedloom.data.formats.streams import HEAD_BYTES, StreamReader
-from embedloom.data.limits import BLOCK_BYTES, MAX_RECORD_BYTES, chunk_rows
+from embedloom.data.chunks import Cells, Chunk, Lists, Numbers, Texts, all_missing
+from embedloom.data.formats import tfrecord_kernels as kernels
+from embedloom.data.formats.base import HEAD_BYTES, Decode, StreamReader
+from embedloom.data.limits import BLOCK_BYTES, MAX_COLUMNS, MAX_RECORD_BYTES, chunk_rows
 from embedloom.errors import InputError
 from embedloom.keys.loads import as_bytes
 
 _CRITEO = {b"dense_feature": names.CRITEO_COUNTS, b"sparse_feature": names.CRITEO_IDS}
+_ENTRY_FIELDS = 7
 _FAULTS = {
-    example.MALFORMED: "not a valid tf.train.Example",
-    example.WRONG_KIND: "a feature has another type than earlier in the file",
+    kernels.MALFORMED: "not a valid tf.train.Example",
+    kernels.WRONG_KIND: "a feature has another type than earlier in the file",
 }
 
 
@@ -31,7 +30,63 @@ class _Records(NamedTuple):
     first: int
 
 
+class Examples:
+    """A run of records. Their structure is parsed at once, and their values on request."""
+
+    def __init__(self, data: np.ndarray, bounds: np.ndarray, features: int) -> None:
+        """`bounds` has the start and end of each record; `features` is a guess at their number."""
+        self._data = data
+        self._records = len(bounds)
+        self.faults = np.zeros(len(bounds), np.int64)
+        entries = np.empty((len(bounds) * features, _ENTRY_FIELDS), np.int64)
+        count = kernels.find_entries(data, bounds, entries, self.faults)
+        if count > len(entries):
+            if count > len(bounds) * MAX_COLUMNS:
+                raise OSError(f"a record has more than {MAX_COLUMNS:,} features")
+            entries = np.empty((count, _ENTRY_FIELDS), np.int64)
+            kernels.find_entries(data, bounds, entries, self.faults)
+        self._entries = entries[:count]
+
+    def kinds(self) -> dict[bytes, int]:
+        """Each feature's name, with the kind that it first has."""
+        kinds: dict[bytes, int] = {}
+        for start, end, kind in self._entries[:, [1, 2, 5]].tolist():
+            name = self._data[start:end].tobytes()
+            kinds[name] = kinds.get(name) or kind
+            if len(kinds) > MAX_COLUMNS:
+                raise OSError(f"it has more than {MAX_COLUMNS:,} features")
+        return kinds
+
+    def read(self, kinds: Mapping[bytes, int]) -> tuple[dict[bytes, Lists], bool]:
+        """Each record's values of the given features, and whether there are other features."""
+        names = list(kinds)
+        chosen = np.full((len(names), self._records), -1, np.int64)
+        joined, table = as_bytes(b"".join(names)), kernels.name_table(names)
+        unknown = kernels.match_entries(self._data, self._entries, joined, table, chosen)
+        sizes = np.append(self._entries[:, 4] - self._entries[:, 3], 0)[chosen].sum(axis=1)
+        features = {
+            name: self._feature(chosen[i], kinds[name], sizes[i]) for i, name in enumerate(names)
+        }
+        return features, unknown >= 0
+
+    def _feature(self, chosen: np.ndarray, kind: int, size: int) -> Lists:
+        floats = kind == kernels.FLOATS
+        wide = np.empty(0 if floats else size, np.int64)
+        narrow = np.empty(size // 4 if floats else 0, np.uint32)
+        lengths = np.empty(self._records, np.int64)
+        count = kernels.read_feature(
+            self._data, self._entries, chosen, kind, wide, narrow, lengths, self.faults
+        )
+        if kind == kernels.BYTES:
+            starts, ends = wide[:count], wide[size // 2 :][:count]
+            return Lists(Texts(self._data, starts.reshape(-1, 1), ends.reshape(-1, 1)), lengths)
+        values = narrow.view(np.float32) if floats else wide
+        return Lists(Numbers(values[:count, None]), lengths)
+
+
 class TFRecordReader(StreamReader):
+    """Reads TFRecords. The first records decide whether each packs several rows."""
+
     sparse = True
     typed = True
 
@@ -43,15 +98,15 @@ class TFRecordReader(StreamReader):
         features, _ = examples.read(self._kinds)
         sound = examples.faults == 0
         if not features or not sound.any():
-            raise InputError(f"{self.file.name}, record 1: not a tf.train.Example with features")
+            raise InputError(f"{self.name}, record 1: not a tf.train.Example with features")
         lengths = {name: feature.lengths[sound] for name, feature in features.items()}
         self._columns: dict[bytes, list[str]] = {}
         """The features that have a fixed number of values per row, each a column."""
         self._lay_out(lengths)
         return [
             column
-            for name in sorted(features, key=lambda name: names.natural_order(_text(name)))
-            for column in self._columns.get(name, [_text(name)])
+            for name in sorted(features, key=lambda name: names.natural_order(name.decode()))
+            for column in self._columns.get(name, [name.decode()])
         ]
 
     def _lay_out(self, lengths: dict[bytes, np.ndarray]) -> None:
@@ -62,8 +117,8 @@ class TFRecordReader(StreamReader):
         last = {name: int(counts[-1]) for name, counts in lengths.items()}
         self._packed = rows > 1 or self._rows_in_record(last, trained) > 1
         for name, count in first.items():
-            width, text = count // rows, _text(name)
-            vector = self._kinds[name] == example.FLOATS and (lengths[name] == count).all()
+            width, text = count // rows, name.decode()
+            vector = self._kinds[name] == kernels.FLOATS and (lengths[name] == count).all()
             if width == len(_CRITEO.get(name, ())) > 0:
                 self._columns[name] = _CRITEO[name]
             elif width > 1 and (self._packed or vector or names.canonical(text) + "_1" in trained):
@@ -73,10 +128,10 @@ class TFRecordReader(StreamReader):
         self._anchor = min(self._columns, key=lambda n: len(self._columns[n]), default=b"")
 
     def _rows_in_record(self, lengths: dict[bytes, int], trained: set[str]) -> int:
-        """As many as its features' lengths allow, given the widths that are known."""
+        """Returns the most rows that divide every feature's length, given the known widths."""
         shares = []
         for name, length in lengths.items():
-            text, width = names.canonical(_text(name)), 0
+            text, width = names.canonical(name.decode()), 0
             while f"{text}_{width + 1}" in trained and text not in trained:
                 width += 1
             if not width and name in _CRITEO and _CRITEO.keys() == lengths.keys():
@@ -94,39 +149,39 @@ class TFRecordReader(StreamReader):
             while not ended:
                 block = np.empty(max(len(rest) + size, needed), np.uint8)
                 block[: len(rest)] = rest
-                with self.file.blamed(f"record {first} or later"):
+                with self.file.explained(f"record {first} or later"):
                     filled = self._fill(stream, block, len(rest))
                 data, ended = as_bytes(block[:filled]), filled < len(block)
                 at, count = 0, most
                 while count == most:
                     bounds, intact = np.empty((most, 2), np.int64), np.empty(most, bool)
-                    count, at, needed = framing.find_records(data, at, bounds, intact)
+                    count, at, needed = kernels.find_records(data, at, bounds, intact)
                     if count:
                         yield _Records(data, bounds[:count], intact[:count], first)
                     first += count
                 rest = data[at:]
-                if needed == framing.BAD_HEADER:
+                if needed == kernels.BAD_HEADER:
                     raise self._broken(first, "damaged: the checksum of its length is wrong")
-                if needed == framing.TOO_LONG:
+                if needed == kernels.TOO_LONG:
                     raise self._broken(first, f"over the limit of {MAX_RECORD_BYTES >> 20} MiB")
         if len(rest):
             raise self._broken(first, "the file is cut off")
 
     def _broken(self, record: int, cause: str) -> InputError:
-        return InputError(f"{self.file.name}, record {record}: {cause}")
+        return InputError(f"{self.name}, record {record}: {cause}")
 
     def _examples(self, records: _Records, features: int) -> Examples:
-        if damaged := framing.damaged_records(*records[:3]):
+        if damaged := kernels.damaged_records(*records[:3]):
             raise self._broken(records.first + damaged[0], "damaged: its checksum is wrong")
         return Examples(records.data, records.bounds, features)
 
     def _decode(self, records: _Records) -> Chunk:
         examples = self._examples(records, len(self._kinds))
         features, others = examples.read(self._kinds)
-        if others or (examples.faults == example.WRONG_KIND).any():
+        if others or (examples.faults == kernels.WRONG_KIND).any():
             # The start of the file lacked some features, or had them only without values.
             known = {name: kind for name, kind in self._kinds.items() if kind}
-            examples.faults[examples.faults == example.WRONG_KIND] = 0
+            examples.faults[examples.faults == kernels.WRONG_KIND] = 0
             features, _ = examples.read(self._kinds | examples.kinds() | known)
         faults = {int(i): _FAULTS[examples.faults[i]] for i in np.flatnonzero(examples.faults)}
         rows = np.ones(len(records.bounds), np.int64)
@@ -145,26 +200,24 @@ class TFRecordReader(StreamReader):
                 misfits = feature.lengths != rows * len(columns)
                 for i in np.flatnonzero(misfits).tolist():
                     fault = f"{feature.lengths[i]} values, not {rows[i] * len(columns)}"
-                    faults.setdefault(i, f"the feature {names.quoted(_text(name))} has {fault}")
+                    faults.setdefault(i, f"the feature {names.quoted(name.decode())} has {fault}")
                 grid = _as_grid(feature, rows, len(columns), misfits)
                 chunk.grids |= {column: (grid, i) for i, column in enumerate(columns)}
             elif self._packed:
-                fault = f"the feature {names.quoted(_text(name))} has values, but none in record 1"
+                fault = (
+                    f"the feature {names.quoted(name.decode())} has values, but none in record 1"
+                )
                 faults = dict.fromkeys(np.flatnonzero(feature.lengths).tolist(), fault) | faults
-                chunk.grids[_text(name)] = all_missing(chunk.rows), 0
+                chunk.grids[name.decode()] = all_missing(chunk.rows), 0
             else:
-                chunk.grids[_text(name)] = feature, 0
+                chunk.grids[name.decode()] = feature, 0
         for index, fault in faults.items():
             chunk.faults |= dict.fromkeys(range(ends[index] - rows[index], ends[index]), fault)
         return chunk
 
 
-def _text(name: bytes) -> str:
-    return name.decode(errors="replace")
-
-
 def _as_grid(feature: Lists, rows: np.ndarray, width: int, misfits: np.ndarray) -> Cells:
-    """The rows of records with the wrong number of values get arbitrary ones."""
+    """Reshapes a feature into columns. Records of the wrong length get arbitrary values."""
     items = feature.items
     chosen: slice | np.ndarray = slice(None)
     if misfits.any():

@@ -1,4 +1,4 @@
-"""What `tree retrieve` is asked, batch by batch: from a log, or from ready-made rows."""
+"""The requests of `tree retrieve`: one per user of a log, or one per row with a history."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -8,16 +8,19 @@ import numpy as np
 import pyarrow as pa
 
 from embedloom.data import Schema, names
-from embedloom.data.arrow import is_list
+from embedloom.data.chunks import is_list
+from embedloom.data.columns import Columns
 from embedloom.errors import InputError
-from embedloom.retrieval.inputs.described import Described, feature_columns, plain_values
-from embedloom.retrieval.inputs.files import Columns, Files, list_separator
-from embedloom.retrieval.inputs.log import read_log
+from embedloom.retrieval.inputs.features import FeatureTable, feature_columns, feature_values
+from embedloom.retrieval.inputs.interactions import group_by_user
+from embedloom.retrieval.inputs.table import InputTable, list_keys, list_separator
 
 log = logging.getLogger(__name__)
 
 
 class Requests(NamedTuple):
+    """Some requests, column by column."""
+
     histories: pa.LargeListArray
     """Keys, oldest first."""
     features: dict[str, pa.Array]
@@ -25,6 +28,7 @@ class Requests(NamedTuple):
     kept: dict[str, pa.Array]
 
     def cut(self, start: int, stop: int) -> "Requests":
+        """Returns the requests from `start` to before `stop`."""
         rows = slice(start, stop)
         return Requests(
             self.histories[rows],
@@ -35,10 +39,20 @@ class Requests(NamedTuple):
 
 
 class RequestReader:
-    """User features come from `users`, or else from the input's own columns."""
+    """Iterates over the requests in an input, some at a time.
+
+    Args:
+        files: A log, lines, or rows with histories.
+        schema: The user features that the model needs.
+        users: Where to find them. By default, in the input's own columns.
+        keep: Columns to pass on unchanged.
+
+    Raises:
+        InputError: A column is absent.
+    """
 
     def __init__(
-        self, files: Files, schema: Schema, users: Described | None, keep: Sequence[str]
+        self, files: InputTable, schema: Schema, users: FeatureTable | None, keep: Sequence[str]
     ) -> None:
         self.files, self._schema, self._users = files, schema, users
         self._keep = {name: files.column(name) for name in keep}
@@ -54,7 +68,7 @@ class RequestReader:
         return self._from_log() if history is None else self._from_rows(history)
 
     def _from_log(self) -> Iterator[Requests]:
-        events = read_log(self.files, [*self._keep.values(), *self._features.values()])
+        events = group_by_user(self.files, [*self._keep.values(), *self._features.values()])
         columns, user = events.columns, events.columns.column_names[0]
         self.total = len(columns)
         first = {} if user in self._keep.values() else {user: user}
@@ -79,18 +93,18 @@ class RequestReader:
         def convert(columns: Columns) -> dict[str, Any]:
             nonlocal separator
             separator = separator or list_separator(columns.raw(history))
-            found = {"history": columns.list_keys(history, separator)}
+            found = {"history": list_keys(columns, history, separator)}
             if target:
                 found["target"] = columns.single_keys(target)
             if self._users and user:
                 features = self._users.rows_for(columns.single_keys(user))
             else:
-                features = plain_values(columns, self._schema, self._features)
+                features = feature_values(columns, self._schema, self._features)
             found |= {f"of {name}": values for name, values in features.items()}
             return found | {f"kept {name}": columns.raw(own) for name, own in self._keep.items()}
 
         wanted = [history, target, user, *self._features.values(), *self._keep.values()]
-        for table in files.tables(list(filter(None, wanted)), convert):
+        for table in files.read(list(filter(None, wanted)), convert):
             rows = {name: table[name].combine_chunks() for name in table.column_names}
             yield Requests(
                 _reversed(rows["history"]) if config.newest_first else rows["history"],
@@ -100,7 +114,7 @@ class RequestReader:
             )
 
     def _history_column(self) -> str | None:
-        """None for a log, which may well have a list of tags, or a number called `seq`."""
+        """Returns None for a log, even if it has a list of tags or a number called `seq`."""
         files, config = self.files, self.files.config
         if files.are_lines or config.layout == "log":
             return None
@@ -109,7 +123,7 @@ class RequestReader:
         # TorchEasyRec names them like `click_50_seq__item_id`.
         named = [name for name in files.names if "seq" in names.canonical(name).split("_")]
         named = [usual] if (usual := files.find("history")) else named
-        first = next((decode() for decode in files.first_reader.decoders()), None)
+        first = files.first_chunk()
         columns = {} if first is None else {name: first.arrow(name) for name in first.names}
         lists = [name for name, column in columns.items() if is_list(column.type)]
         has_time = config.time == "none" or files.find("time")

@@ -1,27 +1,33 @@
-"""Decoded values, before any meaning is given to them. Every format is read into these.
+"""Chunks: decoded rows, before a schema gives them any meaning. Every source yields these.
 
-A grid holds one or more columns side by side, so that one kernel call converts them all.
+A chunk's column is an Arrow array or part of a grid. The CSV and TFRecord decoders make grids,
+which point into the file's bytes and hold columns side by side, so that one kernel call converts
+them all. Either form converts to the other on demand.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
 
 from embedloom.data.limits import MAX_LIST_IDS
 from embedloom.data.parsing import (
     ANY_SEPARATOR,
     UNREADABLE,
     gather_texts,
+    possible_values,
     split_lists,
     text_numbers,
 )
-from embedloom.data.spelling import readings
 from embedloom.keys.convert import float_keys
+from embedloom.keys.loads import as_bytes
 from embedloom.keys.text import MISSING_KEY, text_keys
 
 FIRST = np.zeros(1, np.int64)
+"""The column indices of a grid with one column."""
 
 
 @dataclass
@@ -37,10 +43,16 @@ class Texts:
     def __len__(self) -> int:
         return len(self.starts)
 
+    @property
+    def nbytes(self) -> int:
+        return int((self.ends - self.starts).sum())
+
     def keys(self, sources: np.ndarray, out: np.ndarray, targets: np.ndarray) -> None:
+        """Writes the keys of the columns `sources` to `out[:, targets]`."""
         text_keys(self.data, self.starts, self.ends, sources, ord(self.mark or "."), out, targets)
 
     def numbers(self, sources: np.ndarray, out: np.ndarray, targets: np.ndarray) -> None:
+        """Like `keys`, for numbers. A missing one is NaN, and a bad one is `UNREADABLE`."""
         mark = ord(self.mark or ".")
         text_numbers(self.data, self.starts, self.ends, sources, mark, out, targets)
         if np.isinf(out).any():
@@ -48,17 +60,18 @@ class Texts:
             for row, i in np.argwhere(np.isinf(out[:, targets])).tolist():
                 text = self.text(row, sources[i])
                 if text not in known:
-                    values = readings(text, self.mark)
+                    values = possible_values(text, self.mark)
                     known[text] = values.pop() if len(values) == 1 else UNREADABLE
                 with np.errstate(over="ignore"):
                     out[row, targets[i]] = known[text]
 
     def text(self, row: int, column: int) -> str:
+        """Returns one cell for display. Binary columns may hold any bytes, which are escaped."""
         cell = self.data[self.starts[row, column] : self.ends[row, column]]
-        return cell.tobytes().decode(errors="replace")
+        return cell.tobytes().decode(errors="backslashreplace")
 
     def split(self, column: int, separator: str | None) -> "Lists":
-        """Texts with more items than a list may have give their length, but no items."""
+        """Splits a column into lists. One of over `MAX_LIST_IDS` is marked, and left empty."""
         starts, ends = self.starts[:, column].copy(), self.ends[:, column].copy()
         lengths = np.empty(len(self), np.int64)
         mark = ord(separator) if separator else ANY_SEPARATOR
@@ -71,6 +84,7 @@ class Texts:
         return Lists(texts, lengths, too_long)
 
     def arrow(self, column: int) -> pa.Array:
+        """Returns a column as strings, or as binary if it is not text. Empty cells are null."""
         starts, ends = self.starts[:, column].copy(), self.ends[:, column].copy()
         offsets = np.concatenate([FIRST, np.cumsum(ends - starts)])
         data = np.empty(offsets[-1], np.uint8)
@@ -85,7 +99,7 @@ class Texts:
 
 @dataclass
 class Numbers:
-    """A grid of integers or floats."""
+    """A grid of integers or floats, with the same methods as `Texts`."""
 
     values: np.ndarray
     missing: np.ndarray | None = None
@@ -94,15 +108,19 @@ class Numbers:
     def __len__(self) -> int:
         return len(self.values)
 
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
     def keys(self, sources: np.ndarray, out: np.ndarray, targets: np.ndarray) -> None:
-        values = self.values[:, as_slice(sources)]
+        values = self.values[:, _as_slice(sources)]
         if values.dtype.kind == "f":
             values = float_keys(values.ravel()).reshape(values.shape)
         self._copy(values, out, targets, MISSING_KEY)
 
     def numbers(self, sources: np.ndarray, out: np.ndarray, targets: np.ndarray) -> None:
         with np.errstate(over="ignore", invalid="ignore"):
-            self._copy(self.values[:, as_slice(sources)], out, targets, np.nan)
+            self._copy(self.values[:, _as_slice(sources)], out, targets, np.nan)
 
     def text(self, row: int, column: int) -> str:
         absent = self.missing is not None and self.missing[row]
@@ -112,7 +130,7 @@ class Numbers:
         return pa.array(self.values[:, column], mask=self.missing)
 
     def _copy(self, values: np.ndarray, out: np.ndarray, targets: np.ndarray, gap: float) -> None:
-        out[:, as_slice(targets)] = values
+        out[:, _as_slice(targets)] = values
         if self.missing is not None:
             out[np.ix_(self.missing, targets)] = gap
 
@@ -130,11 +148,15 @@ class Lists:
         return len(self.lengths)
 
     @property
+    def nbytes(self) -> int:
+        return self.items.nbytes
+
+    @property
     def offsets(self) -> np.ndarray:
         return np.cumsum(self.lengths) - self.lengths
 
     def firsts(self) -> Texts | Numbers:
-        """The first item of each list, or a missing value."""
+        """Returns the first item of each list, or a missing value."""
         items, empty = self.items, self.lengths == 0
         if len(items) == len(self) and not empty.any():
             return items
@@ -157,7 +179,7 @@ Cells = Texts | Numbers | Lists
 
 @dataclass
 class Chunk:
-    """Consecutive rows of one file."""
+    """Consecutive rows of one file or table."""
 
     rows: int
     place: Callable[[int], str]
@@ -173,7 +195,22 @@ class Chunk:
     def names(self) -> list[str]:
         return list(self.grids | self.arrays)
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the values."""
+        grids = {id(cells): cells for cells, _ in self.grids.values()}
+        return sum(column.nbytes for column in [*grids.values(), *self.arrays.values()])
+
+    def cells(self, name: str) -> tuple[Cells, int] | None:
+        """Returns a column's grid and its index there. None if it holds neither ids nor numbers."""
+        if name not in self.grids:
+            if (cells := _to_cells(self.arrays[name])) is None:
+                return None
+            self.grids[name] = cells, 0
+        return self.grids[name]
+
     def arrow(self, name: str) -> pa.Array:
+        """Returns a column as an Arrow array."""
         if name in self.arrays:
             return self.arrays[name]
         cells, index = self.grids[name]
@@ -181,12 +218,92 @@ class Chunk:
 
 
 def all_missing(rows: int) -> Numbers:
+    """Returns a column of missing values."""
     return Numbers(np.zeros((rows, 1), np.int64), np.ones(rows, bool))
 
 
-def as_slice(indices: np.ndarray) -> slice | np.ndarray:
+def _as_slice(indices: np.ndarray) -> slice | np.ndarray:
     """NumPy copies a run of columns several times faster than a list of them."""
     listed = indices.tolist()
     if listed and listed == list(range(listed[0], listed[-1] + 1)):
         return slice(listed[0], listed[-1] + 1)
     return indices
+
+
+def arrow_chunk(table: pa.Table | pa.RecordBatch, place: Callable[[int], str]) -> Chunk:
+    """Wraps Arrow rows. The fields of a struct become columns named `struct.field`."""
+    arrays: dict[str, pa.Array] = {}
+    for name, column in zip(table.schema.names, table.columns, strict=True):
+        array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+        arrays.update(_flatten(name, array))
+    return Chunk(table.num_rows, place, arrays=arrays)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    """Returns whether an Arrow type is any of the list types."""
+    return isinstance(
+        kind,
+        pa.ListType
+        | pa.LargeListType
+        | pa.FixedSizeListType
+        | pa.ListViewType
+        | pa.LargeListViewType,
+    ) and not types.is_map(kind)
+
+
+def _flatten(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
+    if types.is_struct(array.type):
+        for member, values in zip(array.type, array.flatten(), strict=True):
+            yield from _flatten(f"{name}.{member.name}", values)
+    else:
+        yield name, _plain(array)
+
+
+def _plain(array: pa.Array) -> pa.Array:
+    if isinstance(array, pa.ExtensionArray):
+        array = array.storage
+    return array.dictionary_decode() if types.is_dictionary(array.type) else array
+
+
+def _to_cells(array: pa.Array) -> Cells | None:
+    kind = array.type
+    if array.null_count == len(array) and not types.is_nested(kind):
+        return all_missing(len(array))
+    if is_list(kind):
+        items = _to_cells(_plain(array.flatten()))
+        if not isinstance(items, Texts | Numbers):
+            return None
+        return Lists(items, pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64))
+    if types.is_nested(kind):
+        return None
+    if types.is_boolean(kind):
+        return _numbers(array.cast(pa.int8()))
+    if types.is_duration(kind):
+        return _numbers(array.cast(pa.int64()))
+    if types.is_integer(kind) or types.is_floating(kind):
+        return _numbers(array)
+    if types.is_decimal(kind) or types.is_temporal(kind):
+        return _texts(array.cast(pa.string()), mark=".")
+    return _texts(array)
+
+
+def _numbers(array: pa.Array) -> Numbers:
+    """Read the buffer itself: `to_numpy` would turn integers with gaps into floats."""
+    values = np.frombuffer(
+        array.buffers()[1], array.type.to_pandas_dtype(), array.offset + len(array)
+    )
+    return Numbers(values[array.offset :, None], _nulls(array))
+
+
+def _texts(array: pa.Array, mark: str | None = None) -> Texts:
+    array = array.cast(pa.large_binary())
+    _, offsets, data = array.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset).copy()[:, None]
+    starts, ends = bounds[:-1], bounds[1:]
+    if (nulls := _nulls(array)) is not None:
+        ends = np.where(nulls[:, None], starts, ends)
+    return Texts(as_bytes(data or b""), starts, ends, mark)
+
+
+def _nulls(array: pa.Array) -> np.ndarray | None:
+    return array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None

@@ -1,4 +1,4 @@
-"""The kernel that splits delimited text into rows and fields.
+"""The CSV tokenizer, which splits delimited text into rows and fields.
 
 PyArrow's parser cannot pad short rows or give a row's line, and copies every field. This one
 notes only where each field is, and the next kernel goes from there straight to keys.
@@ -118,7 +118,7 @@ def split_fields(
 ) -> tuple[int, int, int]:
     """Split whole rows from position `at`, which is on `line`, until the outputs are full.
 
-    Fields lose their quotes and the spaces around them, and blank rows are passed over. `counts`
+    Fields lose their quotes and the spaces around them, and blank rows are skipped. `counts`
     gets each row's number of fields (without surplus empty ones), or a fault. Returns the number
     of rows, and the position and line to go on from.
     """

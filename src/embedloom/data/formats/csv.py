@@ -1,21 +1,94 @@
-"""Work out from its first lines how a delimited file was saved."""
+"""CSV, TSV and Criteo's text: the reader, and the detection of a file's dialect."""
 
+import functools
 import re
 from collections import Counter
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from embedloom.data import names
-from embedloom.data.formats.fields import split_fields
-from embedloom.data.formats.reader import Hints
-from embedloom.data.limits import MAX_COLUMNS
-from embedloom.data.spelling import decimal_mark, maybe_grouped, readings
+from embedloom.data.chunks import Chunk, Texts
+from embedloom.data.formats.base import Decode, Hints, TextReader
+from embedloom.data.formats.csv_kernels import OPEN_QUOTE, STRAY_QUOTE, split_fields
+from embedloom.data.limits import MAX_COLUMNS, chunk_rows
+from embedloom.data.parsing import ambiguous_number, decimal_mark, possible_values
+from embedloom.errors import InputError
+from embedloom.keys.loads import as_bytes
 
 _SEPARATORS = "\t;,|\x01"
 _SAMPLE_ROWS = 400
 _HEX_ID = re.compile(r"[0-9a-f]{8}|")
+
+
+class CsvReader(TextReader):
+    """Reads delimited text, in the dialect that its first lines show."""
+
+    def _inspect(self) -> list[str]:
+        head = self._head()
+        self._text(head, 1)
+        dialect = _sniff(head, self.hints)
+        if dialect is None:
+            return []
+        self._dialect = dialect
+        if dialect.title_lines:
+            self.warnings.append(f"skipped a title of {dialect.title_lines} line(s)")
+        if dialect.fewest_fields < len(dialect.names) and not self.hints.config.pad_short_rows:
+            self.warnings.append("rows end early, and their last fields are read as missing")
+        if dialect.ambiguous_number:
+            self.warnings.append(
+                f"{dialect.ambiguous_number} is read as a fraction; if its point groups thousands,"
+                " set data.decimal=','"
+            )
+        return dialect.names
+
+    def _decoders(self, wanted: Collection[str] | None) -> Iterator[Decode]:
+        dialect = self._dialect
+        marks = ord(dialect.separator), ord(dialect.newline)
+        shape = chunk_rows(len(dialect.names)), len(dialect.names)
+        rest, line, ended = bytearray(), 1, False
+        with self._open() as stream:
+            while not ended:
+                block, ended = self._next_block(stream, rest, line)
+                if not block.isascii():  # The same id in two encodings would be two ids.
+                    self._text(block, line, ended)
+                data, at, rows = np.frombuffer(block, np.uint8), 0, shape[0]
+                while rows == shape[0]:
+                    spans = np.empty((2, *shape), np.int64)
+                    notes = np.empty((2, shape[0]), np.int64)
+                    rows, at, line = split_fields(data, at, line, *marks, ended, *spans, *notes)
+                    used = slice(np.searchsorted(notes[0, :rows], dialect.first_line), rows)
+                    if used.start < rows:
+                        texts = Texts(
+                            as_bytes(block), spans[0, used], spans[1, used], dialect.decimal
+                        )
+                        yield functools.partial(self._chunk, texts, *notes[:, used])
+                rest = block[at:]
+
+    def _chunk(self, texts: Texts, lines: np.ndarray, counts: np.ndarray) -> Chunk:
+        columns = self._dialect.names
+        chunk = Chunk(len(lines), lambda row: f"line {lines[row]}")
+        chunk.grids = {name: (texts, index) for index, name in enumerate(columns)}
+        bad = (counts < self._dialect.fewest_fields) | (counts > len(columns))
+        for row in np.flatnonzero(bad).tolist():
+            if counts[row] == OPEN_QUOTE:  # Skipping it would take the rest of the file along.
+                raise InputError(f"{self.name}, line {lines[row]}: a quote is never closed")
+            chunk.faults[row] = self._fault(int(counts[row]))
+        return chunk
+
+    def _fault(self, count: int) -> str:
+        columns = self._dialect.names
+        if count == STRAY_QUOTE:
+            return 'text follows a closing quote; within quotes, write a quote as ""'
+        fault = f"{count} field{'s' * (count != 1)} where there should be {len(columns)}"
+        if count > len(columns):
+            return fault
+        return (
+            f"{fault}, so the row ends before column {names.quoted(columns[count])}"
+            " (if empty last fields are left out, set data.pad_short_rows=true)"
+        )
 
 
 class _Row(NamedTuple):
@@ -24,7 +97,7 @@ class _Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dialect:
+class _Dialect:
     separator: str
     newline: str
     names: list[str]
@@ -34,12 +107,12 @@ class Dialect:
     fewest_fields: int
     """Less than the number of columns if the file leaves out empty fields at the ends of rows."""
     decimal: str | None
-    doubtful_number: str | None
+    ambiguous_number: str | None
     """One such as 1.234, where nothing in the file says which mark is the decimal one."""
 
 
-def sniff(head: bytes, hints: Hints) -> Dialect | None:
-    """None if there is nothing but blank lines."""
+def _sniff(head: bytes, hints: Hints) -> _Dialect | None:
+    """Detects the dialect from a file's first lines. Returns None if they are all blank."""
     config = hints.config
     newline = "\r" if b"\n" not in head and b"\r" in head else "\n"
     separator = config.separator or _choose_separator(head, newline, hints)
@@ -51,7 +124,7 @@ def sniff(head: bytes, hints: Hints) -> Dialect | None:
     columns = _header(rows[first].cells, body) if has_header else _name_by_position(body, hints)
     by_column = [[cells[i] for cells in body if i < len(cells)] for i in range(len(columns))]
     decimal = config.decimal or decimal_mark(by_column)
-    return Dialect(
+    return _Dialect(
         separator,
         newline,
         columns,
@@ -59,7 +132,7 @@ def sniff(head: bytes, hints: Hints) -> Dialect | None:
         title_lines=first,
         fewest_fields=_fewest_fields(body, len(columns), config.pad_short_rows),
         decimal=decimal,
-        doubtful_number=None if decimal or separator == "," else maybe_grouped(by_column),
+        ambiguous_number=None if decimal or separator == "," else ambiguous_number(by_column),
     )
 
 
@@ -79,7 +152,7 @@ def _split(head: bytes, separator: str, newline: str, most: int) -> list[_Row]:
     found = []
     for row in range(rows):
         spans = zip(starts[row].tolist(), ends[row].tolist(), strict=True)
-        cells = [data[start:end].decode(errors="replace") for start, end in spans]
+        cells = [data[start:end].decode() for start, end in spans]
         found.append(_Row(int(numbers[row]), cells[: counts[row] if counts[row] > 0 else 1]))
     return found
 
@@ -91,7 +164,7 @@ def _usual_width(rows: list[_Row]) -> tuple[int, int]:
 
 
 def _choose_separator(head: bytes, newline: str, hints: Hints) -> str:
-    """The one that splits the most rows, and most evenly. A space is the last resort."""
+    """Picks the separator that splits the most rows most evenly. A space is the last resort."""
     known = set(map(names.loose, hints.names))
 
     def merit(separator: str) -> tuple[int, bool, int, int]:
@@ -120,7 +193,7 @@ def _is_data(cells: list[str]) -> bool:
 
 
 def _is_word(cell: str) -> bool:
-    return cell[0].isalpha() or not readings(cell)
+    return cell[0].isalpha() or not possible_values(cell)
 
 
 def _filled(cells: list[str]) -> int:
@@ -178,7 +251,7 @@ def _is_criteo(body: list[list[str]], first: int) -> bool:
         counts, ids = cells[first : first + 13], cells[first + 13 :]
         return (
             not any(ids[26:])
-            and all(not cell or cell.isdigit() or readings(cell) for cell in counts)
+            and all(not cell or cell.isdigit() or possible_values(cell) for cell in counts)
             and (not ids or not ids[0].isdigit() or len(ids[0]) == 8)
             and 2 * sum(bool(_HEX_ID.fullmatch(cell)) for cell in ids) > len(ids)
         )
@@ -191,7 +264,7 @@ def _is_criteo(body: list[list[str]], first: int) -> bool:
 
 
 def _fewest_fields(body: list[list[str]], width: int, pad: bool | None) -> int:
-    """A program that cuts empty fields off cuts them all; otherwise a short row is damage."""
+    """Short rows are valid only if no row ends in an empty field, as when a writer trims them."""
     if pad is not None:
         return 1 if pad else width
     most = width // 2 + 1

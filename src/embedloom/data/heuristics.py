@@ -1,14 +1,19 @@
-"""What a column probably is, from its name and a sample of its values. Each guess has a reason."""
+"""Guessing what a column is, from its name and a sample of its values. Each guess has a reason."""
 
+import functools
 import re
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from embedloom.data.chunks import Cells, Chunk, Lists, Numbers, Texts
+from embedloom.data.columns import Columns, value_type
 from embedloom.data.config import Transform
-from embedloom.data.sample import Sample
+from embedloom.data.parsing import possible_values
 from embedloom.data.schema import Kind
-from embedloom.data.spelling import readings
+from embedloom.keys.text import MISSING_KEY, MISSING_WORDS
 
 
 def _words(text: str) -> frozenset[str]:
@@ -41,14 +46,105 @@ _DATE = re.compile(
 _WHOLE = re.compile(r"-?[0-9]+([.,]0+)?")
 _FEW = 64
 """Up to this many values of a number each get a bucket, which serves counts and ids alike."""
+_SAMPLE_TEXTS = 1000
+
+
+@dataclass
+class ColumnSample:
+    """The sampled values of one column. Missing values and undecodable rows are left out."""
+
+    spelling: str
+    typed: bool
+    chunks: list[tuple[Chunk, str, int]] = field(default_factory=list)
+    """Each with the column's name in it, and how many of its rows belong to the sample."""
+
+    @functools.cached_property
+    def _cells(self) -> list[Cells | None]:
+        return [(chunk.cells(name) or (None,))[0] for chunk, name, _ in self.chunks]
+
+    @property
+    def usable(self) -> bool:
+        """Whether its type can hold ids or numbers."""
+        return all(cells is not None for cells in self._cells)
+
+    @property
+    def is_list(self) -> bool:
+        """Whether it holds native lists. TFRecords store single values as lists too."""
+        return any(
+            isinstance(cells, Lists) and (name in chunk.arrays or (cells.lengths > 1).any())
+            for cells, (chunk, name, _) in zip(self._cells, self.chunks, strict=True)
+        )
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether it holds bytes that are not text, such as packed UUIDs."""
+        grids = (chunk.cells(name) or (None, 0) for chunk, name, _ in self.chunks)
+        texts = (cells.arrow(index) for cells, index in grids if isinstance(cells, Texts))
+        return any(pa.types.is_large_binary(array.type) for array in texts)
+
+    @property
+    def lists_fractions(self) -> bool:
+        """Whether it holds lists of numbers that are not whole."""
+        items = (cells.items for cells in self._cells if isinstance(cells, Lists))
+        return any(isinstance(i, Numbers) and (i.values % 1 > 0).any() for i in items)
+
+    @functools.cached_property
+    def texts(self) -> list[str]:
+        """Some of the values, as text."""
+        keys = self._keys
+        rows = np.flatnonzero(keys != MISSING_KEY)
+        # At random: a stride would see only one phase of data that repeats.
+        rows = np.sort(np.random.RandomState(0).permutation(rows)[:_SAMPLE_TEXTS])
+        texts, first = [], 0
+        for chunk, name, count in self.chunks:
+            values = Columns(chunk, {name: name})
+            texts += values.texts(name, rows[(first <= rows) & (rows < first + count)] - first)
+            first += count
+        return [text for text in texts if text and text not in MISSING_WORDS]
+
+    @functools.cached_property
+    def _keys(self) -> np.ndarray:
+        parts = []
+        for chunk, name, count in self.chunks:
+            values = Columns(chunk, {name: name})
+            keys = values.single_keys(name)
+            inexact = [row for row in values.faults if row not in chunk.faults]
+            keys[inexact] = np.iinfo(np.int64).max  # Present, though no key can be made of them.
+            keys[list(chunk.faults)] = MISSING_KEY
+            parts.append(keys[:count])
+        return np.concatenate(parts)
+
+    @property
+    def keys(self) -> np.ndarray:
+        """The values as keys."""
+        return self._keys[self._keys != MISSING_KEY]
+
+    @functools.cached_property
+    def numbers(self) -> np.ndarray:
+        """The values that are numbers."""
+        parts = []
+        for chunk, name, count in self.chunks:
+            numbers = Columns(chunk, {name: name}).numbers([name])[:, 0]
+            numbers[list(chunk.faults)] = np.nan
+            parts.append(numbers[:count])
+        joined = np.concatenate(parts).astype(np.float64)
+        return joined[~np.isnan(joined)]
+
+    def holds(self, as_ids: bool) -> str | None:
+        """Returns the value for `Column.holds`."""
+        chunk, name, _ = self.chunks[0]
+        return value_type(chunk, name, self.typed, as_ids)
 
 
 class Guess(NamedTuple):
+    """A column's kind, and the reason that is shown to the user."""
+
     kind: Kind
     reason: str
 
 
-def guess_kind(name: str, sample: Sample) -> Guess:
+def guess_kind(name: str, sample: ColumnSample) -> Guess:
+    """Guesses whether a column is a number, an id, a list or of no use."""
     if not sample.usable:
         return Guess("ignore", "its type holds neither ids nor numbers")
     if sample.is_list:
@@ -62,13 +158,13 @@ def guess_kind(name: str, sample: Sample) -> Guess:
         return Guess("number", "it is true or false")
     named_id = words[-1] in _ID_ENDINGS and not (words[0] in ("n", "num") and len(words) > 1)
     named_quantity = not named_id and not _QUANTITIES.isdisjoint(words)
-    share = sum(bool(readings(text)) for text in texts) / len(texts)
+    share = sum(bool(possible_values(text)) for text in texts) / len(texts)
     numeric = share >= (0.5 if named_quantity else 0.9)
     if _is_time(words, sample, numeric):
         return Guess("ignore", "a point in time, and later data will have others")
-    if (not numeric or named_id) and guess_separator(texts):
+    if (not numeric or named_id) and guess_separator(texts) and not sample.is_binary:
         return Guess("list", "its values are several ids with a separator")
-    if reason := _names_the_row(name, words, sample, numeric, named_id, named_quantity):
+    if reason := _why_unique_per_row(name, words, sample, numeric, named_id, named_quantity):
         return Guess("ignore", reason)
     if named_id:
         return Guess("id", "its name is that of an id")
@@ -84,6 +180,7 @@ def guess_kind(name: str, sample: Sample) -> Guess:
 
 
 def guess_separator(texts: list[str]) -> str | None:
+    """Returns the character between the items of these texts, or None if they are not lists."""
     if texts and all(text.startswith("[") and text.endswith("]") for text in texts):
         spaced = any(" " in text for text in texts) and not any("," in text for text in texts)
         return " " if spaced else ","
@@ -103,6 +200,7 @@ def guess_separator(texts: list[str]) -> str | None:
 
 
 def guess_transform(numbers: np.ndarray) -> Transform:
+    """Picks `none` for flags, `log` for long-tailed numbers, and otherwise `standardize`."""
     if len(numbers) == 0:
         return "log"
     if np.isin(numbers, (0, 1)).all():
@@ -116,7 +214,7 @@ def guess_transform(numbers: np.ndarray) -> Transform:
 
 
 def quantile_bounds(numbers: np.ndarray) -> list[float]:
-    """A bucket for each value if they are few, or else 32 of equal share."""
+    """Returns the bounds of one bucket per value if there are few, or else of 32 quantiles."""
     bounds = np.unique(numbers)
     if len(bounds) > _FEW:
         bounds = np.unique(np.quantile(numbers, np.arange(32) / 32, method="lower"))
@@ -128,7 +226,7 @@ def _split_name(spelling: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", spaced) or [""]
 
 
-def _is_time(words: list[str], sample: Sample, numeric: bool) -> bool:
+def _is_time(words: list[str], sample: ColumnSample, numeric: bool) -> bool:
     if not numeric:
         return sum(bool(_DATE.fullmatch(text)) for text in sample.texts) > 0.9 * len(sample.texts)
     if _TIMES.isdisjoint(words) or words[-1] in _ID_ENDINGS or not len(sample.numbers):
@@ -139,8 +237,8 @@ def _is_time(words: list[str], sample: Sample, numeric: bool) -> bool:
     return any(first < low <= high < last for first, last in epochs + days)
 
 
-def _names_the_row(
-    name: str, words: list[str], sample: Sample, numeric: bool, named_id: bool, quantity: bool
+def _why_unique_per_row(
+    name: str, words: list[str], sample: ColumnSample, numeric: bool, named_id: bool, quantity: bool
 ) -> str | None:
     keys = sample.keys
     if quantity or len(keys) < 3 or not _ENTITIES.isdisjoint(words):
@@ -158,8 +256,8 @@ def _names_the_row(
     return None
 
 
-def _count_or_id(sample: Sample) -> Guess:
-    """Near values of a quantity are about as common as each other; those of an id need not be."""
+def _count_or_id(sample: ColumnSample) -> Guess:
+    """Adjacent values of a quantity are about equally common, and those of an id need not be."""
     numbers = sample.numbers
     if any(re.match("0[0-9]", text) for text in sample.texts):
         return Guess("id", "whole numbers with leading zeros")

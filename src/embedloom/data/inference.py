@@ -1,22 +1,26 @@
-"""The schema of some files: what the config says, and a guess wherever it is silent."""
+"""Inferring a schema: what the config says, and a guess wherever it says nothing."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from embedloom.data import guess, names
+from embedloom.data import heuristics, names
 from embedloom.data.config import DataConfig
-from embedloom.data.files import Paths, find_files
-from embedloom.data.formats import Hints
-from embedloom.data.sample import Sample, take_samples
+from embedloom.data.heuristics import ColumnSample
 from embedloom.data.schema import Column, Schema
+from embedloom.data.sources import Data, Source, Split, open_source
 from embedloom.errors import InputError
 
 _LABELS = ("label", "labels", "target", "y")
 _OUTCOMES = ("click", "clicked", "isclick", "isclicked", "clk", "conversion", "converted")
 _USERS = ("user_id", "user", "uid", "customer_id", "member_id", "visitor_id")
+_SAMPLE_FILES = 8
+_SAMPLE_ROWS = 65_536
+_SAMPLE_CELLS = 4 << 20
+_SAMPLE_BYTES = 128 << 20
 _CRITEO = {
     **dict.fromkeys(map(names.canonical, names.CRITEO_COUNTS), "number"),
     **dict.fromkeys(map(names.canonical, names.CRITEO_IDS), "id"),
@@ -31,13 +35,22 @@ _APPLIES_TO = {
 
 
 def infer_schema(
-    paths: Paths, config: DataConfig | None = None, *, require_label: bool = True
+    paths: Data, config: DataConfig | None = None, *, require_label: bool = True
 ) -> Schema:
-    """Reads some 65,000 rows, from the start of up to eight files."""
+    """Infers what each column is, from about 65,000 rows at the starts of up to eight files.
+
+    Args:
+        paths: A file, folder, glob or URL, or a list of them; or a DataFrame, an Arrow table or a
+            dict of columns.
+        config: How to read the rows. What it says about a column overrules the guess.
+        require_label: Whether data without a recognizable label is an error.
+
+    Raises:
+        InputError: The data cannot be read, the label is unclear, or the config does not fit it.
+    """
     config = config or DataConfig()
-    files = find_files(paths)
-    source = files[0].name
-    samples = take_samples(files, Hints(config))
+    data = open_source(paths, config)
+    source, samples = data.name, _take_samples(data)
     roles = _roles(source, samples, config, require_label)
     overrides = _overrides(source, samples, config, roles)
     is_criteo = _CRITEO.keys() <= samples.keys()
@@ -58,7 +71,46 @@ def infer_schema(
     return Schema(columns=tuple(columns), group=group, time=time)
 
 
-def _find(source: str, samples: Mapping[str, Sample], key: str, name: str) -> str:
+def _take_samples(source: Source) -> dict[str, ColumnSample]:
+    """Samples each column, by canonical name and in the order of the first file with rows."""
+    spread = np.unique(np.linspace(0, len(source.splits) - 1, _SAMPLE_FILES).round().astype(int))
+    samples: dict[str, ColumnSample] = {}
+    for index in spread:
+        _add_samples(samples, source, source.splits[index], len(spread))
+    for split in source.splits:  # Spark leaves many files without rows.
+        if not samples:
+            _add_samples(samples, source, split, 1)
+    if not samples:
+        raise InputError(f"{source.name}: there are no rows")
+    return samples
+
+
+def _add_samples(
+    samples: dict[str, ColumnSample], source: Source, split: Split, files: int
+) -> None:
+    reader = source.with_hints(source.hints._replace(names=tuple(samples))).open(split)
+    left = max(1, min(_SAMPLE_ROWS, _SAMPLE_CELLS // max(len(reader.names), 1)) // files)
+    bytes_left = _SAMPLE_BYTES // files
+    may_add = reader.sparse or not samples
+    with contextlib.closing(reader.decoders()) as decoders:
+        for decode in decoders:
+            chunk = decode()
+            if not chunk.rows:
+                continue
+            if len(chunk.faults) == chunk.rows and not source.hints.config.skip_bad_rows:
+                raise InputError(f"{reader.name}, {chunk.place(0)}: {chunk.faults[0]}")
+            known = {own: name for name, own in names.match(samples, chunk.names).items()}
+            for spelling in chunk.names:
+                name = known.get(spelling, names.canonical(spelling))
+                if name in samples or may_add:
+                    sample = samples.setdefault(name, ColumnSample(spelling, reader.typed))
+                    sample.chunks.append((chunk, spelling, min(left, chunk.rows)))
+            left, bytes_left = left - chunk.rows, bytes_left - chunk.nbytes
+            if left <= 0 or bytes_left <= 0:
+                break
+
+
+def _find(source: str, samples: Mapping[str, ColumnSample], key: str, name: str) -> str:
     if found := names.match([name], list(samples)):
         return found[name]
     hint = names.suggestion(name, list(samples))
@@ -66,9 +118,9 @@ def _find(source: str, samples: Mapping[str, Sample], key: str, name: str) -> st
 
 
 def _roles(
-    source: str, samples: Mapping[str, Sample], config: DataConfig, require_label: bool
+    source: str, samples: Mapping[str, ColumnSample], config: DataConfig, require_label: bool
 ) -> dict[str, Column]:
-    """The label and the weight."""
+    """Finds the label and the weight."""
     roles = {}
     if config.label is not None:
         label = _find(source, samples, "data.label", config.label)
@@ -92,8 +144,8 @@ def _roles(
     return roles
 
 
-def _ask_for_label(samples: Mapping[str, Sample], named: list[str]) -> str:
-    if likely := named or [name for name, sample in samples.items() if _is_binary(sample)]:
+def _ask_for_label(samples: Mapping[str, ColumnSample], named: list[str]) -> str:
+    if likely := named or [name for name, sample in samples.items() if _is_zero_or_one(sample)]:
         return f"cannot tell which column is the label; set data.label ({names.listing(likely)}?)"
     return (
         "no column is named as a label or holds only 0 and 1; set data.label to one of"
@@ -101,19 +153,22 @@ def _ask_for_label(samples: Mapping[str, Sample], named: list[str]) -> str:
     )
 
 
-def _is_binary(sample: Sample) -> bool:
+def _is_zero_or_one(sample: ColumnSample) -> bool:
     if not sample.usable or sample.is_list or not 0 < len(np.unique(sample.keys)) <= 8:
         return False
     numbers = sample.numbers
     return len(numbers) > 0.9 * len(sample.keys) and bool(np.isin(numbers, (0, 1)).all())
 
 
-def _is_outcome(name: str, sample: Sample) -> bool:
-    return names.loose(name) in _LABELS + _OUTCOMES and _is_binary(sample)
+def _is_outcome(name: str, sample: ColumnSample) -> bool:
+    return names.loose(name) in _LABELS + _OUTCOMES and _is_zero_or_one(sample)
 
 
 def _overrides(
-    source: str, samples: Mapping[str, Sample], config: DataConfig, roles: Mapping[str, Column]
+    source: str,
+    samples: Mapping[str, ColumnSample],
+    config: DataConfig,
+    roles: Mapping[str, Column],
 ) -> dict[str, dict[str, Any]]:
     """The settings that the config gives each column: patterns in order, then exact names."""
     overrides: dict[str, dict[str, Any]] = {name: {} for name in samples}
@@ -146,7 +201,7 @@ def _kind(settings: Mapping[str, Any]) -> str | None:
     return settings.get("kind") or next(implied, None)
 
 
-def _column(name: str, sample: Sample, settings: dict[str, Any], criteo: bool) -> Column:
+def _column(name: str, sample: ColumnSample, settings: dict[str, Any], criteo: bool) -> Column:
     if kind := _kind(settings):
         reason = "set in the config"
     elif criteo:
@@ -154,7 +209,7 @@ def _column(name: str, sample: Sample, settings: dict[str, Any], criteo: bool) -
     elif _is_outcome(name, sample):
         kind, reason = "ignore", "it looks like another outcome, unknown when predicting"
     else:
-        kind, reason = guess.guess_kind(name, sample)
+        kind, reason = heuristics.guess_kind(name, sample)
     if kind == "ignore":
         return Column(name=name, kind="ignore", reason=reason)
     where = f"data.columns, {names.quoted(name)}"
@@ -167,15 +222,15 @@ def _column(name: str, sample: Sample, settings: dict[str, Any], criteo: bool) -
     if kind == "number":
         fields |= _number_fields(where, sample, settings, criteo)
     elif kind == "list" and "separator" not in fields and not sample.is_list:
-        fields["separator"] = guess.guess_separator(sample.texts) or "|"
+        fields["separator"] = heuristics.guess_separator(sample.texts) or "|"
     return Column.model_validate(fields | {"holds": sample.holds(as_ids=kind != "number")})
 
 
 def _number_fields(
-    where: str, sample: Sample, settings: Mapping[str, Any], criteo: bool
+    where: str, sample: ColumnSample, settings: Mapping[str, Any], criteo: bool
 ) -> dict[str, Any]:
     transform = settings.get("transform") or (
-        "log" if criteo or "offset" in settings else guess.guess_transform(sample.numbers)
+        "log" if criteo or "offset" in settings else heuristics.guess_transform(sample.numbers)
     )
     buckets = settings.get("buckets", transform != "none")
     if "offset" in settings and transform != "log":
@@ -183,7 +238,7 @@ def _number_fields(
     if transform == "bucket" and not buckets:
         raise InputError(f"{where}: the transform 'bucket' needs buckets")
     if buckets is True and transform != "log":
-        buckets = guess.quantile_bounds(sample.numbers) or True
+        buckets = heuristics.quantile_bounds(sample.numbers) or True
     fields: dict[str, Any] = {"transform": transform, "buckets": buckets}
     if transform == "standardize" and len(sample.numbers):
         fields["mean"] = float(sample.numbers.mean())

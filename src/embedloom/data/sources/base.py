@@ -1,0 +1,305 @@
+"""The data source: the one reader and the one policy for bad rows, for ranking and retrieval."""
+
+import contextlib
+import copy
+import functools
+import logging
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from embedloom.data import names
+from embedloom.data.batch import Batch
+from embedloom.data.chunks import Chunk
+from embedloom.data.columns import Columns, WrongTypeError
+from embedloom.data.formats import ChunkReader, Decode, Hints
+from embedloom.data.prefetch import StoppedError, map_in_order
+from embedloom.errors import InputError
+
+log = logging.getLogger("embedloom.data")
+
+Rows = TypeVar("Rows", Batch, pa.Table)
+
+_COUNTED_BYTES = 64 << 20
+_SKIPS_SHOWN = 5
+
+
+class Split(NamedTuple):
+    """A range of the rows of one file or table. Bad rows count too."""
+
+    number: int
+    """Which of the source's files it is in."""
+    size: int
+    """The size of that whole file, in bytes."""
+    start: int = 0
+    stop: int | None = None
+    """None until the rows have been counted."""
+    to_end: bool = True
+
+
+class Converted(NamedTuple, Generic[Rows]):
+    """What a caller of `Source.read` made of one chunk."""
+
+    rows: Rows
+    faults: Mapping[int, str]
+    """`Columns.faults`."""
+    warnings: Sequence[str] = ()
+
+
+class Source(ABC):
+    """An iterator of Arrow record batches, whose position can be saved and restored.
+
+    A source is a list of splits, each of which is read from first row to last. A subclass says
+    how to open a split and how to hash it. Iteration follows `splits` as it is at that moment, so
+    a source may append to it.
+
+    A batch has the columns as the format stores them: all strings from CSV, for example.
+
+    Args:
+        name: The first file or the table, for messages.
+        sizes: The size in bytes of each split.
+        hints: How to read the splits.
+    """
+
+    def __init__(self, name: str, sizes: Iterable[int], hints: Hints) -> None:
+        self.name = name
+        self.splits = [Split(number, size) for number, size in enumerate(sizes)]
+        self.hints = hints
+        self.skipped_rows = 0
+        """The bad rows that the latest pass has skipped so far."""
+        self._split = self._row = 0
+        self._batches: Iterator[pa.RecordBatch] = iter(())
+        # Copies share these.
+        self._warned: set[str] = set()
+        self._skips_shown: set[str] = set()
+        self._digests: dict[tuple[int, ...], str] = {}
+
+    @abstractmethod
+    def open(self, split: Split) -> ChunkReader:
+        """Returns a reader of the whole file or table that a split is in."""
+
+    @abstractmethod
+    def _digest(self, numbers: Sequence[int]) -> str:
+        """Returns a hash of all the content of these files."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> pa.RecordBatch:
+        if (batch := next(self._batches, None)) is not None:
+            return batch
+        self._batches = (batch for table in self.tables() for batch in table.to_batches())
+        return next(self._batches)
+
+    def state_dict(self) -> dict[str, int]:
+        """Returns the position after the last batch that was yielded. JSON can hold it."""
+        return {"split": self._split, "row": self._row, "skipped_rows": self.skipped_rows}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Moves to a position that `state_dict` gave for the same data."""
+        self._split, self._row = state["split"], state["row"]
+        self.skipped_rows = state["skipped_rows"]
+        self._batches = iter(())
+
+    def with_hints(self, hints: Hints) -> Self:
+        """Returns a source of the same rows that is at its start and reads by other hints."""
+        source = copy.copy(self)
+        source.hints = hints
+        source.load_state_dict({"split": 0, "row": 0, "skipped_rows": 0})
+        return source
+
+    def tables(
+        self,
+        wanted: Sequence[str] | None = None,
+        convert: Callable[[Columns], Mapping[str, Any]] | None = None,
+    ) -> Iterator[pa.Table]:
+        """Yields a table per chunk from the present position on, and moves the position along.
+
+        Args:
+            wanted: The columns that every split must have, in any spelling. By default, all.
+            convert: Makes a table's columns from a chunk's. By default they stay as they are.
+
+        Raises:
+            InputError: A column is absent, or a row is bad and may not be skipped.
+        """
+
+        def to_table(chunk: Chunk, first: bool) -> Converted[pa.Table]:
+            chosen = chunk.names if wanted is None else wanted
+            columns = Columns(chunk, names.match(chosen, chunk.names))
+            arrays = convert(columns) if convert else {name: columns.raw(name) for name in chosen}
+            return Converted(pa.table(dict(arrays) or {"": pa.nulls(chunk.rows)}), columns.faults)
+
+        while self._split < len(self.splits):
+            split = self.splits[self._split]
+            reader = self.open(split)
+            spellings = names.match(wanted or reader.names, reader.names)
+            absent = [name for name in wanted or () if name not in spellings]
+            if absent and reader.names and not reader.sparse:
+                raise InputError(f"{reader.name}: it lacks {names.listing(absent)}")
+            self.warn(reader.name, reader.warnings)
+            rest, skipped = split._replace(start=split.start + self._row), self.skipped_rows
+            for table in self.read(reader, rest, set(spellings.values()), to_table):
+                self._row += len(table) + self.skipped_rows - skipped
+                skipped = self.skipped_rows
+                if len(table):
+                    yield table
+            self._split, self._row = self._split + 1, 0
+
+    def read(
+        self,
+        reader: ChunkReader,
+        split: Split,
+        wanted: set[str],
+        convert: Callable[[Chunk, bool], Converted[Rows]],
+        pool: Executor | None = None,
+        ahead: int = 0,
+        stop: threading.Event | None = None,
+    ) -> Generator[Rows, None, None]:
+        """Yields the good rows of one split, converted chunk by chunk.
+
+        Args:
+            reader: What `open` gave for the split.
+            split: The rows to read.
+            wanted: The columns to decode, as the reader spells them.
+            convert: Takes a chunk, and whether it is the first. It may run on any thread.
+            pool: Threads that decode and convert. The results keep their order.
+            ahead: How many chunks the pool may be ahead by.
+            stop: Ends the reading with `StoppedError` once it is set.
+
+        Raises:
+            InputError: A row is bad and may not be skipped, or the file is damaged.
+        """
+        stop = stop or threading.Event()
+
+        def good_rows(decode: Decode, rows: slice, first: bool) -> Converted[Rows]:
+            chunk = decode()
+            try:
+                result, faults, warnings = convert(chunk, first)
+            except WrongTypeError as error:
+                raise InputError(f"{reader.name}: {error}") from None
+            span = range(chunk.rows)[rows]
+            if bad := sorted(row for row in faults if row in span):
+                result = result.take(np.setdiff1d(np.arange(span.start, span.stop), bad))
+            elif len(span) < chunk.rows:
+                result = result[rows]
+            return Converted(result, {row: chunk.place(row) + faults[row] for row in bad}, warnings)
+
+        with contextlib.closing(reader.decoders(wanted)) as decoders:
+            tasks = (
+                functools.partial(good_rows, decode, rows, i == 0)
+                for i, (decode, rows) in enumerate(_clip(decoders, split, stop))
+            )
+            for result, faults, warnings in map_in_order(tasks, pool, ahead):
+                if stop.is_set():
+                    raise StoppedError
+                self.warn(reader.name, warnings)
+                self._skip(reader.name, list(faults.values()))
+                yield result
+
+    def warn(self, name: str, warnings: Iterable[str]) -> None:
+        """Logs each warning once, with the name of the first file that it applies to."""
+        for warning in warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                log.warning("%s: %s", name, warning)
+
+    def fingerprint(self) -> str:
+        """Returns a hash of every byte of the data. It does not depend on names or dates."""
+        numbers = tuple(split.number for split in self.splits)
+        if numbers not in self._digests:
+            self._digests[numbers] = self._digest(numbers)
+        return self._digests[numbers] + self._row_range()
+
+    def matches(self, stored: str) -> bool:
+        """Returns whether a fingerprint that a run has stored is of this data."""
+        return stored == self.fingerprint()
+
+    def estimate_rows(self) -> int:
+        """Counts the rows in the first 64 MB, and takes the rest to be as dense."""
+        if self.splits[0].stop is not None:
+            return sum((split.stop or 0) - split.start for split in self.splits)
+        rows = size = 0
+        for split in self.splits:
+            more_rows, more_size = self._count(split, _COUNTED_BYTES - size)
+            rows, size = rows + more_rows, size + more_size
+            if size >= _COUNTED_BYTES:
+                break
+        return round(rows * sum(split.size for split in self.splits) / size)
+
+    def hold_out(self, share: float) -> tuple[Self, Self]:
+        """Returns a source of all but the last `share` of the rows, and one of those last rows.
+
+        Raises:
+            InputError: There are fewer than two rows.
+        """
+        stops = [self._count(s)[0] if s.stop is None else s.stop for s in self.splits]
+        total = sum(stops) - sum(split.start for split in self.splits)
+        if total < 2:
+            raise InputError(f"{self.name}: {total} row(s) are too few to hold some out")
+        left = total - min(max(round(total * share), 1), total - 1)
+        before, after = self.with_hints(self.hints), self.with_hints(self.hints)
+        before.splits, after.splits = [], []
+        for split, stop in zip(self.splits, stops, strict=True):
+            cut = min(split.start + left, stop)
+            left -= cut - split.start
+            if cut > split.start:
+                before.splits.append(split._replace(stop=cut, to_end=split.to_end and cut == stop))
+            if cut < stop:
+                after.splits.append(split._replace(start=cut, stop=stop))
+        return before, after
+
+    def _row_range(self) -> str:
+        first, last = self.splits[0], self.splits[-1]
+        return "" if last.stop is None else f":{first.start}-{last.stop}"
+
+    def _count(self, split: Split, max_bytes: int | None = None) -> tuple[int, int]:
+        """Returns the rows in about the first `max_bytes` of a file, and the bytes they take."""
+        reader = self.open(split)
+        if (rows := reader.stated_rows()) is not None:
+            return rows, split.size
+        rows = size = 0
+        with contextlib.closing(reader.decoders(())) as decoders:
+            for decode in decoders:
+                if max_bytes is not None and max_bytes <= size < reader.bytes_read:
+                    return rows, size
+                rows, size = rows + decode().rows, reader.bytes_read
+        return rows, split.size
+
+    def _skip(self, name: str, faults: list[str]) -> None:
+        if faults and not self.hints.config.skip_bad_rows:
+            raise InputError(f"{name}, {faults[0]} (data.skip_bad_rows=true skips such rows)")
+        self.skipped_rows += len(faults)
+        for fault in faults[:_SKIPS_SHOWN]:
+            message = f"{name}, {fault}"
+            if len(self._skips_shown) < _SKIPS_SHOWN and message not in self._skips_shown:
+                self._skips_shown.add(message)
+                log.warning("skipped %s", message)
+
+
+def _clip(
+    decoders: Iterator[Decode], split: Split, stop: threading.Event
+) -> Iterator[tuple[Decode, slice]]:
+    """Yields the chunks that hold a split's rows, and which of their rows those are."""
+    if split.to_end and not split.start:
+        yield from ((decode, slice(None)) for decode in decoders)
+        return
+    first = 0
+    for decode in decoders:
+        if stop.is_set():
+            raise StoppedError
+        chunk = decode()
+        if first + chunk.rows > split.start:
+            end = None if split.stop is None else split.stop - first
+            yield _decoded(chunk), slice(max(split.start - first, 0), end)
+        first += chunk.rows
+        if split.stop is not None and first >= split.stop:
+            return
+
+
+def _decoded(chunk: Chunk) -> Decode:
+    return lambda: chunk

@@ -1,0 +1,224 @@
+"""An input of a tree: its layout, the roles of its columns, and its ids."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import Field
+
+from embedloom.data import ColumnConfig, Data, ReadConfig, names, open_source
+from embedloom.data.batch import join_tables
+from embedloom.data.chunks import Chunk, arrow_chunk
+from embedloom.data.columns import Columns
+from embedloom.data.formats import Hints, LinesReader
+from embedloom.data.heuristics import guess_separator
+from embedloom.errors import InputError
+
+log = logging.getLogger(__name__)
+
+Role = Literal["user", "item", "time", "history", "target"]
+Convert = Callable[[Columns], Mapping[str, Any]]
+
+_USUAL_NAMES: dict[Role, str] = {
+    "user": "user_id user uid customer_id member_id visitor_id reviewer_id session_id",
+    "item": "item_id item iid movie_id product_id article_id video_id song_id sku asin stock_code",
+    "time": "timestamp time ts event_time datetime date created_at invoice_date",
+    "history": "history hist sequence seq items item_ids click_seq item_seq",
+    "target": "target target_item target_id next_item",
+}
+_BY_POSITION: dict[Role, int] = {"user": 0, "item": 1, "time": 2}
+_NO_SEPARATOR = "\x1f"
+"""A separator that no text contains, so that each line is one field."""
+
+
+class InteractionsConfig(ReadConfig):
+    """How logs, requests, item attributes and user features are read."""
+
+    layout: Literal["log", "lines", "requests"] | None = None
+    """An event per row, `user item item ...` lines, or a history per row. Unset: detected."""
+    user: str | None = None
+    """The column of user ids. Unset: the one with a usual name, as for the next four."""
+    item: str | None = None
+    """The column of item ids."""
+    time: str | None = None
+    """The column that orders a user's events, or `none` for the order of the rows."""
+    history: str | None = None
+    """Requests: the column with a list of items."""
+    target: str | None = None
+    """Requests: the column with the item that should be found."""
+    history_separator: Annotated[str, Field(pattern=r"^[\x01-\x7f]$")] | None = None
+    """The character between the items of a history that is stored as text."""
+    newest_first: bool = False
+    """Whether lists and lines begin with the newest item."""
+    holdout: Annotated[int, Field(ge=0, le=1000)] = 1
+    """How many of each user's last events to hold out. The first of them is evaluated on."""
+    items: dict[str, ColumnConfig] = Field(default={})
+    """Settings for the columns of --items, as `data.columns` for click models."""
+    users: dict[str, ColumnConfig] = Field(default={})
+    """The same for --users."""
+
+
+class InputTable:
+    """A data source whose columns are found by their roles.
+
+    Args:
+        data: Paths or a table, as `open_source` takes them.
+        config: The layout and the columns, where they are not to be detected.
+        may_be_lines: Whether text may hold `user item item ...` lines, and not columns.
+
+    Raises:
+        InputError: There are no rows, or they do not have the configured layout.
+    """
+
+    def __init__(
+        self, data: Data, config: InteractionsConfig, *, may_be_lines: bool = True
+    ) -> None:
+        self.config = config
+        source = open_source(data, config)
+        self.name = source.name
+        hints = Hints(config)
+        if may_be_lines and config.layout == "lines":
+            hints = Hints(config, lines=True)
+        elif may_be_lines and not config.layout and not config.separator:
+            reader = source.with_hints(Hints(config, lines=True)).open(source.splits[0])
+            if isinstance(reader, LinesReader):
+                hints = _detect_layout(reader.first_lines(), config)
+        self.source = source.with_hints(hints)
+        readers = map(self.source.open, source.splits)
+        if (first := next((reader for reader in readers if reader.names), None)) is None:
+            raise InputError(f"{self.name}: there are no rows")
+        if hints.lines and not isinstance(first, LinesReader):
+            raise InputError(f"{first.name}: this is not text with a user and items on each line")
+        self._first_reader = first
+        self.names, self.typed, self.are_lines = first.names, first.typed, hints.lines
+
+    @property
+    def skipped_rows(self) -> int:
+        """The bad rows that the latest pass has skipped so far."""
+        return self.source.skipped_rows
+
+    def find(self, role: Role) -> str | None:
+        """Returns the column that the config names for a role, or else one with a usual name."""
+        chosen = None if self.are_lines else getattr(self.config, role)
+        if chosen is not None and (found := names.match([chosen], self.names)):
+            return found[chosen]
+        if (
+            chosen is None
+            and role in _BY_POSITION
+            and self.names == [*map(names.positional, range(3))]
+        ):
+            return self.names[_BY_POSITION[role]]
+        usual = [] if chosen else _USUAL_NAMES[role].split()
+        found = names.match(usual, self.names)
+        return next((found[name] for name in usual if name in found), None)
+
+    def require(self, role: Role) -> str:
+        """Like `find`, but raises `InputError` if there is no such column."""
+        if (found := self.find(role)) is not None:
+            return found
+        if chosen := getattr(self.config, role):
+            return self.column(chosen)
+        usual = _USUAL_NAMES[role].split()
+        advice = " (or to none, for the order of the rows)" if role == "time" else ""
+        raise InputError(
+            f"{self.name}: no {role} column, such as {usual[0]} or {usual[1]}. Set data.{role} to "
+            f"one of {names.listing(self.names)}{advice}"
+        )
+
+    def column(self, name: str) -> str:
+        """Returns the data's spelling of a name. Raises `InputError` if it has no such column."""
+        if found := names.match([name], self.names):
+            return found[name]
+        if self.are_lines and names.canonical(name) == "user":
+            return self.names[0]
+        hint = names.suggestion(name, self.names)
+        raise InputError(f"{self.name}: no column {names.quoted(name)}; {hint}")
+
+    def first_chunk(self) -> Chunk | None:
+        """Returns the first rows, good or bad, if there are any."""
+        return next((decode() for decode in self._first_reader.decoders()), None)
+
+    def read(self, wanted: Sequence[str], convert: Convert) -> Iterator[pa.Table]:
+        """Reads all rows from the start, chunk by chunk. See `Source.tables`."""
+        self.source = open_source(self.source)
+        yield from self.source.tables(wanted, convert)
+        if self.skipped_rows:
+            log.warning("%s: skipped %s bad rows", self.name, f"{self.skipped_rows:,}")
+
+    def read_all(self, wanted: Sequence[str], convert: Convert) -> pa.Table:
+        """Like `read`, as one table. Raises `InputError` if there are no rows."""
+        if not (tables := list(self.read(wanted, convert))):
+            raise InputError(f"{self.name}: there are no rows")
+        return join_tables(tables)
+
+
+def _detect_layout(lines: list[str], config: InteractionsConfig) -> Hints:
+    """Text holds sequences if it has words between blanks, no header, and no columns of tabs."""
+    known = " ".join(_USUAL_NAMES.values()).split()
+    known += filter(None, [config.user, config.item, config.history])
+    header = [word.strip('"') for word in lines[0].split()] if lines else []
+    has_header = bool(names.match(known, header))
+    if has_header and len(header) == 1:
+        # The only column may hold lists, whose separator must not be taken for the file's.
+        return Hints(config.model_copy(update={"separator": _NO_SEPARATOR}))
+    tabs = {line.count("\t") for line in lines}
+    has_columns = len(tabs) == 1 and tabs.pop() >= 2
+    has_separators = any(re.search("[,;|\x01]", line) for line in lines)
+    return Hints(config, lines=not (has_header or has_columns or has_separators))
+
+
+def keys_of(ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """Returns the keys of a column of ids."""
+    return Columns(arrow_chunk(pa.table({"id": ids}), str), {"id": "id"}).single_keys("id")
+
+
+def list_keys(columns: Columns, name: str, separator: str | None) -> pa.LargeListArray:
+    """Returns a column of lists of ids as lists of keys."""
+    keys, offsets = columns.lists(name, separator)
+    return pa.LargeListArray.from_arrays(np.append(offsets, len(keys)), keys)
+
+
+def list_separator(histories: pa.Array) -> str | None:
+    """Returns the character between the items of lists in text. None if no list has two."""
+    if histories.type not in (pa.string(), pa.large_string()):
+        return None
+    texts = [text.strip() for text in histories.drop_null().to_pylist()]
+    if any(text.startswith("[") for text in texts):
+        return guess_separator([text for text in texts if text.startswith("[")])
+    return next((mark for mark in "|;, " if any(mark in text for text in texts)), None)
+
+
+def original_ids(ids: pa.ChunkedArray, keys: np.ndarray, typed: bool) -> pa.Array:
+    """Returns ids in the type that results give them in.
+
+    Args:
+        ids: The ids as they were read.
+        keys: Their keys.
+        typed: Whether their format stores types. If not, they become int64 if all of them are
+            whole numbers such as 7 or 7.0, but not 007.
+    """
+    array, numbers = ids.combine_chunks(), pa.array(keys)
+    if pa.types.is_floating(array.type):
+        return numbers if np.array_equal(array.to_numpy(zero_copy_only=False), keys) else array
+    if typed:
+        return array
+    digits = pc.replace_substring_regex(array.cast(pa.large_string()), r"[.,]0+$", "")
+    texts = array.filter(pc.not_equal(digits, numbers.cast(pa.large_string())))
+    if 0 < len(texts) <= max(1, len(array) // 100) < len(array) - 1:
+        log.warning(
+            "Nearly all ids are numbers, but not %s, so all come back as text. "
+            "If that is a title or a total, remove its line",
+            names.quoted(str(texts[0])),
+        )
+    return array if len(texts) else numbers
+
+
+def refuse_duplicates(keys: np.ndarray, ids: pa.Array, what: str) -> None:
+    """Raises `InputError` for the first id that repeats. Its message starts with `what`."""
+    order = np.argsort(keys, kind="stable")
+    if len(repeats := order[1:][keys[order[1:]] == keys[order[:-1]]]):
+        raise InputError(f"{what} {ids[repeats.min()].as_py()!r} is a duplicate")
