@@ -57,6 +57,7 @@ WAYS = {
     "thousands": changed("price", "{:,.2f}".format, delimiter="\t"),
     "currency": changed("price", "${:,.2f}".format),
     "euros": changed("price", lambda n: european(n) + "\xa0€", delimiter=";"),
+    "full-width digits": changed("price", lambda n: "".join(chr(ord(c) + 0xFEE0) for c in str(n))),
     "exponents": changed("price", "{:.8E}".format),
     "whole floats": changed("user_id", "{}.0".format),
     "float labels": changed("clicked", float),

@@ -105,6 +105,7 @@ def test_the_columns_of_a_batch_have_names():
     ("time", "time_format"),
     [
         ("31/01/2024 00:00", "%d/%m/%Y %H:%M"),
+        ("2024/01/31 00:00:00", None),
         (20240131, "%Y%m%d"),
         (pd.Timestamp("2024-01-31T02:00:00.5+02:00"), None),
         (pd.Timestamp("2024-01-31").date(), None),
@@ -116,3 +117,17 @@ def test_times_become_seconds(time, time_format, save):
     for write in (parquet, delimited):
         batch = read(save(write(rows)), time="t", time_format=time_format)
         assert batch.times.tolist() == [1706659200, 0]
+
+
+@pytest.mark.parametrize(
+    ("time", "advice"),
+    [
+        (20240131, "set data.time_format='%Y%m%d'"),
+        (45322.25, "a spreadsheet's day numbers"),
+        ("01/02/2024", "set data.time_format, such as"),
+    ],
+)
+def test_times_that_would_be_misread_are_refused(time, advice, save):
+    with pytest.raises(InputError, match=advice) as caught:
+        read(save(delimited([{"label": 1, "uid": 1, "t": time}] * 5)), time="t")
+    assert "skip_bad_rows" not in str(caught.value)

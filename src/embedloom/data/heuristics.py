@@ -34,7 +34,7 @@ _QUANTITIES = _words(
     " rating rate ratio duration length len size days hours minutes seconds secs ms year years"
     " views clicks visits impressions purchases likes quantity qty distance weight height bytes"
 )
-_TIMES = _words("time timestamp ts date datetime dt at epoch created updated")
+_TIMES = _words("time timestamp ts date datetime dt at when epoch created updated")
 _INDEXES = re.compile(
     r"column_1|unnamed:.*|_*index(_level_\d+_*)?|idx|row(_?(id|no|num|number))?|id"
 )
@@ -43,10 +43,13 @@ _DATE = re.compile(
     r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d"
     rf"|\d\d?[- ]{_MONTH}[- ]\d{{2,4}}|{_MONTH} \d\d?, \d{{4}})([ T]\d.*)?"
 )
+_DIGIT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")
 _WHOLE = re.compile(r"-?[0-9]+([.,]0+)?")
 _FEW = 64
 """Up to this many values of a number each get a bucket, which serves counts and ids alike."""
 _SAMPLE_TEXTS = 1000
+_DIGIT_DATES = 19e6, 21e6  # as in 20240131
+_SPREADSHEET_DAYS = 36_526, 55_000  # the years 2000 to 2050
 
 
 @dataclass
@@ -221,6 +224,18 @@ def quantile_bounds(numbers: np.ndarray) -> list[float]:
     return [float(str(np.float32(bound))) for bound in bounds[1:]]
 
 
+def why_not_seconds(sample: ColumnSample) -> str | None:
+    """Returns advice if a column of times has numbers that stand for days, not for seconds."""
+    if not sample.usable or not len(numbers := sample.numbers):
+        return None
+    low, high = numbers.min(), numbers.max()
+    if _SPREADSHEET_DAYS[0] < low <= high < _SPREADSHEET_DAYS[1]:
+        return "holds a spreadsheet's day numbers; save them as dates, such as 2024-01-31 08:00"
+    if all(map(_DIGIT_DATE.fullmatch, sample.texts)):
+        return "holds dates such as 20240131; set data.time_format='%Y%m%d'"
+    return None
+
+
 def _split_name(spelling: str) -> list[str]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", spelling).lower()
     return re.findall(r"[^\W\d_]+", spaced) or [""]
@@ -233,7 +248,7 @@ def _is_time(words: list[str], sample: ColumnSample, numeric: bool) -> bool:
         return False
     low, high = np.quantile(sample.numbers, (0.01, 0.99))
     epochs = [(3e8 * unit, 4e9 * unit) for unit in (1, 1e3, 1e6, 1e9)]
-    days = [(19e6, 21e6), (36_526, 55_000)]  # As 20240131, and as spreadsheets count them.
+    days = [_DIGIT_DATES, _SPREADSHEET_DAYS]
     return any(first < low <= high < last for first, last in epochs + days)
 
 

@@ -68,6 +68,8 @@ def infer_schema(
         users = names.match(_USERS, ids)
         group = next((users[name] for name in _USERS if name in users), None)
     time = None if config.time is None else _find(source, samples, "data.time", config.time)
+    if time and not config.time_format and (why := heuristics.why_not_seconds(samples[time])):
+        raise InputError(f"data.time: {names.quoted(time)} of {source} {why}")
     return Schema(columns=tuple(columns), group=group, time=time)
 
 

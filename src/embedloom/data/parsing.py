@@ -38,6 +38,8 @@ _NUMBER = {
     )
     for mark, group in (".,", ",.")
 }
+# The minus sign, and the full-width forms of East Asian keyboards.
+_TO_ASCII = {0x2212: ord("-")} | {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
 _CURRENCY = re.compile(r"^([-+]?)[$€£¥₹]\s*|\s*[$€£¥₹]$")
 
@@ -203,7 +205,7 @@ def possible_values(text: str, mark: str | None = None) -> set[float]:
     >>> possible_values("1.234,5"), sorted(possible_values("1,234")), possible_values("1,234", ".")
     ({1234.5}, [1.234, 1234.0], {1234.0})
     """
-    text = text.strip().lower().replace("\u2212", "-")
+    text = text.strip().translate(_TO_ASCII).lower()
     if text in _BLANKS:
         return {math.nan}
     if text in _WORDS:

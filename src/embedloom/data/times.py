@@ -17,6 +17,7 @@ _MAX_SECONDS = 1e11
 """The year 5138 in seconds, or 1973 in milliseconds."""
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _ISO_TYPES = pa.timestamp("ns"), pa.timestamp("ns", "UTC")
+_YEAR_FIRST = re.compile(r"^(\d{4})/(\d\d)/")
 _DIGITS_ONLY = re.compile(r"(%[YymdjHMS])+")
 
 
@@ -109,7 +110,7 @@ def _from_text(texts: pa.Array, mark: str | None) -> Times:
 
 def _parse(text: str, mark: str | None) -> tuple[float, int, bool]:
     try:
-        date = datetime.fromisoformat(text)
+        date = datetime.fromisoformat(_YEAR_FIRST.sub(r"\1-\2-", text))
     except ValueError:
         numbers = possible_values(text, mark)
         is_number = len(numbers) == 1 and not text.isalpha()

@@ -198,7 +198,7 @@ class Source(ABC):
                 if stop.is_set():
                     raise StoppedError
                 self.warn(reader.name, warnings)
-                self._skip(reader.name, list(faults.values()))
+                self._skip(reader.name, list(faults.values()), len(result))
                 yield result
 
     def warn(self, name: str, warnings: Iterable[str]) -> None:
@@ -270,9 +270,12 @@ class Source(ABC):
                 rows, size = rows + decode().rows, reader.bytes_read
         return rows, split.size
 
-    def _skip(self, name: str, faults: list[str]) -> None:
+    def _skip(self, name: str, faults: list[str], good_rows: int) -> None:
         if faults and not self.hints.config.skip_bad_rows:
-            raise InputError(f"{name}, {faults[0]} (data.skip_bad_rows=true skips such rows)")
+            # Where many rows are bad, skipping them would lose data that a setting can read.
+            few = len(faults) <= max(1, good_rows // 10)
+            advice = " (data.skip_bad_rows=true skips such rows)" if few else ""
+            raise InputError(f"{name}, {faults[0]}{advice}")
         self.skipped_rows += len(faults)
         for fault in faults[:_SKIPS_SHOWN]:
             message = f"{name}, {fault}"
