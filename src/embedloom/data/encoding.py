@@ -73,14 +73,14 @@ class Encoder:
         self._group = schema.group if labels else None
         self._time = schema.time if labels else None
         self._time_format = time_format
-        self._numbers = schema.of_kind("number")
+        inputs = schema.of_kind("number", "id", "list")
+        self._numbers = [column for column in inputs if column.kind == "number"]
         self._runs = transforms.runs(self._numbers)
-        self._ids = [column.name for column in schema.of_kind("id")]
-        self._lists = schema.of_kind("list")
-        inputs = [column.name for column in schema.of_kind("number", "id", "list")]
+        self._ids = [column.name for column in inputs if column.kind == "id"]
+        self._lists = [column for column in inputs if column.kind == "list"]
         roles = filter(None, [*self.labels, self._group, self._time])
         # The weight is optional: without it, every row has weight 1.
-        self._needed = list(dict.fromkeys([*roles, *inputs]))
+        self._needed = list(dict.fromkeys([*roles, *(column.name for column in inputs)]))
 
     def spellings(self, names: Sequence[str]) -> dict[str, str]:
         """Maps the schema's columns and the kept ones to their spellings among `names`."""
