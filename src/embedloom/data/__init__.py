@@ -6,7 +6,7 @@ from embedloom.data.encoding import to_batch
 from embedloom.data.inference import infer_schema
 from embedloom.data.loader import Dataset
 from embedloom.data.schema import Column, Feature, Schema
-from embedloom.data.sources import Data, Paths, Source, find_files, open_source
+from embedloom.data.sources import Data, DataSource, Paths, find_files, open_source
 from embedloom.data.writers import open_writer
 
 __all__ = [
@@ -15,12 +15,12 @@ __all__ = [
     "ColumnConfig",
     "Data",
     "DataConfig",
+    "DataSource",
     "Dataset",
     "Feature",
     "Paths",
     "ReadConfig",
     "Schema",
-    "Source",
     "find_files",
     "infer_schema",
     "open_source",

@@ -11,7 +11,7 @@ from embedloom.data import heuristics, names
 from embedloom.data.config import DataConfig
 from embedloom.data.heuristics import ColumnSample
 from embedloom.data.schema import Column, Schema
-from embedloom.data.sources import Data, Source, Split, open_source
+from embedloom.data.sources import Data, DataSource, Split, open_source
 from embedloom.errors import InputError
 
 _LABELS = ("label", "labels", "target", "y")
@@ -73,7 +73,7 @@ def infer_schema(
     return Schema(columns=tuple(columns), group=group, time=time)
 
 
-def _take_samples(source: Source) -> dict[str, ColumnSample]:
+def _take_samples(source: DataSource) -> dict[str, ColumnSample]:
     """Samples each column, by canonical name and in the order of the first file with rows."""
     spread = np.unique(np.linspace(0, len(source.splits) - 1, _SAMPLE_FILES).round().astype(int))
     samples: dict[str, ColumnSample] = {}
@@ -88,7 +88,7 @@ def _take_samples(source: Source) -> dict[str, ColumnSample]:
 
 
 def _add_samples(
-    samples: dict[str, ColumnSample], source: Source, split: Split, files: int
+    samples: dict[str, ColumnSample], source: DataSource, split: Split, files: int
 ) -> None:
     reader = source.with_hints(source.hints._replace(names=tuple(samples))).open(split)
     left = max(1, min(_SAMPLE_ROWS, _SAMPLE_CELLS // max(len(reader.names), 1)) // files)

@@ -107,7 +107,7 @@ class ChunkReader(ABC):
         return None
 
 
-class FileReader(ChunkReader):
+class FormatReader(ChunkReader):
     """A reader of one file. It adds the file's Hive partitions as columns."""
 
     def __init__(self, file: InputFile, hints: Hints) -> None:
@@ -135,7 +135,7 @@ class FileReader(ChunkReader):
         return chunk
 
 
-class StreamReader(FileReader):
+class StreamReader(FormatReader):
     """A reader of a file that is read from start to end, and may be compressed."""
 
     def __init__(self, file: InputFile, hints: Hints, compression: str | None) -> None:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embedloom.data.chunks import arrow_chunk
-from embedloom.data.formats.base import Decode, FileReader
+from embedloom.data.formats.base import Decode, FormatReader
 from embedloom.data.limits import chunk_rows, rows_per_chunk
 
 _FIRST_ROWS = 4096
@@ -16,7 +16,7 @@ _BUFFER_BYTES = 32 << 20
 """Of all of a Parquet file's columns together."""
 
 
-class _ColumnarReader(FileReader):
+class _ColumnarReader(FormatReader):
     typed = True
 
     @abstractmethod

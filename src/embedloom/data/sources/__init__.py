@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 from embedloom.data.config import ReadConfig
 from embedloom.data.formats import Hints
-from embedloom.data.sources.base import Source, Split
+from embedloom.data.sources.base import DataSource, Split
 from embedloom.data.sources.files import FileSource, Paths, find_files
-from embedloom.data.sources.memory import TableSource
+from embedloom.data.sources.memory import MemorySource
 
-__all__ = ["Data", "Paths", "Source", "Split", "find_files", "open_source"]
+__all__ = ["Data", "DataSource", "Paths", "Split", "find_files", "open_source"]
 
 
 class ArrowStream(Protocol):
@@ -19,10 +19,10 @@ class ArrowStream(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
-Data = Paths | Source | ArrowStream | Mapping[str, Any]
+Data = Paths | DataSource | ArrowStream | Mapping[str, Any]
 
 
-def open_source(data: Data, config: ReadConfig | None = None) -> Source:
+def open_source(data: Data, config: ReadConfig | None = None) -> DataSource:
     """Returns an iterator of Arrow record batches over files or a table.
 
     Args:
@@ -33,9 +33,9 @@ def open_source(data: Data, config: ReadConfig | None = None) -> Source:
     Raises:
         InputError: There is no data there.
     """
-    if isinstance(data, Source):
+    if isinstance(data, DataSource):
         return data.with_hints(Hints(config) if config else data.hints)
     hints = Hints(config or ReadConfig())
     if isinstance(data, str | os.PathLike | Sequence):
         return FileSource(data, hints)
-    return TableSource(data, hints)
+    return MemorySource(data, hints)

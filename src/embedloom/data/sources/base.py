@@ -43,7 +43,7 @@ class Split(NamedTuple):
 
 
 class Converted(NamedTuple, Generic[Rows]):
-    """What a caller of `Source.read` made of one chunk."""
+    """What a caller of `DataSource.read` made of one chunk."""
 
     rows: Rows
     faults: Mapping[int, str]
@@ -51,7 +51,7 @@ class Converted(NamedTuple, Generic[Rows]):
     warnings: Sequence[str] = ()
 
 
-class Source(ABC):
+class DataSource(ABC):
     """An iterator of Arrow record batches, whose position can be saved and restored.
 
     A source is a list of splits, each of which is read from first row to last. A subclass says

@@ -14,7 +14,7 @@ from pyarrow import fs
 
 from embedloom.data.formats import ChunkReader, Hints, InputFile, open_reader
 from embedloom.data.names import natural_order
-from embedloom.data.sources.base import Source, Split
+from embedloom.data.sources.base import DataSource, Split
 from embedloom.errors import InputError
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -31,7 +31,7 @@ _SAMPLED_ABOVE_BYTES = 256 << 20
 _SAMPLE_BYTES = 64 << 10
 
 
-class FileSource(Source):
+class FileSource(DataSource):
     """The files that `find_files` finds, with one split for each."""
 
     def __init__(self, paths: Paths, hints: Hints) -> None:

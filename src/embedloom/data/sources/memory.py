@@ -15,7 +15,7 @@ from embedloom.data.chunks import Chunk, Texts, arrow_chunk
 from embedloom.data.formats import ChunkReader, Decode, Hints
 from embedloom.data.limits import chunk_rows, rows_per_chunk
 from embedloom.data.names import quoted
-from embedloom.data.sources.base import Source, Split
+from embedloom.data.sources.base import DataSource, Split
 from embedloom.errors import InputError
 from embedloom.keys.convert import id_text
 from embedloom.keys.loads import as_bytes
@@ -28,7 +28,7 @@ _PLAIN = str, int, type(None)
 _FEW_ROWS = 16
 
 
-class TableSource(Source):
+class MemorySource(DataSource):
     """A table in memory, as one split. Arrow data is not copied.
 
     Raises:

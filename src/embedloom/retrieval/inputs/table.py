@@ -143,7 +143,7 @@ class InputTable:
         return next((decode() for decode in self._first_reader.decoders()), None)
 
     def read(self, wanted: Sequence[str], convert: Convert) -> Iterator[pa.Table]:
-        """Reads all rows from the start, chunk by chunk. See `Source.tables`."""
+        """Reads all rows from the start, chunk by chunk. See `DataSource.tables`."""
         self.source = open_source(self.source)
         yield from self.source.tables(wanted, convert)
         if self.skipped_rows:
