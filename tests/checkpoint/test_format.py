@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 import embedloom as el
 from tests.checkpoint.support import LIMITED, Job, manifest_of, plain, stored_rows
 
-HERE = Path(__file__).parent
+STORED = Path(__file__).parents[1] / "release/formats/checkpoint-2"
 
 
 def documented(name):
-    page = (HERE.parents[1] / "docs/reference/formats.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/formats.md").read_text()
     (code,) = (c for c in re.findall(r"```python\n(.*?)```", page, re.S) if f"def {name}(" in c)
     scope = {}
     exec(code, scope)
@@ -64,7 +64,7 @@ def fixture_model():
 def test_version_2_opens():
     """Written once, after one step on the keys below, and never to be written again."""
     model, dense, sparse = fixture_model()
-    assert el.load(HERE / "version2/base", model, [dense, sparse]) == {"step": 1}
+    assert el.load(STORED / "base", model, [dense, sparse]) == {"step": 1}
     keys = torch.tensor([0, -1, 2**63 - 1, -(2**63)])
     assert model[0].eval()(keys).tolist() == [[0, 1], [2, 3], [4, 5], [6, 7]]
     assert sparse.slots["item"]["sum"].read(0, 4).tolist() == [[1, 4]] * 4
@@ -78,7 +78,7 @@ def test_version_2_opens():
 def test_a_delta_of_version_2_opens():
     """A delta on the other: -1 left, 0 changed, 7 was admitted and 8 began to wait."""
     model, dense, sparse = fixture_model()
-    assert el.load(HERE / "version2/delta", model, [dense, sparse]) == {"step": 2}
+    assert el.load(STORED / "delta", model, [dense, sparse]) == {"step": 2}
     keys = torch.tensor([0, 7, 2**63 - 1, -(2**63)])
     assert model[0].num_keys == 4
     assert model[0].eval()(keys).tolist() == [[8, 9], [10, 11], [4, 5], [6, 7]]

@@ -11,7 +11,7 @@ from embedloom.compare import assert_same, compare
 from embedloom.compare.recording.format import Recording
 from tests.compare.runs import IDS, Model, Run, batch_of, loss_of, place_of
 
-VERSION_1 = Path(__file__).parent / "version1"
+VERSION_1 = Path(__file__).parents[1] / "release/formats/recording-1"
 
 
 def items_of(path, step):

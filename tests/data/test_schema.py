@@ -157,7 +157,8 @@ def test_what_is_no_time(save):
 
 
 def test_a_schema_of_version_1_always_loads():
-    schema = Schema.from_json((Path(__file__).parent / "schema_version1.json").read_text())
+    stored = Path(__file__).parents[1] / "release/formats/schema-1.json"
+    schema = Schema.from_json(stored.read_text())
     row = {"user_id": 7, "item": "007", "price": 3, "views": 30, "tags": "a|b"}
     batch = to_batch(row, schema)
     assert batch.ids.tolist() == [[to_keys("007").item(), 7, 257, 2]]

@@ -14,7 +14,7 @@ import embedloom as el
 from embedloom.kernels.cpu.jit import kernel
 from tests.processes import ROOT, alone
 
-EXPORT = ROOT / "tests/serving/version1"
+EXPORT = ROOT / "tests/release/formats/export-1"
 
 
 def assert_works_in_a_child(function):

@@ -13,7 +13,7 @@ from tests.retrieval.support import ITEMS, sequences, sets
 
 HISTORIES = [["g0-1", "g0-2"], [], ["nowhere", "g3-4"], ["g2-7", "g2-8", "g2-9"]]
 TARGETS = ["g0-3", "nowhere", "g3-5", "g1-1"]
-VERSION_1 = Path(__file__).parent / "version1"
+VERSION_1 = Path(__file__).parents[1] / "release/formats/tree-1"
 
 
 @pytest.fixture(scope="module")

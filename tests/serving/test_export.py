@@ -175,7 +175,7 @@ def test_other_versions_and_kinds_are_refused(run, copy, tmp_path):
 
 
 def test_version_1_still_loads():
-    folder = ROOT / "tests/serving/version1"
+    folder = ROOT / "tests/release/formats/export-1"
     rows = json.loads((folder / "expected.json").read_text())
     found = el.Predictor(folder / "export", verify=True).predict(rows)
     np.testing.assert_allclose(found, rows["score"], atol=1e-6)
