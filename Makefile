@@ -46,6 +46,9 @@ test-release: kernels
 	EMBEDLOOM_TEST_DOCS=$(EARLIER) $(BIN)/pytest tests/docs tests/test_examples.py
 	$(BIN)/python -m tests.release.same_bits $(EARLIER)
 
+crashes: kernels
+	$(BIN)/python -m tests.crashes
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
