@@ -38,10 +38,6 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Concatenate `first + step * arange(size)` over the segments."""
 
-    def ramps(  # forwarding
-        self, firsts: np.ndarray, steps: np.ndarray | int, sizes: np.ndarray, device: torch.device
-    ) -> Tensor: ...
-
     def group(self, labels: Tensor, num_labels: int) -> tuple[Tensor, Download]:
         """Return the stable argsort of labels below `num_labels`, and each label's count."""
 

@@ -27,9 +27,6 @@ def offsets_to_lengths(offsets: np.ndarray) -> np.ndarray:
     return offsets[1:] - offsets[:-1]
 
 
-bounds_of, sizes_of = lengths_to_offsets, offsets_to_lengths  # forwarding
-
-
 @dataclass(frozen=True, slots=True)
 class KeySet:
     """Table `t` has `keys[bounds[t]:bounds[t + 1]]`. Those that have a count are distinct."""

@@ -317,6 +317,3 @@ def take_candidates(queues: np.ndarray, device: torch.device) -> list[tuple[Tens
     eviction.take_candidates(len(queues), queues, firsts, rows, places, taken)
     spans = map(slice, firsts.tolist(), (firsts[:-1] + taken).tolist())
     return [(from_numpy(rows[span]), from_numpy(places[span])) for span in spans]
-
-
-ramps = segmented_arange  # forwarding

@@ -27,5 +27,3 @@ from embedloom.kernels.cuda.rows import append, locate, raise_to_one, remove, tr
 
 LEAVES_TOMBSTONES = True
 MOST_COPIED_BYTES = 16 << 20  # A page takes all its memory at once, and a copy costs microseconds.
-
-ramps = segmented_arange  # forwarding
