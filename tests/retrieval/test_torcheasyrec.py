@@ -138,3 +138,57 @@ def test_fit_starts_from_their_tree(command, fitted, world, tmp_path):
     )
     command("tree", "fit", *arguments, *sets(*SMALL, "train.steps=2", "tree.rounds=1"))
     assert Catalogue.load(tmp_path / "run/export").digest == Catalogue.load(fitted).digest
+
+
+def their_tree(folder):
+    """Columns out of alphabetical order, two of them constant, and integers that look like counts."""
+    out, nodes = written(folder, list(range(1, 41))), np.arange(41 + 63)
+    features = pa.table(
+        {
+            "adgroup_id": nodes,
+            "zone": pa.array(nodes % 3 + 9, pa.int32()),
+            "brand": pa.array(nodes * 7 + 2**40, mask=nodes == 5),
+            "Shop": pa.array([4] * len(nodes)),
+            "country": pa.array(["NZ"] * len(nodes)),
+            "price": nodes / 10,
+            "age": pa.array(nodes % 4, pa.float32()),
+        }
+    )
+    pq.write_table(features, out / "node_feature/part-0.parquet")
+    return out, features.slice(1, 40)
+
+
+def leaves_of(folder):
+    return pq.read_table(folder / "node_feature/part-0.parquet")[-40:]
+
+
+def test_their_attributes_come_back_as_they_were(command, tmp_path):
+    theirs, items = their_tree(tmp_path / "theirs")
+    events = [f"{user},{(user + time) % 40 + 1},{time}" for user in range(30) for time in range(6)]
+    (tmp_path / "log.csv").write_text("\n".join(["user_id,item_id,timestamp", *events]))
+    arguments = "--data", tmp_path / "log.csv", "--tree", theirs, "--out", tmp_path / "run"
+    command("tree", "fit", *arguments, *sets(*SMALL, "train.steps=2", "tree.rounds=1"))
+    for name in "run", "run/export":
+        command("tree", "export", tmp_path / name, "--out", out := tmp_path / f"out-{len(name)}")
+        assert leaves_of(out).equals(items)
+        assert lines(out, FILES[0])[-2] == f"39\t1.0\t6,39,9,{39 * 7 + 2**40},4,NZ,3.9,3"
+
+
+def test_an_ignored_attribute_keeps_its_position(command, tmp_path):
+    theirs, items = their_tree(tmp_path / "theirs")
+    ignore = sets("data.items.brand.kind=ignore")
+    command("tree", "init", "--tree", theirs, "--out", tmp_path / "run", *ignore)
+    command("tree", "export", tmp_path / "run", "--out", tmp_path / "out")
+    assert leaves_of(tmp_path / "out").equals(
+        items.set_column(2, "brand", pa.nulls(40, pa.int64()))
+    )
+
+
+def test_an_items_file_keeps_its_names_and_types_with_categories_first(command, tmp_path):
+    items = np.arange(40)
+    columns = {"sku": items, "price": items / 4, "zone_id": items % 3, "brand_id": items % 5}
+    pq.write_table(pa.table(columns), tmp_path / "items.parquet")
+    command("tree", "init", "--items", tmp_path / "items.parquet", "--out", tmp_path / "run")
+    command("tree", "export", tmp_path / "run", "--out", tmp_path / "out")
+    expected = pa.table(columns).select(["sku", "zone_id", "brand_id", "price"])
+    assert leaves_of(tmp_path / "out").sort_by("sku").equals(expected)

@@ -35,14 +35,14 @@ def first_tree(
     Raises:
         InputError: If none of the three is given, or one cannot be read.
     """
+    described = None
+    if items is not None:
+        described = torcheasyrec.categories_first(read_feature_table(items, "item", config.data))
     if given is not None:
         tree, keys, ids = torcheasyrec.read_tree(given)
-        if items is None and (given / torcheasyrec.FEATURES).is_dir():
-            items = given / torcheasyrec.FEATURES
-        elif items is None:
+        described = described or torcheasyrec.read_node_features(given, config.data)
+        if described is None:
             log.info("Attributes in node_table.txt have no names. To use them, add --items")
-    described = None if items is None else read_feature_table(items, "item", config.data)
-    if given is not None:
         return _catalogue(tree, keys, ids, described)
 
     sources = [] if events is None else [(events.item_keys, events.item_ids)]
@@ -74,7 +74,7 @@ def _catalogue(
         return Catalogue(tree, keys, ids, NO_COLUMNS, {})
     if lacking := pc.index_in(keys, pa.array(items.keys)).null_count:
         log.warning("%s items have no row of attributes, which read as missing", f"{lacking:,}")
-    return Catalogue(tree, keys, ids, items.schema, items.rows_for(keys))
+    return Catalogue(tree, keys, ids, items.schema, items.rows_for(keys), items.source)
 
 
 def _order_by_category(ids: pa.Array, values: Mapping[str, pa.Array]) -> np.ndarray:
