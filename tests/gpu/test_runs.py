@@ -162,7 +162,7 @@ def test_two_ranks(command, logs, tmp_path, on_cpu, device):
     gpu, exact = f"device={device.type}", ["deterministic=true", "train.slices=2", OWN_MODEL]
     exact += ["train.steps=1", "record.steps=", "data.columns.tags.kind=ignore"]
     lines = [
-        train_arguments(logs, tmp_path / "two", *STEPS, gpu, "train.steps=1"),
+        train_arguments(logs, tmp_path / "two", *STEPS, gpu),
         train_arguments(logs, tmp_path / "exact-two", *STEPS, gpu, *exact),
     ]
     if device.type != "cuda":  # as on two machines with one GPU each
@@ -173,6 +173,6 @@ def test_two_ranks(command, logs, tmp_path, on_cpu, device):
     else:
         for line in lines:
             command(*line[:1], *line[2:], "--ranks", 2)
-    assert command("compare", tmp_path / "two", on_cpu, "--steps", 1, "--json")["equal"]
+    assert command("compare", tmp_path / "two", on_cpu, "--json")["equal"]
     assert_same_bits(tmp_path / "exact-two", train(logs, tmp_path / "exact-one", gpu, *exact))
     assert not torch.are_deterministic_algorithms_enabled()

@@ -256,3 +256,10 @@ def test_an_export_keeps_other_files_and_refuses_a_folder_in_use(
     assert (out / "notes.txt").read_text() == "mine"
     assert (out / "embed-user__id:0-part-1.key").exists()
     assert not (out / "embed-item:0-part-1.key").exists()
+
+
+def test_the_keys_show_that_a_last_part_is_missing(folder, out, run_import):
+    keys = some_keys(200)
+    write_key_value(folder, NAME, keys, some_rows(200, 2), keys % 4, 3)
+    assert "part-3 is missing" in " ".join(run_import(status=2).err.split())
+    assert not out.exists()

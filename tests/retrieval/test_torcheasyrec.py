@@ -141,7 +141,7 @@ def test_fit_starts_from_their_tree(command, fitted, world, tmp_path):
 
 
 def their_tree(folder):
-    """Columns out of alphabetical order, two of them constant, and integers that look like counts."""
+    """Columns out of alphabetical order, two of them constant, and integers like counts."""
     out, nodes = written(folder, list(range(1, 41))), np.arange(41 + 63)
     features = pa.table(
         {

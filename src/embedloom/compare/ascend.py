@@ -52,7 +52,9 @@ class _DumpComparer:
 
     def run(self) -> Comparison:
         (test, golden), result = self._dumps, self._result
-        result.settings += differing(*(flat_settings(dump.settings, "") for dump in self._dumps))
+        result.settings += differing(
+            flat_settings(test.settings, ""), flat_settings(golden.settings, "")
+        )
         result.notes.append("The TensorFlow checkpoint of the dense weights was not compared.")
         for dump in self._dumps:
             if steps := dump.unlisted_steps:

@@ -102,7 +102,7 @@ def compare_inputs(
 
 def _misplaced(in_order: list[_Argument], others: list[_Argument]) -> list[_Argument]:
     """Those of `others` whose rows do not go with the rows of the arguments before them."""
-    aligned, misplaced = list(in_order), []
+    aligned, misplaced = list(in_order), list[_Argument]()
     for argument in others:
         group = [*aligned, argument]
         ours, theirs = _row_order(a.test for a in group), _row_order(a.golden for a in group)

@@ -276,7 +276,19 @@ def _key_value(
                 f"{shard.columns[column]} has {size} bytes, which is not a row of dim {dim} for "
                 f"each of the {shard.length} keys in {shard.keys}"
             )
+    _require_last_part(variable)
     return RowSource(variable.title, {column: (dim,)}, shards)
+
+
+def _require_last_part(variable: _Variable) -> None:
+    """EasyRec writes a key to part `key mod P`, so the keys tell P if there are enough of them."""
+    samples = [np.fromfile(path, "<i8", 100).tolist() for path in variable.parts("key")]
+    stride = math.gcd(*(key - part for part, keys in enumerate(samples) for key in keys))
+    if sum(map(len, samples[1:])) >= 30 and stride > len(samples) and stride % len(samples):
+        raise InputError(
+            f"{variable.title}: part-{len(samples)} is missing, since its keys are spread as over "
+            f"{stride} parts"
+        )
 
 
 def export_easyrec(
