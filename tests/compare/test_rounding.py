@@ -154,6 +154,17 @@ def test_gross_faults_are_found_after_rounding_has_parted_the_runs(tmp_path):
     )
 
 
+def test_a_changed_row_is_found_after_rounding_has_parted_the_runs(tmp_path):
+    key = int(batch_of(5)[1][0])
+
+    def shift(step, model, batch):
+        model.item.weight.data[key] += 0.05 * (step == 5)
+
+    test = train(tmp_path / "test", at_the_kink(1), before=shift)
+    result = compare(test, train(tmp_path / "golden", at_the_kink(-1)))
+    assert (*place_of(result), result.first_difference["keys"]) == (5, "lookup", "item", [key])
+
+
 @pytest.mark.parametrize("flip", [False, True])
 @pytest.mark.parametrize("column", ["item", "history"])
 def test_an_id_column_rolled_by_a_row_is_the_first_difference(tmp_path, column, flip):

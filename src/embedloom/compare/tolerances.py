@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -76,6 +77,40 @@ def _move(before: Parts, after: Parts) -> float:
     return largest(moves[before[KEY][rows] == after[KEY]])
 
 
+@dataclass
+class _GradientErrors:
+    """The largest relative error that rounding has put in each element's gradient."""
+
+    dense: dict[str, Tensor] = field(default_factory=dict)
+    rows: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """Sorted keys and their rows. Rows whose errors are negligible are left out."""
+
+    def copy(self) -> "_GradientErrors":
+        return _GradientErrors(dict(self.dense), dict(self.rows))
+
+    def add_dense(self, name: str, shares: Tensor) -> None:
+        self.dense[name] = shares.maximum(self.dense.get(name, shares))
+
+    def add_rows(self, table: str, keys: Tensor, shares: Tensor) -> None:
+        earlier = self.of_rows(table, keys)
+        shares = shares if earlier is None else shares.maximum(earlier)
+        worth_keeping = (shares > _DRIFTED).any(1)
+        keys, shares = keys[worth_keeping], shares[worth_keeping]
+        if table in self.rows:
+            old_keys, old_shares = self.rows[table]
+            keys, shares = torch.cat([keys, old_keys]), torch.cat([shares, old_shares])
+        if len(keys):
+            first = first_of_each(keys)
+            self.rows[table] = keys[first], shares[first]
+
+    def of_rows(self, table: str, keys: Tensor) -> Tensor | None:
+        if table not in self.rows:
+            return None
+        known, shares = self.rows[table]
+        rows = torch.searchsorted(known, keys).clamp_(max=len(known) - 1)
+        return shares[rows] * (known[rows] == keys)[:, None]
+
+
 class Rounding:
     """Traces differences back to rounding, so that two correct runs compare as equal.
 
@@ -94,10 +129,8 @@ class Rounding:
         self._scales = scales
         self._first_step: int | None = None
         self._steps = 0
-        self._dense: dict[str, Tensor] = {}
-        """The largest relative error that rounding has put in each element's gradient."""
-        self._rows: dict[str, tuple[Tensor, Tensor]] = {}
-        """The same for tables, as sorted keys and their rows."""
+        self._errors = self._earlier_errors = _GradientErrors()
+        """With this step's gradients, and without: those cannot explain what came before them."""
         self._weights: dict[str, Pair] = {}
         """The dense weights of both runs after the last step."""
         self._drift = 0.0
@@ -107,7 +140,7 @@ class Rounding:
         self._gradient_limit = self._loss_limit = 0.0
         self._gradients_agree = False
         self._cause = ""
-        self._notes: dict[str, str] = {}
+        self._drift_note = ""
         self._magnified: dict[str, None] = {}
 
     def advance(self, number: int, test: MergedStep, golden: MergedStep, epsilon: float) -> None:
@@ -132,12 +165,12 @@ class Rounding:
                 "units, as when rounding puts the input of a ReLU on the other side of zero. "
             )
 
+        self._earlier_errors, self._errors = self._errors, self._errors.copy()
         for name, pair in dense.items():
-            shares = _shares(pair, _ANY if self._gradients_agree else noise)
-            self._dense[name] = shares.maximum(self._dense.get(name, shares))
+            self._errors.add_dense(name, _shares(pair, _ANY if self._gradients_agree else noise))
         for name, pair in rows.items():
             most = _ANY if self._gradients_agree else _NOISE * largest(pair[1]["weight"])
-            self._add_rows(name, pair[1][KEY], _shares(pair, most))
+            self._errors.add_rows(name, pair[1][KEY], _shares(pair, most))
         self._weights |= _pairs(test, golden, "update", "dense")
         for name, pair in self._weights.items():
             explained = self._explained("dense", name, pair)
@@ -151,7 +184,8 @@ class Rounding:
             return _ANY if self._gradients_agree else 0.0
         if stage == "loss":
             return self._loss_limit * largest(values)
-        shares = self._dense.get(name) if kind == "dense" else self._shares_of(name, golden[KEY])
+        errors = self._errors if stage == "update" else self._earlier_errors
+        shares = errors.dense.get(name) if kind == "dense" else errors.of_rows(name, golden[KEY])
         if shares is None and kind == "dense":
             # A buffer. The running mean of a batch norm follows the bias before it.
             follows = self._largest_error if "mean" in name else 0.0
@@ -170,11 +204,10 @@ class Rounding:
     def report(self, step: int | None, address: Address) -> None:
         """Remember that slack was needed for this item, so that `notes` can tell the user."""
         if self._cause or self._gradient_limit:
-            self._notes.setdefault(
-                "drift",
+            self._drift_note = self._drift_note or (
                 f"{self._cause}From step {step} on, rounding has moved the runs apart, so only "
                 "gross errors can be found there. Train with deterministic = true and compare "
-                "with --exact to find small ones.",
+                "with --exact to find small ones."
             )
         else:
             self._magnified[address[2]] = None
@@ -186,7 +219,7 @@ class Rounding:
             f"Values of {listed(self._magnified, 5)} differ, but only as far as the optimizer can "
             "magnify the rounding error in gradients that are nearly zero."
         )
-        return [magnified] * bool(self._magnified) + list(self._notes.values())
+        return [note for note in (magnified if self._magnified else None, self._drift_note) if note]
 
     def _measure_drift(
         self, rows: dict[str, Pair], gradients: dict[str, Pair], noise: float
@@ -206,28 +239,9 @@ class Rounding:
     def _explained(self, kind: str, name: str, pair: Pair) -> Tensor:
         """The errors of weights, as far as rounding explains them. A buffer has none."""
         error = _error(pair)
-        if kind == "dense" and name not in self._dense:
+        if kind == "dense" and name not in self._errors.dense:
             return torch.zeros_like(error)
         return error.minimum(torch.as_tensor(self.slack(("update", kind, name), "weight", pair[1])))
-
-    def _add_rows(self, table: str, keys: Tensor, shares: Tensor) -> None:
-        earlier = self._shares_of(table, keys)
-        shares = shares if earlier is None else shares.maximum(earlier)
-        worth_keeping = (shares > _DRIFTED).any(1)
-        keys, shares = keys[worth_keeping], shares[worth_keeping]
-        if table in self._rows:
-            old_keys, old_shares = self._rows[table]
-            keys, shares = torch.cat([keys, old_keys]), torch.cat([shares, old_shares])
-        if len(keys):
-            first = first_of_each(keys)
-            self._rows[table] = keys[first], shares[first]
-
-    def _shares_of(self, table: str, keys: Tensor) -> Tensor | None:
-        if table not in self._rows:
-            return None
-        known, shares = self._rows[table]
-        rows = torch.searchsorted(known, keys).clamp_(max=len(known) - 1)
-        return shares[rows] * (known[rows] == keys)[:, None]
 
 
 def _pairs(
