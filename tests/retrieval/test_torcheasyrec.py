@@ -149,7 +149,7 @@ def their_tree(folder):
             "zone": pa.array(nodes % 3 + 9, pa.int32()),
             "brand": pa.array(nodes * 7 + 2**40, mask=nodes == 5),
             "Shop": pa.array([4] * len(nodes)),
-            "country": pa.array(["NZ"] * len(nodes)),
+            "made": pa.array(["NZ"] * len(nodes)),
             "price": nodes / 10,
             "age": pa.array(nodes % 4, pa.float32()),
         }

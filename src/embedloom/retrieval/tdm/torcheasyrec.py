@@ -56,8 +56,9 @@ def read_node_features(folder: Path, config: InteractionsConfig) -> FeatureTable
 
     kinds = {f.name: "id" for f in fields if pa.types.is_integer(f.type)}
     table = read(kinds | {f.name: "number" for f in fields if pa.types.is_floating(f.type)})
-    if dropped := [f.name for f in fields if f.name not in table.source.names]:
-        table = read(dict.fromkeys(dropped, "id"))  # Such as text that has only one value.
+    settled = {*table.source.names, *(name for name, column in settings.items() if column.kind)}
+    if dropped := [f.name for f in fields if f.name not in settled]:
+        table = read(dict.fromkeys(dropped, "id"))  # Text that inference would leave out.
     return dataclasses.replace(table, source=source.remove_metadata())
 
 
