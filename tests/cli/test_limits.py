@@ -61,8 +61,7 @@ def test_keys_expire_by_the_datas_own_clock(command, rows, tmp_path):
     settings = ["data.time=at", "tables.ttl_seconds=1800", "train.batch_size=7", IN_ORDER]
     sets = [f"--set={setting}" for setting in settings]
     command("train", "--train", timed, "--eval", timed, "--out", tmp_path / "run", *sets)
-    # A batch bears the time of its last row, so half an hour reaches back over five batches.
-    assert users_with_rows(tmp_path / "run") == keys_of(rows.user_id[-35:])
+    assert users_with_rows(tmp_path / "run") == keys_of(rows.user_id[-30:])
 
 
 def test_a_fallback_row_is_trained_and_is_no_key(train, tmp_path):

@@ -57,7 +57,25 @@ def twins(kind=Everything, **options):
     return el.parallelize(copy.deepcopy(whole)), whole
 
 
-def train_both(sharded, whole, rule="Adagrad", rows=ROWS, run=lambda m, ids: m(ids), clip=None):
+def rising_times(rows, step):
+    return torch.arange(rows) + 10 * step
+
+
+def shuffled_times(rows, step):
+    """One row of each batch has a stray date."""
+    times = (torch.arange(rows) * 17 + 5 * step) % 31
+    return times.index_fill(0, torch.tensor(step), 4_000_000_000)
+
+
+def train_both(
+    sharded,
+    whole,
+    rule="Adagrad",
+    rows=ROWS,
+    run=lambda m, ids: m(ids),
+    clip=None,
+    times=rising_times,
+):
     batches = some_ids(6, rows, 4)
     batches[:, 0, 0] = 777
     for model, share in (sharded, slice(RANK, None, WORLD)), (whole, slice(None)):
@@ -66,7 +84,7 @@ def train_both(sharded, whole, rule="Adagrad", rows=ROWS, run=lambda m, ids: m(i
             torch.optim.SGD(model.parameters(), 0.01),
         ]
         for step, ids in enumerate(batches):
-            el.set_time(model, torch.arange(rows)[share] + 10 * step)
+            el.set_time(model, times(rows, step)[share])
             (run(model, ids[share]) * (WORLD if model is sharded else 1) / rows).backward()
             if clip:
                 assert el.clip_grad_norm_(model, clip) > clip
@@ -138,6 +156,9 @@ CASES = {
     "lru": partial(train_with, LIMITS, rule="Adam"),
     "lfu": partial(train_with, LIMITS | {"when_full": "lfu"}),
     "ttl_seconds": partial(train_with, {"ttl_seconds": 15}, rows=4),
+    "rows' own times": partial(
+        train_with, LIMITS | {"ttl_steps": None, "ttl_seconds": 15}, times=shuffled_times
+    ),
     "disk": partial(train_with, {"disk_folder": tempfile.gettempdir(), "memory_budget": 1}),
     "activation checkpointing": partial(train_with, {"admit_after": 3}, run=recomputed),
     "prefetch": partial(train_with, {}, run=prefetched),

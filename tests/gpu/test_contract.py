@@ -17,6 +17,10 @@ from tests.tables.test_limits import (
     test_ttl_on_the_datas_clock,
 )
 from tests.tables.test_new_rows import test_golden_rows_after_a_step
+from tests.tables.test_time_to_live import (
+    test_a_key_is_as_old_as_its_own_latest_row,
+    test_a_waiting_key_keeps_its_latest_time,
+)
 
 pytestmark = [
     pytest.mark.usefixtures("tables_on_the_gpu"),

@@ -80,6 +80,27 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path):
     assert_same_bits(disk, memory)
 
 
+def test_a_replacement_that_fills_the_disk_leaves_the_old_rows(tmp_path):
+    both, batches = twins(tmp_path), torch.arange(9000).view(30, 300)
+    optimizers = [el.optim.Adagrad(table, lr=0.1) for table in both]
+    for table, optimizer in zip(both, optimizers, strict=True):
+        train(table, optimizer, batches[:20])
+        table(batches[0]).sum().backward()
+
+    def replace_rows(table):
+        with table.replacing():
+            assert table.num_keys == 0
+            table.clock = 99
+            table.assign(-torch.arange(20_000), torch.ones(20_000, table.dim))
+
+    with files_limited_to(300_000), pytest.raises(el.InputError, match="cannot write"):
+        replace_rows(both[0].table)
+    for table, optimizer in zip(both, optimizers, strict=True):
+        train(table, optimizer, batches[10:])
+    assert_same_bits(*both)
+    assert both[0].table.stats == both[1].table.stats
+
+
 def test_a_folder_that_cannot_be_made(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(el.InputError, match="cannot write a table's rows"):

@@ -10,7 +10,7 @@ A message has one segment for each (rank, table), ranks first. `sizes[rank, tabl
 import enum
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -78,6 +78,14 @@ class ShardedBackend(Backend):
         return self._ranks.bytes_sent
 
     @property
+    def needs_whole_batch(self) -> bool:
+        """Whether a batch must be looked up whole before it is cut into slices.
+
+        Admission would depend on the slices' order, and `set_time` dates a whole batch's rows.
+        """
+        return self._group.has_admission or bool(self._group.timed)
+
+    @property
     def _device(self) -> torch.device:
         return self.tables[0].device
 
@@ -112,7 +120,13 @@ class ShardedBackend(Backend):
         numbers = np.array([self._numbers[table] for table in tables])
         route = _route_to_owners(wanted, numbers, self.world, len(self.tables))
         counts = wanted.counts if len(wanted.counts) else torch.zeros_like(wanted.keys)
-        request = torch.stack([wanted.keys[route.order], counts[route.order]], dim=1)
+        columns = [wanted.keys, counts]
+        if self._group.timed:
+            given = wanted.times
+            columns += [
+                group.present_times(wanted.bounds, self._device) if given is None else given
+            ]
+        request = torch.stack([column[route.order] for column in columns], dim=1)
         intents, asked = self._open_round(_Intent.FETCH, route.sizes)
         answer = self._serve(request, route.sizes, asked * (intents == _Intent.FETCH)[:, None])
 
@@ -138,7 +152,8 @@ class ShardedBackend(Backend):
             intents, theirs = self._open_round(intent, sizes)
             fetching = intents == _Intent.FETCH
             if fetching.any():
-                nothing = torch.empty((0, 2), dtype=torch.int64, device=self._device)
+                columns = 3 if self._group.timed else 2
+                nothing = torch.empty((0, columns), dtype=torch.int64, device=self._device)
                 self._serve(nothing, self._no_keys, theirs * fetching[:, None])
             elif (intents == intent).all():
                 return theirs
@@ -151,13 +166,18 @@ class ShardedBackend(Backend):
                 )
 
     def _serve(self, request: Tensor, sent: np.ndarray, asked: np.ndarray) -> Tensor:
-        """Send this rank's (key, count) pairs, answer everyone's, and return its own answer."""
+        """Send this rank's keys, counts and any times, answer all ranks, and return its answer."""
         self._overflow_known = False
-        pairs = self._ranks.all_to_all(request, sent.sum(1), asked.sum(1))
+        received = self._ranks.all_to_all(request, sent.sum(1), asked.sum(1))
         by_table = _route_by_table(asked, self._device)
-        keys, counts = pairs[by_table.order].t().contiguous()
+        keys, counts, *times = received[by_table.order].t().contiguous()
         ops = kernels.on(self._device)
         wanted, inverse = ops.add_up_repeats(keys, counts, lengths_to_offsets(asked.sum(0)))
+        if times:
+            latest = torch.zeros_like(wanted.keys)
+            wanted = replace(
+                wanted, times=latest.scatter_reduce_(0, inverse.long(), times[0], "amax")
+            )
         rows = self._group.look_up(wanted)
 
         places = by_table.restore(inverse)

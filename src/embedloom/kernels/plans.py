@@ -37,6 +37,11 @@ class KeySet:
     bounds: np.ndarray
     by_owner: np.ndarray | None = None
     """How many of the keys belong to each (rank, table), if that is known already."""
+    times: Tensor | None = None
+    """When each key was seen. Its `last_seen` rises to this. If None, it becomes its store's `now`.
+
+    Kernels may raise a found key's time, in place, to its `last_seen`. `screen` always does.
+    """
 
     @property
     def sizes(self) -> list[int]:

@@ -145,7 +145,8 @@ def fetch_rows(
     """
     layout, padding = request.layout, _padding_mask(request, plan.distinct)
     counts = _counts(request, plan, clicks, padding) if counting else NO_COUNTS
-    wanted = replace(plan.distinct, counts=counts)
+    times = _times(request, plan) if counting and layout.group.timed else None
+    wanted = replace(plan.distinct, counts=counts, times=times)
     if layout.fallbacks:
         rows = _fetch_with_fallbacks(layout, wanted, plan.id_bounds, padding)
     else:
@@ -166,6 +167,21 @@ def _counts(request: Request, plan: Plan, clicks: Tensor | None, padding: Tensor
         clicked = request.per_id(clicks.to(request.device) != 0)
         counts = counts.index_add(0, plan.inverse, per_id * clicked)
     return counts if padding is None else counts.masked_fill(padding, 0)
+
+
+def _times(request: Request, plan: Plan) -> Tensor:
+    """When each distinct key was seen: with `ttl_seconds`, at the latest time of its own rows."""
+    group, bounds, device = request.layout.group, plan.distinct.bounds, request.device
+    times, latest = group.present_times(bounds, device), None
+    for number, table in group.timed.items():
+        if table.batch_times is None or table.batch_times.rows is None:
+            continue
+        if latest is None:  # `set_time` gives all tables the same rows' times.
+            per_id = request.per_id(send(table.batch_times.rows, device), default=table.now)
+            latest = torch.zeros_like(times).scatter_reduce_(0, plan.inverse.long(), per_id, "amax")
+        own = slice(*bounds[number : number + 2].tolist())
+        times[own] = latest[own]
+    return times
 
 
 def _padding_mask(request: Request, keys: KeySet) -> Tensor | None:
@@ -189,6 +205,9 @@ def _fetch_with_fallbacks(
     """
     tables, fallbacks = layout.tables, layout.fallbacks
     extended = _with_key_zero(wanted, offsets_to_lengths(id_bounds)[list(fallbacks)])
+    if wanted.times is not None:
+        steps = send(np.array([table.steps for table in fallbacks.values()]), wanted.keys.device)
+        extended = replace(extended, times=torch.cat([wanted.times, steps]))
     rows = tables[0].backend.fetch(layout.group_with_fallbacks, extended)
 
     size, addresses, masks = len(wanted.keys), rows.addresses, {}

@@ -40,15 +40,14 @@ class Bags:
     def __len__(self) -> int:
         return math.prod(self.shape)
 
-    def per_id(self, values: Tensor) -> Tensor:
-        """Spread one value per sample, the first dimension of the output, over its ids."""
+    def per_id(self, values: Tensor, default: int | None) -> Tensor:
+        """As `Request.per_id`. The samples are the first dimension of the output."""
         samples = self.shape[0] if self.shape else 1
-        if values.numel() != samples:
-            raise InputError(f"clicks must have one value for each of the {samples} samples")
+        values = _per_sample(values, samples, default)
         if self.offsets is None:
-            return values.reshape(-1).repeat_interleave(len(self.ids) // max(samples, 1))
+            return values.repeat_interleave(len(self.ids) // max(samples, 1))
         lengths = self.offsets[:samples].diff(append=self.offsets.new_full((1,), len(self.ids)))
-        return values.reshape(-1).repeat_interleave(lengths, output_size=len(self.ids))
+        return values.repeat_interleave(lengths, output_size=len(self.ids))
 
     def describe_bad_offsets(self) -> str:
         """Say what is wrong with offsets that the kernels have refused."""
@@ -203,8 +202,11 @@ class Request(abc.ABC):
         """Aim the features at outputs or their gradients. Returns the tensors to keep alive."""
 
     @abc.abstractmethod
-    def per_id(self, values: Tensor) -> Tensor:
-        """Spread one value per sample over `ids`."""
+    def per_id(self, values: Tensor, default: int | None = None) -> Tensor:
+        """Spread one value per sample over `ids`.
+
+        A feature with another number of samples gets `default`, or if that is None, is an error.
+        """
 
 
 class MatrixRequest(Request):
@@ -230,10 +232,8 @@ class MatrixRequest(Request):
         self.features["stride"] = 4 * tensor.stride(0)
         return [tensor]
 
-    def per_id(self, values: Tensor) -> Tensor:
-        if values.numel() != self._batch:
-            raise InputError(f"clicks must have one value for each of the {self._batch} samples")
-        return values.reshape(-1).repeat(len(self.features))
+    def per_id(self, values: Tensor, default: int | None = None) -> Tensor:
+        return _per_sample(values, self._batch, default).repeat(len(self.features))
 
 
 class BagsRequest(Request):
@@ -281,8 +281,16 @@ class BagsRequest(Request):
         self.features["stride"] = [4 * tensor.stride(0) for tensor in tensors]
         return tensors
 
-    def per_id(self, values: Tensor) -> Tensor:
-        return torch.cat([part.per_id(values) for part in self._sorted])
+    def per_id(self, values: Tensor, default: int | None = None) -> Tensor:
+        return torch.cat([part.per_id(values, default) for part in self._sorted])
+
+
+def _per_sample(values: Tensor, samples: int, default: int | None) -> Tensor:
+    if values.numel() == samples:
+        return values.reshape(-1)
+    if default is None:
+        raise InputError(f"clicks must have one value for each of the {samples} samples")
+    return values.new_full((samples,), default)
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -3,7 +3,8 @@
 Keys leave in order of (score, key hash), where the score is `last_seen`, or for LFU the count and
 then `last_seen`. To avoid a scan at every step, one scan caches the lowest-scoring eighth of the
 keys as candidates. Scores only rise, so a candidate whose score has changed is skipped. The queue
-is used only below the lowest score that a later lookup could give.
+is used only below the lowest score that a later lookup could give. Rows that are dated in the past
+can give lower ones, so their keys are listed beside the queue as late keys.
 """
 
 import warnings
@@ -27,7 +28,8 @@ from embedloom.tables.table import Table
 
 _NEVER = np.iinfo(np.int64).max
 _SHARE_QUEUED = 8
-_FEWEST_QUEUED = 16384
+_FEWEST_QUEUED = _MOST_LATE_KEYS = 16384
+_MOST_LATE_LOOKUPS = 64
 
 
 class TableFullError(InputError):
@@ -40,9 +42,24 @@ class EvictionQueue:
     def __init__(self, keys: Tensor, scores: Tensor) -> None:
         self.keys, self.scores, self.start = keys, scores, 0
         self.complete_below = -_NEVER
-        """Every key with a lower score is in the queue, now and after any lookups."""
+        """Every key with a lower score is in the queue or in `late`, now and after any lookups."""
+        self.late: list[Tensor] = []
+        self.late_before = -_NEVER
+        """A key that is seen at an earlier time is late."""
         levels, counts = scores.unique_consecutive(return_counts=True)
         self.levels, self._ends = levels.cpu().numpy(), lengths_to_offsets(counts.cpu().numpy())
+
+    def note_lookup(self, keys: Tensor, earliest: int) -> None:
+        """List the keys of a lookup as late, if its earliest time calls for it."""
+        if earliest < self.late_before:
+            self.late.append(keys)
+            if len(self.late) > _MOST_LATE_LOOKUPS:
+                self.invalidate()
+
+    def invalidate(self) -> None:
+        """Have the next request make a new scan."""
+        self.complete_below = self.late_before = -_NEVER
+        self.late = []
 
     def stop_after(self, score: int) -> int:
         """Return the place after the last key with at most this score."""
@@ -56,7 +73,7 @@ class EvictionRequest:
     store: HashTable
     by_count: bool
     next_time: int
-    """The earliest time that a later lookup can give a key."""
+    """The earliest time that a later lookup gives a key that is not late."""
     least_count: int
     """The lowest count that a key can enter with."""
     spared: Tensor | None
@@ -66,16 +83,18 @@ class EvictionRequest:
 
 @dataclass(slots=True)
 class Candidates:
-    """The answer to a request: rows in order of eviction, and their places in the queue."""
+    """The answer to a request: rows in order of eviction, and their places in the queue or -1."""
 
+    request: EvictionRequest
     queue: EvictionQueue
     rows: Tensor
     places: Tensor
 
     def ranking(self) -> Tensor:
         """Return (score, key hash) for each, to compare with other ranks' candidates."""
-        hashes = kernels.on(self.rows.device).hash_keys(self.queue.keys[self.places])
-        return torch.stack([self.queue.scores[self.places], hashes ^ ~_NEVER], dim=1)
+        keys = self.request.store.columns["key"].gather(self.rows)
+        hashes = kernels.on(self.rows.device).hash_keys(keys)
+        return torch.stack([_scores(self.request, self.rows), hashes ^ ~_NEVER], dim=1)
 
 
 def end_step(tables: Sequence[Table]) -> None:
@@ -173,8 +192,7 @@ def _expire(tables: list[Table], requests: list[EvictionRequest]) -> None:
                 stacklevel=1,
             )
         if ttl := limits.ttl_steps or limits.ttl_seconds:
-            now = table.now if limits.ttl_seconds else table.clock
-            expiring.append((table, replace(request, highest_score=now - ttl)))
+            expiring.append((table, replace(request, highest_score=table.present - ttl)))
     if expiring:
         found = find_candidates([request for _, request in expiring])
         _remove(expiring, found, [len(candidates.rows) for candidates in found])
@@ -240,6 +258,8 @@ def find_candidates(requests: Sequence[EvictionRequest]) -> list[Candidates]:
     queues = [request.store.queues.get(request.by_count) or _empty(request) for request in requests]
     found = _walk(requests, queues, [queue.complete_below - 1 for queue in queues])
     for number, (request, queue) in enumerate(zip(requests, queues, strict=True)):
+        if queue.late:
+            found[number] = _with_late_keys(found[number])
         enough = 0 < request.wanted == len(found[number].rows)
         if not enough and queue.complete_below <= request.highest_score:
             fresh = request.store.queues[request.by_count] = _scan(request)
@@ -252,9 +272,9 @@ def _take(found: Sequence[Candidates], counts: Sequence[int]) -> Tensor:
     taken = [(part, count) for part, count in zip(found, counts, strict=True) if count]
     if not taken:
         return found[0].rows[:0]
-    lasts = torch.stack([part.places[count - 1] for part, count in taken]).tolist()
+    lasts = torch.stack([part.places[:count].max() for part, count in taken]).tolist()
     for (part, _), last in zip(taken, lasts, strict=True):
-        part.queue.start = last + 1
+        part.queue.start = max(part.queue.start, last + 1)
     return torch.cat([part.rows[:count] for part, count in taken])
 
 
@@ -274,7 +294,39 @@ def _walk(
         records.append((*addresses, queue.start, stop, request.by_count, wanted))
     device = requests[0].store.device
     taken = kernels.on(device).take_candidates(np.array(records, layout.QUEUE), device)
-    return [Candidates(queue, *part) for queue, part in zip(queues, taken, strict=True)]
+    return [Candidates(r, q, *part) for r, q, part in zip(requests, queues, taken, strict=True)]
+
+
+def _with_late_keys(found: Candidates) -> Candidates:
+    """Merge the queue's late keys into its candidates, and forget those that no longer matter."""
+    request, queue, store = found.request, found.queue, found.request.store
+    keys = torch.cat(queue.late).unique()
+    if request.spared is not None:
+        keys = keys[~torch.isin(keys, request.spared)]
+    rows = store.find(keys)
+    rows = rows[rows != layout.NO_ROW]
+    scores = _scores(request, rows)
+    low = scores < queue.complete_below
+    due = rows[low & (scores <= request.highest_score) & ~torch.isin(rows, found.rows)]
+    staying = rows[low if request.wanted else low & (scores > request.highest_score)]
+    if len(staying) > _MOST_LATE_KEYS:
+        queue.invalidate()
+        return replace(found, rows=rows[:0], places=rows[:0])
+    queue.late = [store.columns["key"].gather(staying)] if len(staying) else []
+
+    rows, places = torch.cat([found.rows, due]), torch.cat([found.places, torch.full_like(due, -1)])
+    ops, keys = kernels.on(store.device), store.columns["key"].gather(rows)
+    order = ops.order_victims(_scores(request, rows), keys)[: request.wanted or None]
+    return replace(found, rows=rows[order], places=places[order])
+
+
+def _scores(request: EvictionRequest, rows: Tensor) -> Tensor:
+    """What the kernel `score_rows` gives, for chosen rows."""
+    scores = request.store.columns["last_seen"].gather(rows)
+    if request.by_count:
+        counts = request.store.columns["count"].gather(rows)
+        scores += counts.clamp_(max=layout.MOST_COUNTED) << layout.TIME_BITS
+    return scores
 
 
 def _scan(request: EvictionRequest) -> EvictionQueue:
@@ -298,4 +350,5 @@ def _scan(request: EvictionRequest) -> EvictionQueue:
         lowest = int(queue.levels[0]) if len(rows) else 0
         later += min(request.least_count, (lowest >> layout.TIME_BITS) + 1) << layout.TIME_BITS
     queue.complete_below = min(cutoff + 1, later)
+    queue.late_before = request.next_time if request.by_count else queue.complete_below
     return queue

@@ -31,6 +31,8 @@ class TableGroup:
         names: Each table's name.
         dims: Each table's dim.
         stores: The hash tables with the rows.
+        has_admission: Whether some table makes new keys wait.
+        timed: The tables with `ttl_seconds`, by their number.
     """
 
     def __init__(self, tables: Sequence[TableState]) -> None:
@@ -43,6 +45,7 @@ class TableGroup:
         self._totals = [table.totals for table in tables]
         self._is_tiered = any(table.store.is_tiered for table in tables)
         self.has_admission = any(table.waiting is not None for table in tables)
+        self.timed = {n: table for n, table in enumerate(tables) if table.limits.ttl_seconds}
 
     def __iter__(self):  # type: ignore  # forwarding
         return iter(self.tables)
@@ -62,12 +65,27 @@ class TableGroup:
         known = ops.has_row(numbers)
         if len(wanted.counts):
             self._admit(wanted, numbers)
+            self._note_late_keys(wanted)
         if self._is_tiered:
             parts = zip(self.tables, numbers.split(wanted.sizes), strict=True)
             places = torch.cat([table.store.resident(part) for table, part in parts])
         addresses = ops.locate(stores.addresses, places, wanted.bounds)
         encodings = [table.store.encoding for table in self.tables]
         return Rows(addresses, encodings, numbers, stores.versions(), known)
+
+    def present_times(self, bounds: np.ndarray, device: torch.device) -> Tensor:
+        """Return, for each key of each table's segment, the present time of that table."""
+        times = np.array([table.present for table in self.tables], np.int64)
+        return kernels.on(device).segmented_arange(times, 0, offsets_to_lengths(bounds), device)
+
+    def _note_late_keys(self, wanted: KeySet) -> None:
+        """Tell eviction queues of keys that may be dated earlier than their last scan assumed."""
+        for number, table in self.timed.items():
+            if table.batch_times is not None:
+                keys = wanted.keys[wanted.bounds[number] : wanted.bounds[number + 1]]
+                for store in table.stores:
+                    for queue in store.queues.values():
+                        queue.note_lookup(keys, table.batch_times.earliest)
 
     def _admit(self, wanted: KeySet, rows: Tensor) -> None:
         """Count the keys whose `rows` are -1, and fill in the rows of those that get one."""
@@ -148,9 +166,9 @@ class TableGroup:
             kernels.on(device).update(rule, array, lengths_to_offsets(sizes), device)
 
     def count_step(self) -> None:
-        """Move every table's step clock on by one."""
+        """Move every table's step clock on by one, and forget the batch's times."""
         for table in self.tables:
-            table.steps += 1
+            table.steps, table.batch_times = table.steps + 1, None
         for table, header in self._step_stamps:
             header["now"] = table.steps
 

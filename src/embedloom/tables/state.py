@@ -3,17 +3,23 @@
 import contextlib
 import copy
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from embedloom.errors import InputError
+from embedloom.kernels.layout import TIME_BITS
 from embedloom.tables.gradients import Gradient
 from embedloom.tables.hash_table import HashTable
 from embedloom.tables.lock import Lock
+
+YEAR = 365 * 24 * 3600
+LONGEST_GAP = 10 * YEAR
+"""A longer jump in the data's times is a wrong date, and not time that has passed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +73,15 @@ class Stats:
         return 1 - self.train_unknown / max(self.train_ids, 1)
 
 
+class BatchTimes(NamedTuple):
+    """When the rows of the present batch happened, on the data's clock."""
+
+    rows: Tensor | None
+    """The time of each of this rank's rows, if they were given one by one."""
+    earliest: int
+    """Over all ranks."""
+
+
 class TableState:
     """The part of a `Table` that table groups and backends work on. No method is collective.
 
@@ -76,6 +91,7 @@ class TableState:
         totals: The statistics. Unlike `stats`, they may lack the last lookup on a GPU.
         steps: The steps taken. Set them through `clock`.
         is_timed: Whether the data's clock has been set.
+        batch_times: What `set_time` said of the present batch, until the end of its step.
         is_local: False once the table is sharded.
         pending: The gradients of this rank's backward passes.
         delivered: On a sharded table, the gradients that have reached this rank as their owner.
@@ -89,6 +105,7 @@ class TableState:
         self.totals, self.lock = Stats(), Lock()
         self.steps = self._now = 0
         self.is_timed, self.is_local = False, True
+        self.batch_times: BatchTimes | None = None
         self.pending: list[Gradient] = []
         self.delivered: list[Gradient] = []
         self.optimizers: set[weakref.ref[Any]] = set()
@@ -135,28 +152,47 @@ class TableState:
         self._now, self.is_timed = seconds, True
         self._stamp()
 
+    @property
+    def present(self) -> int:
+        """The time on the clock that `last_seen` uses: `now` with `ttl_seconds`, else `clock`."""
+        return self._now if self.limits.ttl_seconds else self.steps
+
     def advance_time(self, seconds: int) -> None:
-        """Keys from before the first call, such as converted ones, count as seen at its time."""
-        was_timed, self.now = self.is_timed, max(self._now, seconds)
-        if not was_timed:
+        """Move the data's clock on to this time, unless it is later already.
+
+        Keys from before the first call, such as converted ones, count as seen at its time. A jump
+        of more than `LONGEST_GAP` either way is followed, and every key keeps its age. So a whole
+        batch of wrong dates evicts nothing, and the next batch puts the clock right.
+        """
+        jump = seconds - self._now
+        if not self.is_timed:
+            self.now = seconds
             self.mark_all_seen()
+        elif abs(jump) > LONGEST_GAP + (self.limits.ttl_seconds or 0):
+            self.now = seconds
+            self._rewrite_times(lambda times: times.add_(jump).clamp_(0, (1 << TIME_BITS) - 1))
+        elif jump > 0:
+            self.now = seconds
 
     def restore_clocks(self, clock: int, now: int | None) -> None:
         """Set both clocks after loading rows. `now` is None if their `last_seen` counts steps."""
         self.steps, self._now = clock, now or 0
-        self.is_timed = bool(now)
+        self.is_timed, self.batch_times = bool(now), None
         self._stamp()
         if (now is None) == bool(self.limits.ttl_seconds):  # The other clock's times mean nothing.
             self.mark_all_seen()
 
     def mark_all_seen(self) -> None:
         """Set every key's `last_seen` to the present."""
+        self._rewrite_times(lambda times: times.fill_(self.present))
+
+    def _rewrite_times(self, rewrite: Callable[[Tensor], Tensor]) -> None:
         for store in self.stores:
             store.queues.clear()
             store.note_all_changed()
+            column = store.columns["last_seen"]
             for rows in store.row_blocks():
-                times = torch.full_like(rows, int(store.header["now"]))
-                store.columns["last_seen"].scatter(rows, times)
+                column.scatter(rows, rewrite(column.gather(rows)))
 
     def synchronize(self) -> None:
         """Wait for the lookups that are queued on a GPU, and do their deferred bookkeeping."""
@@ -196,7 +232,7 @@ class TableState:
 
     def _stamp(self) -> None:
         for store in self.stores:
-            store.header["now"] = self._now if self.limits.ttl_seconds else self.steps
+            store.header["now"] = self.present
 
     def __getstate__(self) -> dict[str, Any]:
         self.synchronize()

@@ -48,9 +48,11 @@ class OptimizerConfig(Section):
     decay_start: Steps = 0
     """The last step at the full rate, if it decays."""
     decay_steps: Steps = 0
-    """The rate falls over this many steps, and then stays at `lr / decay_steps`. 0: no decay."""
+    """The rate falls over this many steps, down to `lr / decay_steps`. 0: no decay."""
     decay_power: Positive = 2.0
     """The shape of the decay: 1 is linear."""
+    decay_rebound: bool = False
+    """As in RecSDK, decay towards 0 and then jump up to `lr / decay_steps`."""
 
     def options(self) -> dict[str, object]:
         """The optimizer's arguments beside `lr`."""

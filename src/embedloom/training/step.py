@@ -78,8 +78,8 @@ class DeterministicStep(TrainStep):
         return loss.item() if self._rank == 0 else 0.0
 
     def _admitted(self, batch: Rows, step: int) -> AbstractContextManager[None]:
-        """Count the whole batch's ids first, or a key's admission would depend on slice order."""
-        if all(table.waiting is None for table in self._backend.tables):
+        """Count and date the whole batch's ids first, if the tables' limits depend on that."""
+        if not self._backend.needs_whole_batch:
             return contextlib.nullcontext()
         with torch.no_grad():
             self._loss(batch, step, 0)

@@ -99,6 +99,7 @@ def find(
     stores: np.ndarray,
     keys: np.ndarray,
     counts: np.ndarray,
+    times: np.ndarray,
     rows: np.ndarray,
 ) -> None:
     """Find each key's row. Given counts, the keys must be distinct; those above 0 mark it seen."""
@@ -123,7 +124,7 @@ def find(
         if row != NO_ROW and len(counts) and counts[i]:
             entry = entry_at(row_address(entries, row))
             entry.count += counts[i]
-            entry.last_seen = store.now
+            entry.last_seen = max(entry.last_seen, times[i]) if len(times) else store.now
 
 
 @kernel
@@ -214,6 +215,7 @@ def screen(
     thresholds: np.ndarray,
     keys: np.ndarray,
     counts: np.ndarray,
+    times: np.ndarray,
     rows: np.ndarray,
     totals: np.ndarray,
     places: np.ndarray,
@@ -240,6 +242,9 @@ def screen(
         if place != NO_ROW:
             entry = entry_at(row_address(open_pages(store.entries), place))
             entry.count = totals[i] = entry.count + counts[i]
-            entry.last_seen = store.now
+            if len(times):
+                entry.last_seen = times[i] = max(entry.last_seen, times[i])
+            else:
+                entry.last_seen = store.now
         ready, waiting = totals[i] >= thresholds[table], place != NO_ROW
         verdicts[0, i], verdicts[1, i], verdicts[2, i] = ready, ~(ready | waiting), ready & waiting

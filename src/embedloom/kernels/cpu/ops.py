@@ -34,6 +34,7 @@ MOST_COPIED_BYTES = 512 << 10  # Beyond it, a page takes memory only as it fills
 _CACHE_BYTES = 8 << 20
 """An output larger than this is written past the cache, which it would only flush."""
 _NONE = from_numpy(np.empty(0, np.int32))
+_NO_TIMES = np.empty(0, np.int64)
 _NO_SCALES = np.empty(0, np.float32)
 
 
@@ -120,9 +121,13 @@ def add_up_repeats(keys: Tensor, counts: Tensor, bounds: np.ndarray) -> tuple[Ke
     return KeySet(plan.distinct.keys, totals, plan.distinct.bounds), plan.inverse
 
 
+def _columns(keys: KeySet) -> tuple[Tensor, Tensor, Tensor | np.ndarray]:
+    return keys.keys, keys.counts, _NO_TIMES if keys.times is None else keys.times
+
+
 def find(stores: np.ndarray, wanted: KeySet) -> Tensor:
     rows = _int64s(wanted.keys.numel())
-    index.find(wanted.bounds, stores, wanted.keys, wanted.counts, rows)
+    index.find(wanted.bounds, stores, *_columns(wanted), rows)
     return from_numpy(rows)
 
 
@@ -136,7 +141,7 @@ def screen(stores: np.ndarray, thresholds: np.ndarray, wanted: KeySet, rows: Ten
     size = len(rows)
     totals, places, verdicts = _int64s(size), _int64s(size), np.empty((3, size), bool)
     results = totals, places, _int64s(size), verdicts
-    index.screen(wanted.bounds, stores, thresholds, wanted.keys, wanted.counts, rows, *results)
+    index.screen(wanted.bounds, stores, thresholds, *_columns(wanted), rows, *results)
     return Screening(*map(from_numpy, (totals, places, *verdicts)))
 
 
@@ -150,9 +155,7 @@ def append(
 ) -> None:
     bounds = new.known_bounds.get()
     shifts = sizes - bounds[:-1]
-    storage.create(
-        bounds, stores, shifts, new.places, source.keys, source.counts, rows, draw_weights
-    )
+    storage.create(bounds, stores, shifts, new.places, *_columns(source), rows, draw_weights)
     index.enter(bounds, stores, shifts)
 
 

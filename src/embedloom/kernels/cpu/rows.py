@@ -149,6 +149,7 @@ def create(
     places: np.ndarray,
     keys: np.ndarray,
     counts: np.ndarray,
+    times: np.ndarray,
     rows: np.ndarray,
     draw_weights: bool,
 ) -> None:
@@ -157,7 +158,8 @@ def create(
     entries = open_pages(store.entries)
     for i in range(start, stop):
         entry, place = entry_at(row_address(entries, i + offset)), np.uint64(places[i])
-        entry.key, entry.count, entry.last_seen = keys[place], counts[place], store.now
+        entry.key, entry.count = keys[place], counts[place]
+        entry.last_seen = times[place] if len(times) else store.now
         rows[place] = i + offset
     for extra in range(store.num_extras):
         header = int64s(store.extras)[extra]

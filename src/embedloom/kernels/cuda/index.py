@@ -72,13 +72,24 @@ def slot_of(store: tl.tensor, keys: tl.tensor, rows: tl.tensor, active: tl.tenso
 
 
 @triton.jit
-def _count(store: tl.tensor, rows: tl.tensor, counts: tl.tensor) -> tl.tensor:
-    """Mark rows as seen. Returns their new counts, or `counts` where there is no row."""
+def _count(
+    store: tl.tensor, rows: tl.tensor, counts: tl.tensor, times: tl.tensor, places: tl.tensor
+) -> tl.tensor:
+    """Mark rows as seen. Returns their new counts, or `counts` where there is no row.
+
+    Given `times`, both `times[places]` and the rows' `last_seen` become the later of the two.
+    """
     seen = (rows != NO_ROW) & (counts != 0)
     entries = entries_of(store, rows, seen)
     totals = counts + tl.load(entries + COUNT, mask=seen, other=0)
     tl.store(entries + COUNT, totals, mask=seen)
-    tl.store(entries + LAST_SEEN, tl.load(store + NOW), mask=seen)
+    if times is None:
+        tl.store(entries + LAST_SEEN, tl.load(store + NOW), mask=seen)
+    else:
+        before = tl.load(entries + LAST_SEEN, mask=seen, other=0)
+        latest = tl.maximum(before, tl.load(times + places, mask=seen, other=0))
+        tl.store(entries + LAST_SEEN, latest, mask=seen)
+        tl.store(times + places, latest, mask=seen)
     return totals
 
 
@@ -86,21 +97,19 @@ def find(stores: np.ndarray, wanted: KeySet) -> Tensor:
     device, rows = wanted.keys.device, torch.empty_like(wanted.keys)
     tables = constant(headers_at(stores), device), constant(wanted.bounds, device)
     counts = wanted.counts if len(wanted.counts) else None
-    launch(
-        _find,
-        device,
-        grid_for(offsets_to_lengths(wanted.bounds)),
-        *tables,
-        wanted.keys,
-        counts,
-        rows,
-    )
+    grid = grid_for(offsets_to_lengths(wanted.bounds))
+    launch(_find, device, grid, *tables, wanted.keys, counts, wanted.times, rows)
     return rows
 
 
 @kernel
 def _find(
-    stores: tl.tensor, bounds: tl.tensor, keys: tl.tensor, counts: tl.tensor, rows: tl.tensor
+    stores: tl.tensor,
+    bounds: tl.tensor,
+    keys: tl.tensor,
+    counts: tl.tensor,
+    times: tl.tensor,
+    rows: tl.tensor,
 ) -> None:
     store = stores + tl.program_id(1) * STORE_WORDS
     first, size = segment_of(bounds)
@@ -108,7 +117,7 @@ def _find(
     found = probe(store, tl.load(keys + first + i, mask=active, other=0), active)
     tl.store(rows + first + i, found, mask=active)
     if counts is not None:
-        _count(store, found, tl.load(counts + first + i, mask=active, other=0))
+        _count(store, found, tl.load(counts + first + i, mask=active, other=0), times, first + i)
 
 
 def count_unknown(keys: KeySet, known: Tensor) -> Download:
@@ -132,7 +141,7 @@ def screen(stores: np.ndarray, thresholds: np.ndarray, wanted: KeySet, rows: Ten
     tables = (constant(part, device) for part in (headers_at(stores), thresholds, wanted.bounds))
     masks = (torch.empty_like(rows, dtype=torch.bool) for _ in range(3))
     results = torch.empty_like(rows), torch.empty_like(rows), *masks
-    launch(_screen, device, grid, *tables, wanted.keys, wanted.counts, rows, *results)
+    launch(_screen, device, grid, *tables, wanted.keys, wanted.counts, wanted.times, rows, *results)
     return Screening(*results)
 
 
@@ -143,6 +152,7 @@ def _screen(
     bounds: tl.tensor,
     keys: tl.tensor,
     counts: tl.tensor,
+    times: tl.tensor,
     rows: tl.tensor,
     totals: tl.tensor,
     places: tl.tensor,
@@ -159,7 +169,7 @@ def _screen(
     place = tl.full([LANES], NO_ROW, tl.int64)
     if tl.load(store + INDEX) != 0:
         place = probe(store, tl.load(keys + i, mask=is_new, other=0), is_new)
-        total = _count(store, place, total)
+        total = _count(store, place, total, times, i)
     is_ready = is_new & (total >= tl.load(thresholds + tl.program_id(1)))
     tl.store(totals + i, total, mask=active)
     tl.store(places + i, place, mask=active)

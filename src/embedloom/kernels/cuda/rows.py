@@ -155,7 +155,7 @@ def append(
         _create,
         device,
         grid_for(new.most, tile["height"]),
-        *(tables, firsts, new.bounds, new.places, source.keys, source.counts, rows),
+        *(tables, firsts, new.bounds, new.places, source.keys, source.counts, source.times, rows),
         int(draw_weights),
         **tile,
         align=align,
@@ -172,6 +172,7 @@ def _create(
     places: tl.tensor,
     all_keys: tl.tensor,
     counts: tl.tensor,
+    times: tl.tensor,
     all_rows: tl.tensor,
     draw_weights: tl.int64,
     height: tl.constexpr,
@@ -190,7 +191,10 @@ def _create(
         entries = entries_of(store, rows, active)
         tl.store(entries + KEY, keys, mask=active)
         tl.store(entries + COUNT, tl.load(counts + place, mask=active, other=0), mask=active)
-        tl.store(entries + LAST_SEEN, tl.load(store + NOW), mask=active)
+        if times is None:
+            tl.store(entries + LAST_SEEN, tl.load(store + NOW), mask=active)
+        else:
+            tl.store(entries + LAST_SEEN, tl.load(times + place, mask=active, other=0), mask=active)
         _fill_extras(store, rows, active, width)
         weights = tl.load(store + WEIGHTS)
         if (draw_weights != 0) & (weights != 0) & (tl.load(store + _TIERED) == 0):
