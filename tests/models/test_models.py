@@ -80,6 +80,7 @@ def test_the_recipe_has_recsdks_sizes_and_schedule():
     steps = [n * 55296 // config.train.batch_size for n in (2750, 49315, 27772)]
     for side in (config.dense, config.sparse):
         assert [side.warmup_steps, side.decay_start, side.decay_steps] == steps
+        assert side.decay_rebound
 
 
 HISTORY = Schema(

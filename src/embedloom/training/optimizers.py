@@ -49,6 +49,7 @@ class _Scheduled:
             decay_start=config.decay_start,
             decay_steps=config.decay_steps,
             decay_power=config.decay_power,
+            decay_rebound=config.decay_rebound,
         )
 
     def rate(self, steps_done: int) -> float:
