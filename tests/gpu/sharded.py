@@ -13,13 +13,14 @@ from tests.oracle import some_ids
 
 
 def tables():
-    limited = {"admit_after": 2, "fallback": True, "max_keys": 5}
+    limited = {"admit_after": 2, "fallback": True, "max_keys": 5, "ttl_seconds": 25}
     return el.EmbeddingCollection(["a", "b"], 4, table_options={"b": limited})
 
 
 def train(model, batches):
     optimizer = el.optim.Adagrad(model, lr=0.1)
     for ids in batches:
+        el.set_time(model, ids[:, 0].cpu() % 40)
         with watch() as traffic:
             loss = model(ids).sin().mean()
         assert traffic.waits <= 1 or (ids.is_cuda and dist.get_backend() == "gloo"), traffic

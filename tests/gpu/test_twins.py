@@ -79,6 +79,21 @@ def test_mixed_tables_keep_the_cpus_bits(device, rule, options):
     assert_same_bits(*on_both(device, run))
 
 
+def test_shuffled_times_evict_the_keys_that_they_do_on_the_cpu(device):
+    batches, times = some_ids(3, 14, among=30), torch.randint(100, (3, 14))
+
+    def run(device):
+        table = el.Embedding(4, name="t", ttl_seconds=50, max_keys=5, device=device)
+        optimizer = el.optim.SGD(table)
+        for ids, seconds in zip(batches, times, strict=True):
+            el.set_time(table, seconds)
+            table(ids.to(device)).sum().backward()
+            optimizer.step()
+        return by_key(table)
+
+    assert_same_bits(*on_both(device, run))
+
+
 def vars_of(stats):
     return [getattr(stats, name) for name in stats.__slots__]
 

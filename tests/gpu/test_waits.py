@@ -33,6 +33,15 @@ def test_every_option_fits_into_the_one_wait(device, training):
         assert traffic.waits <= 1, traffic
 
 
+def test_the_rows_times_need_no_wait(device):
+    table = el.Embedding(4, name="t", ttl_seconds=60, device=device)
+    for ids in some_ids(2, 12).to(device):
+        el.set_time(table, torch.arange(12))
+        with watch() as traffic, torch.no_grad():
+            table(ids)
+        assert traffic.waits <= 1, traffic
+
+
 def test_clicks_and_planning_ahead(device):
     bag = el.EmbeddingBag(4, name="t", admit_after=3, click_weight=2, device=device)
     batches, clicks = some_ids(2, 4, 3).to(device), torch.ones(4, device=device)

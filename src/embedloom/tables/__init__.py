@@ -5,7 +5,6 @@ from embedloom.tables.columns import Column
 from embedloom.tables.gradients import ready_gradients
 from embedloom.tables.group import TableGroup
 from embedloom.tables.hash_table import HashTable
-from embedloom.tables.hash_table import HashTable as Store  # forwarding
 from embedloom.tables.keys import NUM_BUCKETS, as_keys, buckets_of, owned_buckets, owners_of
 from embedloom.tables.rows import STALE, Rows, addresses_in, copy_vectors
 from embedloom.tables.state import Limits, Stats, TableState
@@ -21,7 +20,6 @@ __all__ = [
     "LocalBackend",
     "Rows",
     "Stats",
-    "Store",  # forwarding
     "Table",
     "TableGroup",
     "TableState",

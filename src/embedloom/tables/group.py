@@ -47,12 +47,6 @@ class TableGroup:
         self.has_admission = any(table.waiting is not None for table in tables)
         self.timed = {n: table for n, table in enumerate(tables) if table.limits.ttl_seconds}
 
-    def __iter__(self):  # type: ignore  # forwarding
-        return iter(self.tables)
-
-    def __len__(self) -> int:  # forwarding
-        return len(self.tables)
-
     @cached_property
     def _step_stamps(self) -> list[tuple[TableState, np.void]]:
         counting = [table for table in self.tables if not table.limits.ttl_seconds]

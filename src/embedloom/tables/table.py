@@ -94,14 +94,6 @@ class Table(TableState):
             self.anchor.data = self.anchor.to(device)
 
     @property
-    def ranks(self) -> Backend:  # forwarding
-        return self.backend
-
-    @ranks.setter
-    def ranks(self, backend: Backend) -> None:  # forwarding
-        self.backend = backend
-
-    @property
     def dtype(self) -> torch.dtype:
         """How the rows are stored."""
         return self.store.columns["weight"].dtype

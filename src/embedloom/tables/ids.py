@@ -1,1 +1,0 @@
-from embedloom.tables.keys import as_keys  # forwarding  # noqa

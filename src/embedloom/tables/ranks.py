@@ -1,1 +1,0 @@
-from embedloom.tables.backend import LocalBackend as Ranks  # forwarding  # noqa

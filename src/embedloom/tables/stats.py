@@ -1,1 +1,0 @@
-from embedloom.tables.state import Stats  # forwarding  # noqa

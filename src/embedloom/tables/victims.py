@@ -1,1 +1,0 @@
-from embedloom.tables.eviction import EvictionRequest as Demand, find_candidates  # forwarding  # noqa
