@@ -7,6 +7,7 @@ import traceback
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -137,6 +138,18 @@ def an_overflow_on_one_rank_leaves_all_rows_alone():
     assert (table(torch.arange(WORLD)) == -1).all()
 
 
+def one_ranks_state_dict_is_not_taken_for_the_table():
+    table, whole = el.parallelize(el.Embedding(2, name="t")), el.Embedding(2, name="t")
+    table(torch.arange(100))
+    whole.assign([-1], [[1.0, 2.0]])
+    state = table.state_dict()
+    with pytest.raises(RuntimeError, match=f"only the keys of rank {RANK} of {WORLD}"):
+        whole.load_state_dict(state)
+    assert whole.keys().tolist() == [-1]
+    table.load_state_dict(state)
+    assert table.contains(torch.arange(100)).all()
+
+
 def different_tables_are_refused():
     try:
         el.parallelize(el.Embedding(2, name="t", seed=RANK))
@@ -165,6 +178,7 @@ CASES = {
     "handover": rows_from_before_are_handed_over,
     "collective methods": collective_methods,
     "overflow": an_overflow_on_one_rank_leaves_all_rows_alone,
+    "state_dict": one_ranks_state_dict_is_not_taken_for_the_table,
     "different tables": different_tables_are_refused,
 }
 

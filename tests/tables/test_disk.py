@@ -101,6 +101,22 @@ def test_a_replacement_that_fills_the_disk_leaves_the_old_rows(tmp_path):
     assert both[0].table.stats == both[1].table.stats
 
 
+def test_a_state_dict_that_fills_the_disk_leaves_the_old_rows(tmp_path):
+    both, batches = twins(tmp_path), torch.arange(9000).view(30, 300)
+    optimizers = [el.optim.Adagrad(table, lr=0.1) for table in both]
+    for table, optimizer in zip(both, optimizers, strict=True):
+        train(table, optimizer, batches[:5])
+    other = copy.deepcopy(both[1])
+    train(other, el.optim.SGD(other, lr=0.1), batches)
+    with files_limited_to(300_000), pytest.raises(RuntimeError, match="cannot write"):
+        both[0].load_state_dict(other.state_dict())
+    assert_same_bits(*both)
+    for table, optimizer in zip(both, optimizers, strict=True):
+        table.load_state_dict(other.state_dict())
+        train(table, optimizer, batches[:10])
+    assert_same_bits(*both)
+
+
 def test_a_folder_that_cannot_be_made(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(el.InputError, match="cannot write a table's rows"):

@@ -77,6 +77,11 @@ class TableModule(Module):
     def _device(self) -> torch.device:
         return next(iter(self._prefixes)).device
 
+    @property
+    def _shard(self) -> tuple[int, int]:
+        backend = next(iter(self._prefixes)).backend
+        return backend.rank, backend.world
+
     def _request_for(self, ids: Any) -> Request:
         """Return a request with the same ids as a call with this input, for planning ahead."""
         raise NotImplementedError
@@ -131,6 +136,8 @@ class TableModule(Module):
         if self._with_state:
             for table, place in self._prefixes.items():
                 destination.update({prefix + place + k: v for k, v in _read_state(table).items()})
+            if self._shard[1] > 1 and hasattr(destination, "_metadata"):
+                destination._metadata[prefix[:-1]]["shard"] = self._shard
 
     def _load_from_state_dict(
         self,
@@ -142,6 +149,13 @@ class TableModule(Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        rank, world = local_metadata.get("shard", self._shard)
+        if self._with_state and (rank, world) != self._shard:
+            error_msgs.append(
+                f"the state_dict has only the keys of rank {rank} of {world} for the tables "
+                f"{list(self.tables)}: save and load a sharded model with el.save and el.load"
+            )
+            return
         given = {key: value for key, value in state_dict.items() if key.startswith(prefix)}
         for table, place in self._prefixes.items() if self._with_state else ():
             names = {prefix + place + name: name for name in _STATE_NAMES}
@@ -239,8 +253,8 @@ def _write_state(table: Table, state: dict[str, Tensor]) -> None:
     none = state["key"].new_empty(0)
     waiting = _owned(table, {name: state.get(f"waiting_{name}", none) for name in _COUNTERS})
     with table.lock:
-        table.discard_gradients()
         table.store.write(rows)
+        table.discard_gradients()
         if table.waiting is not None:
             table.waiting.write(waiting)
         table.restore_clocks(int(state["clock"]), int(state["now"]) if "now" in state else None)

@@ -431,4 +431,5 @@ class _Deferred:
         if not self._started:
             numbers = self._numbers.get()
             self._started = True
-            self._work(HashTables([store and store() for store in self._stores]), numbers)
+            stores = [None if store is None else store() for store in self._stores]
+            self._work(HashTables(stores), numbers)

@@ -160,6 +160,17 @@ class TieredHashTable(HashTable):
         self._link()
         self.note_all_changed()
 
+    def write(self, columns: dict[str, Tensor]) -> None:
+        """As a `HashTable`'s. If the disk fills up, nothing changes."""
+        rows = self.find(columns["key"])
+        staying = rows != NO_ROW
+        slots = {slot: slot.gather(rows[staying]) for slot in self._wide_columns()[1:]}
+        with self.replacing():
+            super().write(columns)
+            rows = self.find(columns["key"][staying])
+            for slot, values in slots.items():
+                slot.scatter(rows, values)
+
     def resident(self, rows: Tensor) -> Tensor:
         if not rows.is_cpu:  # On a GPU, a key that several ranks ask for is listed for each.
             distinct, inverse = rows.unique(return_inverse=True)
