@@ -141,9 +141,11 @@ def scale(folder):
     for config, users in (RetrievalConfig(), 4096), (WINDOW, 32):
         works = []
         for count, parts in made.items():
-            export(folder / str(count), config, *parts)
+            export(folder / config.model.scorer / str(count), config, *parts)
             histories = np.random.default_rng(0).integers(count, size=(users, 10)).tolist()
-            works.append((Retriever(folder / str(count)).retrieve_batch, histories))
+            works.append(
+                (Retriever(folder / config.model.scorer / str(count)).retrieve_batch, histories)
+            )
         times = [[seconds(*work) / users for work in works] for _ in range(REPEATS + 1)]
         small, large = 1e3 * np.median(times[1:], axis=0)
         print(

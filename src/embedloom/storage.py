@@ -245,6 +245,13 @@ def recover_folder(path: Path) -> None:
                 remove(old)
 
 
+def remove_leftovers(path: Path) -> None:
+    """Remove what a killed write of `path` left beside it, as the next write would."""
+    if _staging_folder(path.resolve()).exists():
+        with _staging(path, wait=True):
+            return
+
+
 def _staging_folder(target: Path) -> Path:
     """Always the same for a target, so the next write finds what a killed one left."""
     name = target.name

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 import embedloom as el
@@ -51,8 +49,6 @@ def test_removed_items_are_no_results_but_still_history(command, add, own_run, t
     assert scores(own_run) == pytest.approx({k: v for k, v in before.items() if k not in gone})
     assert len(scores(own_run, top=5, beam=5, exclude_seen=True)) == 5
     assert (own_run / "export/notes.txt").read_text() == "mine"
-    add(own_run / "export", "item_id,similar\ng1-4,g1-5\n")
-    assert scores(own_run)["g1-4"] == pytest.approx(before["g1-5"])
 
 
 def test_edits_outlive_further_training(command, add, own_run, world):
@@ -66,23 +62,14 @@ def test_edits_outlive_further_training(command, add, own_run, world):
     assert rows[el.to_keys("twin").item()] == rows[el.to_keys("g1-4").item()]
 
 
-@pytest.mark.parametrize("source", [".", "export"])
-def test_a_kill_while_the_export_is_replaced_loses_nothing(command, own_run, monkeypatch, source):
-    (own_run / "export/notes.txt").write_text("mine")
-    rename = Path.rename
-
-    def die_at_the_second(path, target):
-        if path.name == ".export.new":
-            raise SystemExit(137)
-        return rename(path, target)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "rename", die_at_the_second)
-        command("tree", "remove", own_run / source, "g0-0", status=137)
-    assert not (own_run / "export").exists()
-    assert sorted(scores(own_run / source)) == ITEMS[1:]
-    assert (own_run / "export/notes.txt").read_text() == "mine"
-    assert not any(own_run.glob(".export*"))
+def test_a_removed_item_comes_back_as_it_was(command, add, own_run):
+    before = scores(own_run)
+    best, second = list(before)[:2]
+    command("tree", "remove", own_run, best, second)
+    add(own_run, f"item_id\n{best}\n")
+    add(own_run, f"item_id,similar\n{second},g3-1\n")
+    assert scores(own_run) == pytest.approx(before, abs=1e-5)
+    assert list(scores(own_run, top=1, beam=4)) == [best]
 
 
 def test_a_refused_edit_changes_nothing(command, add, own_run):

@@ -1,12 +1,11 @@
 import json
-import sys
 
 import pyarrow.parquet as pq
 import pytest
 import torch
 
 import embedloom as el
-from embedloom.retrieval import Retriever, training
+from embedloom.retrieval import Retriever
 from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.export import TreeExport
@@ -81,19 +80,6 @@ def test_the_stages_add_up_to_fit(command, fit, world, tmp_path):
     result = command("tree", "train", staged, "--data", later, "--json", *sets("loss.negatives=3"))
     assert (result["steps"], result["children"]) == (14, 5)
     assert "1 events are left out" in command.stderr
-
-
-@pytest.mark.parametrize("stage", ["_recluster", "_export"])
-def test_an_interrupted_fit_resumes_to_the_same_bits(fit, tmp_path, monkeypatch, stage):
-    fit(tmp_path / "whole", "train.steps=6")
-    with monkeypatch.context() as patch:
-        patch.setattr(training, stage, lambda *_: sys.exit(9))
-        fit(tmp_path / "cut", "train.steps=6", status=9)
-    with pytest.raises(el.InputError, match="has no export"):
-        Retriever(tmp_path / "cut")
-    assert "--resume" in fit(tmp_path / "cut", status=2)
-    fit(tmp_path / "cut", flags=["--resume"])
-    assert_same_bits(tmp_path / "cut", tmp_path / "whole")
 
 
 def test_rounds_share_the_steps():

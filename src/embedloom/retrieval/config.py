@@ -4,11 +4,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from embedloom.models.config import (
+    Count,
+    Decay,
+    NonNegative,
+    Positive,
+    Section,
+    Steps,
+    TablesConfig,
+    Width,
+)
 from embedloom.retrieval.inputs import InteractionsConfig
-from embedloom.training import config as base
-from embedloom.training.config import Count, Decay, NonNegative, Positive, RunConfig, Section, Steps
+from embedloom.training.config import DenseConfig, EvalConfig, RunConfig, SparseConfig, TrainConfig
 
-Width = Annotated[int, Field(gt=0, le=65536)]
 Widths = Annotated[list[Width], Field(min_length=1)]
 
 # Window attention costs hundreds of times more per target, so it gets fewer of them.
@@ -63,25 +71,25 @@ class LossConfig(Section):
         return values
 
 
-class TreeTablesConfig(base.TablesConfig):
+class TreeTablesConfig(TablesConfig):
     dim: Width = 64
 
     @model_validator(mode="after")
     def _only_dim(self) -> Self:
-        for name, default in base.TablesConfig(by_name={}):
+        for name, default in TablesConfig(by_name={}):
             if name != "dim" and getattr(self, name) != default:
                 raise ValueError(f"{name} does not apply to a tree, in which every node has a row")
         return self
 
 
-class TreeTrainConfig(base.TrainConfig):
+class TreeTrainConfig(TrainConfig):
     batch_size: Annotated[int, Field(gt=0, le=2**24)] = 2048
     log_every: Count = 50
     keep_best: bool = False
     """Off, since the held-out items are a test set and must not choose the model."""
 
 
-class TreeEvalConfig(base.EvalConfig):
+class TreeEvalConfig(EvalConfig):
     beam: Annotated[int, Field(ge=200, le=2**40)] = 400
     """The nodes that the search keeps on each level."""
     exclude_seen: Steps = 200
@@ -94,13 +102,13 @@ class TreeEvalConfig(base.EvalConfig):
         return self
 
 
-class TreeDenseConfig(base.DenseConfig):
+class TreeDenseConfig(DenseConfig):
     optimizer: Literal["sgd", "adagrad", "adam", "adamw"] = "adamw"
     lr: NonNegative = 0.008
     decay_power: Positive = 1.0
 
 
-class TreeSparseConfig(base.SparseConfig):
+class TreeSparseConfig(SparseConfig):
     optimizer: Literal["sgd", "adagrad", "rowwise_adagrad", "adam", "adamw", "ftrl"] = "adam"
     lr: NonNegative = 0.008
     decay_power: Positive = 1.0

@@ -1,38 +1,34 @@
 """A tree's export: the tree, a vector for each node, and the scorer. It needs nothing else."""
 
 import io
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
-from embedloom.checkpoint.export import Checkpoint, Export, Weights, is_export, write_export
+from embedloom.checkpoint.export import Export, Weights, is_export, write_export
 from embedloom.data import Schema
-from embedloom.errors import InputError
+from embedloom.errors import Diverged, InputError
 from embedloom.retrieval.catalogue import TREE_FILE, Catalogue
 from embedloom.retrieval.config import RetrievalConfig
-from embedloom.retrieval.folder import (
-    EXPORT_FOLDER,
-    USERS_FILE,
-    check_is_tree,
-    read_users_schema,
-    trained_model,
-)
 from embedloom.retrieval.model import ScoringModel
-from embedloom.storage import atomic_folder, recover_folder
-from embedloom.training.run_folder import RunFolder
+from embedloom.storage import explained, recover_folder
 from embedloom.training.settings import load_config, to_toml
 
 KIND = "tree"
+EXPORT_FOLDER, USERS_FILE = "export", "users.json"
 _CONFIG, _VECTORS, _REMOVED = "config.toml", "vectors.npy", "removed.npy"
 _KEPT_SECTIONS = {"seed", "tables", "model", "data", "tree"}
+_TORCHEASYREC_FILES = ("scripted_model.pt", "pipeline.config", "model.ckpt-*")
 
 
 @dataclass(frozen=True)
 class TreeExport:
+    """The contents of a tree's export."""
+
     config: RetrievalConfig
     catalogue: Catalogue
     users: Schema
@@ -41,11 +37,15 @@ class TreeExport:
     removed: np.ndarray
     """The keys of items that are no longer results, but still count in a history."""
     weights: Weights
-    """Of a `ScoringModel`."""
+    """The scorer's and the user features' weights."""
 
     @classmethod
     def open(cls, path: Path) -> "TreeExport":
-        """Of a run, or the export itself. The vectors are read in place."""
+        """Verify and open an export, or a run's. The vectors are mapped, not copied.
+
+        Raises:
+            InputError: If there is no export, or one of its files is damaged.
+        """
         root = export_folder(path)
         weights = Export(root)
         config, catalogue = load_config(RetrievalConfig, [root / _CONFIG]), Catalogue.load(root)
@@ -53,42 +53,83 @@ class TreeExport:
             vectors, removed = np.load(root / _VECTORS, mmap_mode="c"), np.load(root / _REMOVED)
         except (OSError, ValueError, EOFError) as error:
             raise InputError(f"{root}: the vectors cannot be read ({error})") from None
-        return cls(config, catalogue, read_users_schema(root), vectors, removed, weights)
+        with explained("read the export"):
+            users = Schema.from_json((root / USERS_FILE).read_bytes())
+        return cls(config, catalogue, users, vectors, removed, weights)
 
     @property
     def item_keys(self) -> np.ndarray:
-        """The keys of the vectors after the inner nodes': the leaves, then the removed items."""
+        """The leaves' keys, and then the removed items'."""
         return np.append(self.catalogue.keys, self.removed)
 
-    def load_model(self, device: torch.device | str = "cpu") -> ScoringModel:
-        head = ScoringModel(self.config, self.catalogue.schema, self.users).to(device)
-        shape = self.catalogue.tree.num_nodes + len(self.removed), head.scorer.width
-        if self.vectors.shape != shape or self.vectors.dtype != np.float32:
-            raise InputError(f"{self.weights.root / _VECTORS} does not fit the tree")
-        self.weights.load_into(head)
-        return head.eval().requires_grad_(False)
+    @property
+    def item_vectors(self) -> np.ndarray:
+        """A row for each of `item_keys`."""
+        return self.vectors[self.catalogue.tree.first_leaf :]
 
     def write(self, out: Path) -> None:
-        """Any export at `out` is replaced only once the new one is whole."""
-        if not np.isfinite([self.vectors.min(), self.vectors.max()]).all():
-            raise InputError("the nodes' vectors are not finite: training has diverged")
+        """Write the export to a new or empty folder.
+
+        Raises:
+            Diverged: If a vector or a weight is not finite.
+        """
+        peaks = torch.tensor([self.vectors.min(), self.vectors.max()])
+        weights = [value for value in self.weights.dense().values() if torch.is_tensor(value)]
+        if not all(values.isfinite().all() for values in (peaks, *weights)):
+            raise Diverged("the model's weights are not finite: training has diverged")
         files = {
             _CONFIG: to_toml(RetrievalConfig(**self.config.model_dump(include=_KEPT_SECTIONS))),
             USERS_FILE: self.users.to_json(),
-            TREE_FILE: [self.catalogue.to_bytes()],
+            TREE_FILE: [replace(self.catalogue, run_config=None).to_bytes()],
             _VECTORS: _as_npy(self.vectors),
             _REMOVED: _as_npy(self.removed),
         }
-        with atomic_folder(out, replace=True, wait=True) as new:
-            write_export(new, self.weights, kind=KIND, dtype="fp32", texts=files)
+        write_export(out, self.weights, kind=KIND, dtype="fp32", texts=files)
+
+
+def load_for_search(path: Path, device: torch.device) -> tuple[TreeExport, ScoringModel]:
+    """Open an export and load its model, without a lock.
+
+    If the export is replaced meanwhile, it starts again, so every file is of one version.
+    """
+    while True:
+        root = export_folder(path)
+        with explained("read the export"):
+            opened = os.open(root, os.O_RDONLY)  # No new folder can get its inode now.
+        try:
+            loaded = _load(root, device)
+            if _is_still_at(opened, root):
+                return loaded
+        except InputError:
+            if _is_still_at(opened, root):
+                raise
+        finally:
+            os.close(opened)
+
+
+def _is_still_at(descriptor: int, path: Path) -> bool:
+    return path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())
+
+
+def _load(root: Path, device: torch.device) -> tuple[TreeExport, ScoringModel]:
+    export = TreeExport.open(root)
+    model = ScoringModel(export.config, export.catalogue.schema, export.users).to(device)
+    shape = export.catalogue.tree.num_nodes + len(export.removed), model.scorer.width
+    if export.vectors.shape != shape or export.vectors.dtype != np.float32:
+        raise InputError(f"{root / _VECTORS} does not fit the tree")
+    export.weights.load_into(model)
+    return export, model.eval().requires_grad_(False)
 
 
 def export_folder(path: Path) -> Path:
-    recover_folder(path)
+    """The folder of a run's export, or `path` if that is an export.
+
+    Raises:
+        InputError: If it is neither, or the run has no export yet.
+    """
     check_is_tree(path)
     if is_export(path):
         return path
-    recover_folder(path / EXPORT_FOLDER)
     if not (path / EXPORT_FOLDER).exists():
         raise InputError(
             f"{path} has no export, since its training has not finished: run embedloom tree train, "
@@ -97,31 +138,28 @@ def export_folder(path: Path) -> Path:
     return path / EXPORT_FOLDER
 
 
-def export_run(folder: RunFolder, config: RetrievalConfig) -> None:
-    model = trained_model(folder, config)
-    TreeExport(
-        config,
-        model.catalogue,
-        read_users_schema(folder.path),
-        model.all_vectors().numpy(),
-        np.empty(0, np.int64),
-        _HeadWeights(Checkpoint(folder.path)),
-    ).write(folder.path / EXPORT_FOLDER)
+def check_is_tree(path: Path) -> None:
+    """Raise `InputError`, saying what `path` is instead, unless it is a tree's run or export.
 
-
-class _HeadWeights:
-    """The part of a `TreeModel`'s weights that is its `ScoringModel`'s."""
-
-    def __init__(self, whole: Weights) -> None:
-        self.root, self.id, self._whole = whole.root, whole.id, whole
-        self.sources: Any = {k: v for k, v in whole.sources.items() if k.startswith("user.")}
-
-    def dense(self) -> dict[str, Any]:
-        weights = self._whole.dense().items()
-        return {k.removeprefix("head."): v for k, v in weights if k.startswith("head.")}
-
-    def load_into(self, model: nn.Module) -> None:
-        raise TypeError("these weights are only for writing an export")
+    An export whose replacement was interrupted is put back first.
+    """
+    if str(path).startswith("odps:"):
+        raise InputError("MaxCompute (odps://) is not supported")
+    recover_folder(path)
+    if not path.exists():
+        raise InputError(f"{path}: no such run")
+    if (path / TREE_FILE).exists():
+        recover_folder(path / EXPORT_FOLDER)
+        return
+    if path.suffix == ".pt" or any(
+        path.match(name) or any(path.glob(name)) or any(path.glob(f"*/{name}"))
+        for name in _TORCHEASYREC_FILES
+    ):
+        raise InputError(
+            f"{path} is a TorchEasyRec model, which cannot be loaded. Its tree can: train on it "
+            "with embedloom tree fit --tree FOLDER"
+        )
+    raise InputError(f"{path} is not a tree's run or export: {TREE_FILE} is missing")
 
 
 def _as_npy(array: np.ndarray) -> list[Any]:

@@ -1,10 +1,11 @@
-"""What `embedloom tree retrieve` does. If there are several ranks, all of them call it."""
+"""Batch retrieval from files to a file: `embedloom tree retrieve`."""
 
 import contextlib
 import logging
 import re
-import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,6 @@ from embedloom.data import Paths, names
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.retrieval.config import RetrievalConfig
-from embedloom.retrieval.export import TreeExport
 from embedloom.retrieval.inputs import (
     InputTable,
     InteractionsConfig,
@@ -26,18 +26,16 @@ from embedloom.retrieval.inputs import (
 )
 from embedloom.retrieval.retriever import Retriever, beam_width
 from embedloom.retrieval.tdm.beam_search import TopK
-from embedloom.signals import StopRequest
+from embedloom.storage import atomic_file
 from embedloom.training.devices import take_device
-from embedloom.training.inference import open_output, synchronized
-from embedloom.training.progress import Progress
-from embedloom.training.run_folder import RunFolder
-from embedloom.training.settings import load_config
+from embedloom.training.inference import open_output, predict_batches
+from embedloom.training.settings import Toml, load_config, to_toml
 
 log = logging.getLogger(__name__)
 
 RESULT_COLUMNS = "recall_ids", "recall_scores"
 _PROFILED_BATCHES = 4
-# How the log of the fit was laid out says nothing about this input, and no row is lost unasked.
+# The training log's layout says nothing about this input, and rows are skipped only on request.
 _FRESH_SETTINGS = ("data.layout=", "data.skip_bad_rows=false")
 
 
@@ -57,68 +55,73 @@ def retrieve(
     children: int | None = None,
     show_inputs: bool = False,
 ) -> dict[str, Any]:
-    """`children` is what the caller believes the tree to have."""
-    beam, export = beam_width(top, beam), TreeExport.open(run)
-    config = _config(export, overrides)
-    retriever = Retriever(run, device=take_device(config.device))
-    if children not in (None, actual := export.catalogue.tree.children):
+    """Write the top items of each user or request in `data`. With several ranks, all call it.
+
+    Args:
+        run: A tree's run, or its export.
+        data: A log, lines of a user and items, or request rows with a history.
+        out: The file to write.
+        users: A file of user features. By default they are columns of `data`.
+        top: As for `Retriever.retrieve`, like `beam` and `exclude_seen`.
+        keep: Input columns to write too.
+        batch_size: Rows at a time, over all ranks.
+        overrides: Settings of `[data]` or `device`, as `KEY=VALUE`.
+        profile: Where to write a Chrome trace of the first batches.
+        children: Refuse a tree whose nodes have another number of children.
+        show_inputs: Log each parsed batch.
+
+    Returns:
+        What `tree retrieve --json` prints. `recall` is None unless the input has targets.
+
+    Raises:
+        InputError: If the input or an option is bad. `out` is then left as it was.
+    """
+    beam = beam_width(top, beam)
+    retriever, config = _open_model(run, overrides)
+    catalogue, counts = retriever.export.catalogue, Counter[str]()
+    if children not in (None, actual := catalogue.tree.children):
         raise InputError(f"--n_cluster is {children}, but the tree's nodes have {actual} children")
-    reader = _open_input(retriever, data, users, keep, config.data, out)
-    catalogue, rows, hits, events, unknown = export.catalogue, 0, None, 0, 0
-    with contextlib.ExitStack() as stack:
-        writer = stack.enter_context(open_output(out, data))
-        stop = stack.enter_context(StopRequest())
-        progress = stack.enter_context(contextlib.closing(Progress("{:,} rows", delay=5)))
-        end_batch = stack.enter_context(_profiled(profile, retriever.device))
-        batches, started = _batches(reader, batch_size), time.perf_counter()
-        for batch in synchronized(batches, stop):
-            if show_inputs:
-                log.info("Parsed, with items as keys: %s", batch)
-            count = len(batch.histories)
-            own = batch.cut(*(count * (world().rank + i) // world().size for i in (0, 1)))
-            found = retriever.search(own.histories, own.features, top, beam, exclude_seen)
-            found = TopK.concat(list(world().broadcast_each(found)), found.leaves.shape[1])
-            if writer:
-                results = dict(
-                    zip(RESULT_COLUMNS, _result_lists(catalogue.ids, found), strict=True)
-                )
-                writer.write(pa.table(batch.kept | results))
-            if batch.targets is not None:
-                targets = catalogue.index.find(batch.targets)[:, None]
-                hits = (hits or 0) + int(((found.leaves == targets) & (targets >= 0)).sum())
-            keys = batch.histories.flatten().to_numpy()
-            events += len(keys)
-            unknown += int((retriever.known_items.find(keys) < 0).sum())
-            rows += count
-            progress.update(rows, total=reader.total)
-            end_batch()
-        if not rows:
+
+    def predict(batch: _RequestBatch) -> pa.Table:
+        histories, features, targets, _ = batch.requests
+        if show_inputs:
+            log.info("Parsed, with items as keys: %s", batch.requests)
+        found = retriever.search(histories, features, top, beam, exclude_seen)
+        keys = histories.flatten().to_numpy()
+        counts.update(events=len(keys), unknown=int((retriever.known_items.find(keys) < 0).sum()))
+        if targets is not None:
+            leaves = catalogue.index.find(targets)[:, None]
+            hits = int(((found.leaves == leaves) & (leaves >= 0)).sum())
+            counts.update(targets=len(targets), hits=hits)
+        end_batch()
+        return _result_table(catalogue.ids, found)
+
+    with open_output(out, data) as writer, _profiled(profile, retriever.device) as end_batch:
+        reader = _open_input(retriever, data, users, keep, config)
+        batches = _batches(reader, batch_size)
+        result = predict_batches(batches, predict, writer, total=lambda: reader.total)
+        if not result["rows"]:
             raise InputError(f"{reader.files.name}: there are no rows")
+    counts = sum(world().all_gather_object(counts), Counter())
+    unknown, events = counts["unknown"], counts["events"]
     if unknown:
         log.warning("%s", f"{unknown:,} of the {events:,} items in histories are not in the tree")
     return {
-        "rows": rows,
-        "recall": None if hits is None else hits / rows,
+        "rows": result["rows"],
+        "recall": counts["hits"] / counts["targets"] if counts["targets"] else None,
         "unknown_id_share": unknown / max(events, 1),
         "skipped_rows": reader.files.skipped_rows,
-        "rows_per_second": rows / (time.perf_counter() - started),
+        "rows_per_second": result["rows_per_second"],
     }
 
 
-def _result_lists(item_ids: pa.Array, found: TopK) -> tuple[pa.Array, pa.Array]:
-    """Each user's list of ids, and list of scores."""
-    real = found.leaves >= 0
-    bounds = np.append(0, real.sum(axis=1).cumsum()).astype(np.int32)
-    ids, scores = item_ids.take(found.leaves[real]), found.scores[real]
-    ids = ids.cast(pa.string()) if ids.type == pa.large_string() else ids
-    return pa.ListArray.from_arrays(bounds, ids), pa.ListArray.from_arrays(bounds, scores)
-
-
-def _config(export: TreeExport, overrides: Sequence[str]) -> RetrievalConfig:
+def _open_model(run: Path, overrides: Sequence[str]) -> tuple[Retriever, InteractionsConfig]:
     if others := [text for text in overrides if not re.match(r"\s*(data\.|device\s*=)", text)]:
         raise InputError(f"retrieve takes only the keys of [data] and device, not {others[0]}")
-    saved = RunFolder(export.weights.root).config
-    return load_config(RetrievalConfig, [saved], [*_FRESH_SETTINGS, *overrides])
+    devices = [text for text in overrides if text.strip().startswith("device")]
+    retriever = Retriever(run, device=take_device(load_config(RetrievalConfig, [], devices).device))
+    saved = Toml(to_toml(retriever.export.config), str(run))
+    return retriever, load_config(RetrievalConfig, [saved], [*_FRESH_SETTINGS, *overrides]).data
 
 
 def _open_input(
@@ -127,37 +130,60 @@ def _open_input(
     users: Paths | None,
     keep: Sequence[str],
     config: InteractionsConfig,
-    out: Path,
 ) -> RequestReader:
     if taken := [name for name in keep if names.canonical(name) in RESULT_COLUMNS]:
         raise InputError(f"a column named {taken[0]} cannot be kept: the result has that name")
-    export = retriever.export
-    files = InputTable(data, config)
-    if users is not None and not export.users.columns:
+    files, schema = InputTable(data, config), retriever.export.users
+    if users is not None and not schema.columns:
         log.warning("--users is left out: the model was trained without user features")
         users = None
-    described = None if users is None else read_feature_table(users, "user", config, export.users)
-    return RequestReader(files, export.users, described, keep)
+    features = None if users is None else read_feature_table(users, "user", config, schema)
+    return RequestReader(files, schema, features, keep)
 
 
-def _batches(reader: RequestReader, size: int) -> Iterator[Requests]:
-    for part in reader:
-        for start in range(0, len(part.histories), size):
-            yield part.cut(start, start + size)
+@dataclass(frozen=True)
+class _RequestBatch:
+    """Requests, as `predict_batches` takes them."""
+
+    requests: Requests
+
+    def __len__(self) -> int:
+        return len(self.requests.histories)
+
+    def __getitem__(self, rows: slice) -> "_RequestBatch":
+        return _RequestBatch(self.requests.cut(rows.start, rows.stop))
+
+    @property
+    def kept(self) -> pa.Table | None:
+        return pa.table(self.requests.kept) if self.requests.kept else None
+
+
+def _batches(reader: RequestReader, size: int) -> Iterator[_RequestBatch]:
+    for part in map(_RequestBatch, reader):
+        for start in range(0, len(part), size):
+            yield part[start : start + size]
+
+
+def _result_table(item_ids: pa.Array, found: TopK) -> pa.Table:
+    real = found.leaves >= 0
+    bounds = np.append(0, real.sum(axis=1).cumsum()).astype(np.int32)
+    ids, scores = item_ids.take(found.leaves[real]), found.scores[real]
+    ids = ids.cast(pa.string()) if ids.type == pa.large_string() else ids
+    return pa.table([pa.ListArray.from_arrays(bounds, v) for v in (ids, scores)], RESULT_COLUMNS)
 
 
 @contextlib.contextmanager
 def _profiled(path: Path | None, device: torch.device) -> Iterator[Callable[[], None]]:
-    """A Chrome trace of rank 0's first batches. The function that it gives ends a batch."""
+    """Write a Chrome trace of rank 0's first batches. Yields a function to call after each."""
     if path is None or world().rank:
         yield lambda: None
         return
-    path.parent.mkdir(parents=True, exist_ok=True)
     activities = [torch.profiler.ProfilerActivity.CPU] if device.type == "cpu" else None
     profiler = torch.profiler.profile(activities=activities)
     left = reversed(range(_PROFILED_BATCHES))
     with contextlib.ExitStack() as running:
         running.enter_context(profiler)
         yield lambda: None if next(left, 0) else running.close()
-    profiler.export_chrome_trace(str(path))
+    with atomic_file(path) as staged:
+        profiler.export_chrome_trace(str(staged))
     log.info("The trace is in %s", path)

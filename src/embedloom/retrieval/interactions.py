@@ -115,6 +115,9 @@ class _InteractionSource:
     def fingerprint(self) -> str:
         return self._fingerprint
 
+    def matches(self, fingerprint: str) -> bool:
+        return fingerprint == self._fingerprint
+
     def _global_batches(
         self, size: int, epoch: int, seed: int, start: int
     ) -> Iterator[NextItemBatch]:

@@ -1,4 +1,4 @@
-"""The tables of a tree's model, around its scorer."""
+"""A tree's model: tables for items, inner nodes and features, around a scorer."""
 
 from collections.abc import Sequence
 
@@ -11,8 +11,9 @@ from embedloom import init
 from embedloom.data import Batch, Schema, to_batch
 from embedloom.data.batch import take
 from embedloom.kernels.transfers import send
-from embedloom.nn import Embedding, EmbeddingCollection
-from embedloom.retrieval.catalogue import Catalogue, node_attributes
+from embedloom.models.features import FeatureEncoder
+from embedloom.nn import Embedding
+from embedloom.retrieval.catalogue import Catalogue, forward_fill, node_attributes
 from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.interactions import Histories
 from embedloom.retrieval.sampler import SampledLevel
@@ -22,48 +23,38 @@ ROW_DEVIATION = 0.1
 _NODES_AT_ONCE = 65_536
 
 
-class Features(nn.Module):
-    """A batch to [rows, width]: a vector for each category, a mean for each list, the numbers."""
+class FlatFeatures(FeatureEncoder):
+    """Encodes the features of items or of users as [rows, width]: the vectors, then the numbers."""
 
     def __init__(self, schema: Schema, owner: str, config: RetrievalConfig) -> None:
-        super().__init__()
-        features = schema.id_features + schema.list_features
-        self._names = [feature.name for feature in features]
-        self.width = width_of(schema, config)
-        self.tables = None
-        if features:
-            self.tables = EmbeddingCollection(
-                self._names,
-                config.model.feature_dim,
-                tables={name: f"{owner}.{table}" for name, table in features},
-                mode="mean",
-                seed=config.seed,
-                init=init.Normal(std=ROW_DEVIATION),
-            )
+        dim, start = config.model.feature_dim, init.Normal(std=ROW_DEVIATION)
+        super().__init__(schema, dim, prefix=f"{owner}.", seed=config.seed, init=start)
 
     def forward(self, batch: Batch | None, device: torch.device) -> Tensor | None:
         if batch is None:
             return None
         batch = batch.map(lambda tensor: send(tensor, device))
-        ids = dict(zip(self._names, batch.ids.unbind(1), strict=False))
-        vectors = {} if self.tables is None else self.tables(ids | batch.lists)
-        return torch.cat([*(vectors[name] for name in self._names), batch.numbers], 1)
+        return torch.cat([*self.by_name(batch).values(), batch.numbers], 1)
 
 
 class ScoringModel(nn.Module):
-    """All that search needs beside the nodes' vectors, and so what an export keeps."""
+    """The scorer and the user features' tables: all that a search needs but the nodes' vectors."""
 
     def __init__(self, config: RetrievalConfig, items: Schema, users: Schema) -> None:
         super().__init__()
-        self.user_features = Features(users, "user", config)
-        widths = width_of(items, config), self.user_features.width
+        self.user_features = FlatFeatures(users, "user", config)
+        widths = _width_of(items, config), self.user_features.width
         with torch.random.fork_rng(devices=()):
             torch.default_generator.manual_seed(config.seed)
             self.scorer = build_scorer(config.model, config.tables.dim, *widths)
 
 
 class TreeModel(nn.Module):
-    """A leaf's row is kept under its item's key, so it outlives the tree. Others' are by code."""
+    """The model that is trained.
+
+    A leaf's row is stored under its item's key, so it survives reclustering. An inner node's row is
+    stored under the node's code.
+    """
 
     def __init__(self, config: RetrievalConfig, catalogue: Catalogue, users: Schema) -> None:
         super().__init__()
@@ -74,9 +65,9 @@ class TreeModel(nn.Module):
             )
             for name in ("item", "node")
         )
-        self.attributes = Features(catalogue.schema, "item", config)
+        self.attributes = FlatFeatures(catalogue.schema, "item", config)
         self.head = ScoringModel(config, catalogue.schema, users)
-        self._described = encoded(node_attributes(catalogue), catalogue.schema)
+        self._node_features = feature_batch(node_attributes(catalogue), catalogue.schema)
         self.trained_tree: str | None = None
         """The digest of the tree that the rows of `nodes` belong to."""
 
@@ -87,9 +78,10 @@ class TreeModel(nn.Module):
     def forward(
         self, histories: Histories, draws: Sequence[SampledLevel] = (), with_vectors: bool = False
     ) -> list[Tensor] | tuple[Tensor | None, Tensor | None]:
-        """Scores for each draw. Without draws, what search needs: features, and perhaps vectors.
+        """Return the scores [rows, columns] for each of `draws`.
 
-        Sharded tables can only be read within this call.
+        Without draws, return the users' encoded features and, if `with_vectors`, every node's
+        vector. A search gets them here because sharded tables can be read only in this call.
         """
         features = self.head.user_features(histories.features, self.device)
         if not draws:
@@ -107,6 +99,7 @@ class TreeModel(nn.Module):
         return self.head.scorer(self.head.scorer.encode(events, histories, features), levels)
 
     def all_vectors(self, *, only_leaves: bool = False) -> Tensor:
+        """Every node's vector as the scorer sees it, with its attributes, in order of node."""
         tree = self.catalogue.tree
         first = tree.first_leaf if only_leaves else 0
         out = torch.empty(tree.num_nodes - first, self.head.scorer.width, device=self.device)
@@ -118,12 +111,11 @@ class TreeModel(nn.Module):
 
     @torch.no_grad()
     def fill_new_items(self) -> None:
-        """An added item has no row yet. It takes that of the item which it was put beside."""
+        """Give each added item the row of the item that it was put beside."""
         keys = torch.from_numpy(self.catalogue.keys)
         known = self.items.contains(keys)
         if known.any():
-            before = torch.where(known, torch.arange(len(keys)), known.byte().argmax()).cummax(0)
-            beside = send(keys[before.values[~known]], self.device)
+            beside = send(keys[forward_fill(known.numpy())][~known], self.device)
             self.items.assign(keys[~known], self.items(beside, read_only=True))
 
     def get_extra_state(self) -> str | None:
@@ -141,15 +133,16 @@ class TreeModel(nn.Module):
             rows = self.items(send(self.catalogue.keys[nodes - tree.first_leaf], device))
         else:
             rows = self.nodes(send(tree.codes[nodes], device))
-        described = None if self._described is None else take(self._described, nodes)
-        vectors = self.head.scorer.embed(rows, self.attributes(described, device))
+        features = None if self._node_features is None else take(self._node_features, nodes)
+        vectors = self.head.scorer.embed(rows, self.attributes(features, device))
         return vectors.split([len(part) for part in parts])
 
 
-def width_of(schema: Schema, config: RetrievalConfig) -> int:
+def _width_of(schema: Schema, config: RetrievalConfig) -> int:
     lookups = len(schema.id_features + schema.list_features)
     return lookups * config.model.feature_dim + schema.num_numbers
 
 
-def encoded(values: dict[str, pa.Array], schema: Schema) -> Batch | None:
+def feature_batch(values: dict[str, pa.Array], schema: Schema) -> Batch | None:
+    """Turn columns of attributes or user features into a batch, or None if there are none."""
     return to_batch(pa.table(values), schema) if schema.columns else None

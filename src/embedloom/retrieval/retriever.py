@@ -15,7 +15,7 @@ from embedloom.errors import InputError
 from embedloom.kernels import checked_device
 from embedloom.keys import to_keys
 from embedloom.retrieval.catalogue import KeyIndex
-from embedloom.retrieval.export import TreeExport
+from embedloom.retrieval.export import load_for_search
 from embedloom.retrieval.interactions import Histories
 from embedloom.retrieval.tdm.beam_search import TopK, search
 from embedloom.training.devices import explained_memory
@@ -42,8 +42,8 @@ class Retriever:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, device: str | torch.device = "cpu") -> None:
-        self.device, self.export = checked_device(device), TreeExport.open(Path(path))
-        self._model = self.export.load_model(self.device)
+        self.device = checked_device(device)
+        self.export, self._model = load_for_search(Path(path), self.device)
         with explained_memory("It must hold the vector of every node: search on the CPU"):
             self._vectors = torch.from_numpy(self.export.vectors).to(self.device)
         self._ids = self.export.catalogue.ids.to_numpy(zero_copy_only=False)

@@ -1,7 +1,6 @@
-"""Predicting the path to the next item, as the training loop sees it."""
+"""The training task: predict the path from the root to the next item."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,13 +19,17 @@ from embedloom.retrieval.model import ROW_DEVIATION, TreeModel
 from embedloom.retrieval.sampler import NegativeSampler, SampledLevel
 from embedloom.retrieval.tdm.beam_search import search
 from embedloom.retrieval.tdm.clustering import cooccurrence_vectors
+from embedloom.training.state import Evaluation
 
 CUTOFFS = (10, 50, 200)
-INNER_WEIGHT = 0.3
-"""Of an inner level's loss, beside the leaves'."""
+_INNER_WEIGHT = 0.3
+"""The weight of an inner level's loss. The leaves' loss has weight 1."""
+_DIVERGED_LOSS, _STANDARD_ERRORS = 4, 4
 
 
 class HitRates:
+    """The share of users whose target is among their first results, at each of `CUTOFFS`."""
+
     def __init__(self) -> None:
         self._rows, self._hits = 0, np.zeros(len(CUTOFFS), np.int64)
 
@@ -45,6 +48,15 @@ class HitRates:
 
 
 class TreeTask:
+    """A tree's model with its loss and its evaluation by beam search.
+
+    Args:
+        config: The run's config.
+        catalogue: The tree and its items.
+        users: The schema of the user features.
+        events: All training events, which give the items' popularity and first rows.
+    """
+
     objective = "hit_rate_10"
     higher_is_better = True
 
@@ -81,7 +93,7 @@ class TreeTask:
         draws = self._sampler.draw(batch.histories, batch.targets, batch.seed)
         level_loss = _softmax_loss if self._config.loss.kind == "softmax" else _binary_loss
         leaves, *inner = map(level_loss, model(batch.histories, draws), draws)
-        return leaves + INNER_WEIGHT * sum(inner)
+        return leaves + _INNER_WEIGHT * sum(inner)
 
     def new_metrics(self) -> HitRates:
         self._vectors = None
@@ -103,7 +115,27 @@ class TreeTask:
         )
         metrics.add(found.leaves, batch.targets)
 
-    def find_fault(self, metrics: Mapping[str, Any]) -> str | None:
+    def label_sum(self, batch: NextItemBatch) -> float:
+        return 0.0
+
+    def find_fault(self, new: Evaluation, earlier: Evaluation | None) -> str | None:
+        """A loss far above that of guessing, or a hit rate that has clearly halved.
+
+        Other events may be harder, so on those the hit rate must also be close to chance.
+        """
+        tree = self.model.catalogue.tree
+        guessing = (1 + _INNER_WEIGHT * tree.depth) * (1 + math.log(tree.num_leaves))
+        if new.train_loss is not None and new.train_loss > _DIVERGED_LOSS * guessing:
+            return f"its training loss rose to {new.train_loss:.4g}"
+        if earlier is None:
+            return None
+        for cutoff in CUTOFFS:
+            now, before = (one.metrics.get(f"hit_rate_{cutoff}", 0) for one in (new, earlier))
+            comparable = new.eval_data == earlier.eval_data or now < 2 * cutoff / tree.num_leaves
+            mean, rows = (now + before) / 2, [one.metrics.get("rows", 1) for one in (new, earlier)]
+            error = math.sqrt(mean * (1 - mean) * sum(1 / count for count in rows))
+            if comparable and now < before / 2 and before - now > _STANDARD_ERRORS * error:
+                return f"its hit rate at {cutoff} fell from {before:.4f} to {now:.4f}"
         return None
 
     def _first_rows(self) -> np.ndarray:
@@ -113,7 +145,7 @@ class TreeTask:
 
 
 def _softmax_loss(scores: Tensor, draw: SampledLevel) -> Tensor:
-    """Each negative stands for 1 / chance of its kind, which makes their sum an unbiased one."""
+    """Sampled softmax. Weighting each negative by 1 / probability keeps their sum unbiased."""
     scores = _mask_accidental_hits(scores, draw)
     scores.data[:, 1:] -= send(draw.log_probs, scores.device)
     return nn.functional.cross_entropy(
@@ -128,7 +160,7 @@ def _binary_loss(scores: Tensor, draw: SampledLevel) -> Tensor:
 
 
 def _mask_accidental_hits(scores: Tensor, draw: SampledLevel) -> Tensor:
-    """Behind autograd's back, which spares a copy: both losses are flat at minus infinity."""
+    """Writes to `.data` to spare a copy. That is safe: both losses are flat at minus infinity."""
     scores = scores.float()
     places = tuple(send(part, scores.device) for part in draw.accidental_hits)
     scores.data[places] = scores.new_full((), -torch.inf)

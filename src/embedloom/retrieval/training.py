@@ -1,24 +1,23 @@
-"""The commands that make and train a tree. If there are several ranks, all of them call these."""
+"""Makes a tree and trains it in rounds. With several ranks, all of them call these functions."""
 
 import contextlib
+import json
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from embedloom import checkpoint
-from embedloom.data import Paths, Schema
+from embedloom.data import Paths
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
-from embedloom.retrieval import interactions
 from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.config import RetrievalConfig
-from embedloom.retrieval.export import export_run
-from embedloom.retrieval.folder import USERS_FILE, open_run, read_users_schema, trained_model
+from embedloom.retrieval.export import USERS_FILE
 from embedloom.retrieval.inputs import (
     NO_COLUMNS,
     FeatureTable,
@@ -26,17 +25,23 @@ from embedloom.retrieval.inputs import (
     read_feature_table,
     read_interactions,
 )
-from embedloom.retrieval.model import encoded
+from embedloom.retrieval.interactions import HeldOutSet, TrainingSet, fingerprint_of, split
+from embedloom.retrieval.model import feature_batch
+from embedloom.retrieval.run import TreeRun, load_model, trained_tree, users_schema
 from embedloom.retrieval.task import CUTOFFS, TreeTask
 from embedloom.retrieval.tdm.building import first_tree
 from embedloom.retrieval.tdm.clustering import cluster
-from embedloom.training import run
+from embedloom.training import trainer
 from embedloom.training.config import OptimizerConfig
 from embedloom.training.devices import reproducibly, take_device
-from embedloom.training.run_folder import RunFolder
+from embedloom.training.run_folder import CONFIG_FILE, Resume, SavedModel
 from embedloom.training.settings import load_config, to_toml
 
 log = logging.getLogger(__name__)
+
+_ROUND_FILE = "round.json"
+"""Where the latest round ends, so that `--resume` can tell whether it is over."""
+_FREE_BETWEEN_ROUNDS = ("data.*", "tree.*", "loss.*")
 _EPOCHS = {"recurrent": 6, "window": 1}
 _FEWEST_STEPS = 300
 _WARMUP_SHARE, _PLATEAU_END = 0.03, 0.3
@@ -52,28 +57,57 @@ def fit(
     config_file: Path | None = None,
     overrides: Sequence[str] = (),
     resume: bool = False,
+    resume_from: int | None = None,
+    accept_worse: bool = False,
 ) -> dict[str, Any]:
-    """Make a tree, train with reclustering between the rounds, evaluate, and export."""
-    folder = RunFolder(Path(out))
-    if not resume:
-        folder.check_vacant()
-    step = _step_of(folder) if resume and folder.can_resume() else 0
-    files = [path for path in (folder.config if step else None, config_file) if path]
-    config = load_config(RetrievalConfig, files, overrides)
-    take_device(config.device)  # before any data is read
-    with _threads_for(config):
-        events = read_interactions(data, config.data)
-        described = _read_users(folder, users, config)
-        catalogue = Catalogue.load(folder.path) if step else first_tree(config, events, items, tree)
-        training = _Training(folder, config, catalogue, events, described)
-        if not step:
-            _start(folder, config, catalogue)
-        for end in [end for end in training.ends if end > step] or [step]:
-            if step in training.ends and step < end:
-                _recluster(folder, config)
-                training = _Training(folder, config, Catalogue.load(folder.path), events, described)
-            result, step = training.run(end), end
-        _export(folder, config)
+    """Make a tree, train with reclustering between the rounds, evaluate, and export.
+
+    Args:
+        data: A log of user, item and time, or lines of a user and items.
+        out: The run's folder.
+        items: A file of items and their attributes.
+        users: A file of users and their features.
+        tree: A folder of TorchEasyRec's tree files to start from.
+        config_file: A TOML config.
+        overrides: Settings as `KEY=VALUE`.
+        resume: Go on with the run in `out`.
+        resume_from: Go on from this kept step.
+        accept_worse: Export the result even if it is clearly worse than the round before.
+
+    Returns:
+        What `tree fit --json` prints: `hit_rate` at 10, 50 and 200, and the size of the tree.
+
+    Raises:
+        InputError: If the input is bad, `out` is taken or in use, or training goes wrong.
+    """
+    run, how = TreeRun(Path(out)), Resume(from_step=resume_from, accept_worse=accept_worse)
+    with run.claimed():
+        start = _start_of(run, how) if resume or resume_from is not None else None
+        if start:
+            world().run_on_first(run.catch_up)
+            config, step = run.read_config(overrides, config_file), start.state.step
+        else:
+            run.check_vacant()
+            config, step = _new_config(config_file, overrides), 0
+        take_device(config.device)  # before any data is read
+        with _threads_for(config):
+            events = read_interactions(data, config.data)
+            features = _read_users(users, config, start)
+            catalogue = (
+                Catalogue.load(run.path) if start else first_tree(config, events, items, tree)
+            )
+            rounds = _Rounds(run, config, catalogue, events, features)
+            if not start:
+                _save_first_tree(run, config, catalogue)
+            ends = [end for end in rounds.ends if end > step]
+            if not ends or (start and start.state.rejected and step in rounds.ends):
+                ends.insert(0, step)
+            for end in ends:
+                if step in rounds.ends and step < end:
+                    catalogue = _recluster(run, config, how)
+                    rounds = _Rounds(run, config, catalogue, events, features)
+                result, step, how = rounds.train(end, how), end, replace(how, from_step=None)
+            world().run_on_first(lambda: run.export_good_model(catalogue))
     return result
 
 
@@ -86,13 +120,15 @@ def init(
     config_file: Path | None = None,
     overrides: Sequence[str] = (),
 ) -> dict[str, Any]:
-    folder = RunFolder(out)
-    folder.check_vacant()
-    config = load_config(RetrievalConfig, [config_file] if config_file else [], overrides)
-    with _threads_for(config):
-        events = None if data is None else read_interactions(data, config.data)
-        catalogue = first_tree(config, events, items, tree)
-    _start(folder, config, catalogue)
+    """Start a run with its first tree, and return the tree's size. The arguments are `fit`'s."""
+    run = TreeRun(out)
+    with run.claimed():
+        run.check_vacant()
+        config = _new_config(config_file, overrides)
+        with _threads_for(config):
+            events = None if data is None else read_interactions(data, config.data)
+            catalogue = first_tree(config, events, items, tree)
+        _save_first_tree(run, config, catalogue)
     return catalogue.describe()
 
 
@@ -103,56 +139,73 @@ def train(
     users: Paths | None = None,
     overrides: Sequence[str] = (),
     resume: bool = False,
+    resume_from: int | None = None,
+    accept_worse: bool = False,
 ) -> dict[str, Any]:
-    """One round on the run's present tree, and an export."""
-    folder, config = open_run(path, overrides)
-    take_device(config.device)
-    with _threads_for(config):
-        events, catalogue = read_interactions(data, config.data), Catalogue.load(folder.path)
-        training = _Training(folder, config, catalogue, events, _read_users(folder, users, config))
-        end = next_end(training.ends, _step_of(folder), resume=resume)
-        # The loop refuses changes to keys that it does not know. These are in no checkpoint.
-        free = {name: getattr(config, name) for name in ("data", "tree", "loss")}
-        _save_config(folder, open_run(path)[1].model_copy(update=free))
-        result = training.run(end, new_data=True)
-        _export(folder, config)
+    """Train one round on the run's present tree, and export. The rest is as for `fit`.
+
+    With `resume`, it finishes the latest round. It starts another only if that one is over and
+    the events, the tree or the planned steps have changed since.
+    """
+    how = Resume(
+        new_data=True,
+        from_step=resume_from,
+        accept_worse=accept_worse,
+        free_keys=_FREE_BETWEEN_ROUNDS,
+    )
+    with TreeRun.open(path) as run:
+        config, start = run.read_config(overrides), _start_of(run, how)
+        take_device(config.device)
+        with _threads_for(config):
+            events, catalogue = read_interactions(data, config.data), Catalogue.load(path)
+            rounds = _Rounds(run, config, catalogue, events, _read_users(users, config, start))
+            if start and (resume or resume_from is not None):
+                end = rounds.end_on_resume(start)
+            else:
+                end = next_end(rounds.ends, start.state.step if start else 0, resume=False)
+            if config.tree != run.read_config().tree:
+                world().run_on_first(lambda: run.save_tree(catalogue, config))
+            result = rounds.train(end, how)
+            world().run_on_first(lambda: run.export_good_model(catalogue))
     return result
 
 
 def recluster(path: Path, *, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """A new tree from the learned item vectors. The export changes with the next training."""
+    """Make a new tree from the learned item vectors. The export changes with the next training.
+
+    Returns:
+        The size of the tree.
+
+    Raises:
+        InputError: If the run has not been trained, or an override is not a key of `[tree]`.
+    """
     if others := [text for text in overrides if not text.strip().startswith("tree.")]:
         raise InputError(f"cluster takes only the keys of [tree], not {others[0]}")
-    folder, config = open_run(path, overrides)
-    with _threads_for(config):
-        _recluster(folder, config)
-    _save_config(folder, config)
-    return describe(Catalogue.load(folder.path))
+    with TreeRun.open(path, wait=True) as run:
+        config = run.read_config(overrides)
+        with _threads_for(config):
+            run.finish_export()
+            return _recluster(run, config, Resume()).describe()
 
 
-def describe(catalogue: Catalogue) -> dict[str, int]:
-    tree = catalogue.tree
-    return {"items": tree.num_leaves, "children": tree.children, "levels": tree.depth + 1}
-
-
-class _Training:
-    """A log on one tree."""
+class _Rounds:
+    """The rounds of training on one log and one tree."""
 
     def __init__(
         self,
-        folder: RunFolder,
+        run: TreeRun,
         config: RetrievalConfig,
         catalogue: Catalogue,
         events: Interactions,
         users: FeatureTable | None,
     ) -> None:
-        self._folder, self._config, self._catalogue = folder, config, catalogue
+        self._run, self._config, self._catalogue = run, config, catalogue
         self._schema = users.schema if users else NO_COLUMNS
-        features = encoded(users.rows_for(events.user_keys), self._schema) if users else None
+        features = feature_batch(users.rows_for(events.user_keys), self._schema) if users else None
         leaves = catalogue.index.find(events.keys)
         if unknown := int((leaves < 0).sum()):
             log.warning("%s events are left out: their items are not in the tree", f"{unknown:,}")
-        self._events, self._tested, self._targets = interactions.split(
+        self._events, self._tested, self._targets = split(
             leaves, events.bounds, features, config.data.holdout
         )
         if not len(self._events.leaves):
@@ -160,89 +213,104 @@ class _Training:
                 f"no event is left to train on once each user's last {config.data.holdout} is held "
                 "out. To train on everything, add --no-holdout"
             )
+        self._fingerprint = fingerprint_of(catalogue.keys, self._events)
         self.ends = round_ends(config, len(self._events.leaves))
 
-    def run(self, end: int, *, new_data: bool = False) -> dict[str, Any]:
-        config, folder = self._config, self._folder
+    def end_on_resume(self, start: SavedModel) -> int:
+        """The step to train to, which is `start`'s own if only the export can be left to do."""
+        step, ends = start.state.step, self.ends
+        # Embedloom 0.1 kept no record, and its rounds ended on the planned steps.
+        unrecorded = {"planned": ends, "end": next_end(ends, step - 1, resume=True)}
+        text = self._run.index().texts.get(_ROUND_FILE)
+        latest = json.loads(text) if text else unrecorded
+        if latest["planned"] == ends and latest["end"] > step:
+            return latest["end"]
+        same_events = start.state.train_data == self._fingerprint
+        if latest == {"planned": ends, "end": step} and same_events and self._has_trained(start):
+            log.info("The round that ends at step %d has no steps left", step)
+            return step
+        return next_end(ends, step, resume=True)
+
+    def _has_trained(self, start: SavedModel) -> bool:
+        """Whether the checkpoint is of this tree, but for edits that its export has."""
+        export = self._run.export
+        if export.exists() and Catalogue.load(export).digest == self._catalogue.digest:
+            return True
+        return trained_tree(start) == self._catalogue.digest
+
+    def train(self, end: int, how: Resume) -> dict[str, Any]:
+        """Train up to step `end`, and return what the command reports."""
+        config = self._config
         task = TreeTask(config, self._catalogue, self._schema, self._events)
-        scorer, identity = (
-            task.model.head.scorer,
-            interactions.fingerprint_of(self._catalogue.keys, self._events),
-        )
-        held_out = interactions.HeldOutSet(self._tested, self._targets, identity)
-        summary = run.fit(
+        scorer = task.model.head.scorer
+        held_out = HeldOutSet(self._tested, self._targets, self._fingerprint)
+        summary = trainer.fit(
             task,
-            for_round(config, self.ends, end),
-            interactions.TrainingSet(
-                self._events, identity, scorer.history, scorer.targets_per_history
+            _round_config(config, self.ends, end),
+            TrainingSet(
+                self._events, self._fingerprint, scorer.history, scorer.targets_per_history
             ),
-            held_out if held_out.estimate_rows() else None,
-            folder,
-            files={folder.config.name: to_toml(config), USERS_FILE: self._schema.to_json()},
-            new_data=new_data,
+            held_out if len(self._targets) else None,
+            self._run,
+            files={
+                CONFIG_FILE: to_toml(config),
+                USERS_FILE: self._schema.to_json(),
+                _ROUND_FILE: json.dumps({"planned": self.ends, "end": end}),
+            },
+            resume=how,
             prepare=task.prepare,
         )
         rates = {str(cutoff): summary.get(f"hit_rate_{cutoff}") for cutoff in CUTOFFS}
         return {
-            "hit_rate": rates if held_out.estimate_rows() else None,
+            "hit_rate": rates if len(self._targets) else None,
             "rows": summary.get("rows", 0),
-            **describe(self._catalogue),
+            **self._catalogue.describe(),
             **{name: summary[name] for name in ("steps", "rows_per_second")},
         }
 
 
+def _new_config(file: Path | None, overrides: Sequence[str]) -> RetrievalConfig:
+    return load_config(RetrievalConfig, [file] if file else [], overrides)
+
+
+def _start_of(run: TreeRun, how: Resume) -> SavedModel | None:
+    path = run.resume_point(how)
+    return path and SavedModel(run, path)
+
+
 def _read_users(
-    folder: RunFolder, path: Paths | None, config: RetrievalConfig
+    path: Paths | None, config: RetrievalConfig, start: SavedModel | None
 ) -> FeatureTable | None:
-    schema: Schema | None = read_users_schema(folder.path) if _step_of(folder) else None
-    if path is None and schema and schema.columns:
-        raise InputError(f"{folder.path} was trained with user features: add --users")
-    if path is not None and schema and not schema.columns:
-        log.warning("--users is left out: %s was trained without user features", folder.path)
+    schema = users_schema(start) if start else None
+    if start and schema:
+        if path is None and schema.columns:
+            raise InputError(f"{start.folder.path} was trained with user features: add --users")
+        if path is not None and not schema.columns:
+            log.warning("--users is left out: the run was trained without user features")
     return None if path is None else read_feature_table(path, "user", config.data, schema)
 
 
-def _start(folder: RunFolder, config: RetrievalConfig, catalogue: Catalogue) -> None:
+def _save_first_tree(run: TreeRun, config: RetrievalConfig, catalogue: Catalogue) -> None:
     world().barrier()  # Every rank has seen the folder vacant.
-    if world().rank == 0:
-        with folder.claimed():
-            catalogue.save(folder.path)
-            folder.write(folder.config, to_toml(config))
-    world().barrier()
-    log.info("A tree of %(items)s items on %(levels)s levels", describe(catalogue))
+    world().run_on_first(lambda: run.save_tree(catalogue, config))
+    log.info("A tree of %(items)s items on %(levels)s levels", catalogue.describe())
 
 
-def _save_config(folder: RunFolder, config: RetrievalConfig) -> None:
-    if world().rank == 0:
-        with folder.claimed():
-            folder.write(folder.config, to_toml(config))
-    world().barrier()
+def _recluster(run: TreeRun, config: RetrievalConfig, how: Resume) -> Catalogue:
+    def save_new_tree() -> None:
+        if (start := _start_of(run, how)) is None:
+            raise InputError(f"{run.path} has not been trained: run embedloom tree train")
+        model = load_model(start, Catalogue.load(run.path))
+        model.fill_new_items()
+        # In order of key, so that the new tree does not depend on the old one.
+        by_key = np.argsort(model.catalogue.keys)
+        vectors = model.all_vectors(only_leaves=True).numpy()[by_key]
+        tree, order = cluster(vectors, config.tree.children, config.seed)
+        run.save_tree(model.catalogue.arranged(tree, by_key[order]), config)
 
-
-def _recluster(folder: RunFolder, config: RetrievalConfig) -> None:
-    world().barrier()
-    if world().rank == 0:
-        with folder.claimed():
-            model = trained_model(folder, config)
-            model.fill_new_items()
-            # In order of key, so that the new tree owes nothing to the old one.
-            by_key = np.argsort(model.catalogue.keys)
-            vectors = model.all_vectors(only_leaves=True).numpy()[by_key]
-            tree, order = cluster(vectors, config.tree.children, config.seed)
-            model.catalogue.arranged(tree, by_key[order]).save(folder.path)
-    world().barrier()
+    world().run_on_first(save_new_tree)
     log.info("Reclustered from the learned item vectors")
-
-
-def _export(folder: RunFolder, config: RetrievalConfig) -> None:
-    if world().rank == 0:
-        with folder.claimed():
-            export_run(folder, config)
-    world().barrier()
-
-
-def _step_of(folder: RunFolder) -> int:
-    return max(checkpoint.History(folder.checkpoints).steps(), default=0)
+    return Catalogue.load(run.path)
 
 
 def _threads_for(config: RetrievalConfig) -> contextlib.AbstractContextManager[None]:
@@ -260,14 +328,14 @@ def round_ends(config: RetrievalConfig, events: int) -> list[int]:
 
 
 def next_end(ends: list[int], step: int, *, resume: bool) -> int:
-    """Beyond the planned rounds, each is as long as the first."""
+    """The last step of the round that follows `step`. Unplanned rounds are as long as the first."""
     if step < ends[-1] and (resume or step in (0, *ends)):
         return next(end for end in ends if end > step)
     return step + ends[0] - ((step - ends[-1]) % ends[0] if resume else 0)
 
 
-def for_round(config: RetrievalConfig, ends: list[int], end: int) -> RetrievalConfig:
-    """The config under which the loop stops at step `end`."""
+def _round_config(config: RetrievalConfig, ends: list[int], end: int) -> RetrievalConfig:
+    """The config under which the trainer stops at step `end`, with the schedule of all rounds."""
     total = ends[-1]
 
     def scheduled(optimizer: OptimizerConfig) -> OptimizerConfig:
@@ -280,7 +348,7 @@ def for_round(config: RetrievalConfig, ends: list[int], end: int) -> RetrievalCo
         return optimizer.model_copy(update=schedule)
 
     sections = {
-        "train": config.train.model_copy(update={"steps": end, "epochs": None}),
+        "train": config.train.model_copy(update={"steps": end, "epochs": None, "keep_best": False}),
         "eval": config.eval.model_copy(update={"every": config.eval.every or end}),
         "dense": scheduled(config.dense),
         "sparse": scheduled(config.sparse),

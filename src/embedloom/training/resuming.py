@@ -71,7 +71,7 @@ def starting_state(
     state = saved.state
     new_files = not train_data.matches(state.train_data)
     new_eval = not (eval_data.matches(state.eval_data) if eval_data else not state.eval_data)
-    _check_config(folder, config)
+    _check_config(folder, config, [*_FREE, *_DATA_ORDER, *resume.free_keys])
     if new_files:
         _check_new_files(folder, config, state, resume)
         state.epoch = state.batch = state.train_rows = state.unevaluated_rows = 0
@@ -125,12 +125,11 @@ def _check_new_files(folder: RunFolder, config: RunConfig, state: RunState, resu
         )
 
 
-def _check_config(folder: RunFolder, config: RunConfig) -> None:
+def _check_config(folder: RunFolder, config: RunConfig, free: list[str]) -> None:
     old = flatten(config_values(load_config(type(config), [folder.config_layer()])))
     new = flatten(config_values(config))
     for key in old | new:
-        free = key in _DATA_ORDER or any(fnmatchcase(key, pattern) for pattern in _FREE)
-        if not free:
+        if not any(fnmatchcase(key, pattern) for pattern in free):
             _refuse_change(key, old, new)
 
 

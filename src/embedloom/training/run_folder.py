@@ -39,6 +39,8 @@ class Resume:
     """Go on from this kept step, and not from the newest sound one."""
     accept_worse: bool = False
     """Use the result even if it is clearly worse, and go on from one that was rejected."""
+    free_keys: tuple[str, ...] = ()
+    """Patterns of further config keys that may differ from the run's."""
 
 
 def refuse_export(path: Path) -> None:

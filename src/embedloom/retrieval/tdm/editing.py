@@ -1,181 +1,150 @@
-"""Adding items to a fitted tree and removing them, without training."""
+"""Adds items to a fitted tree and removes them, without training."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedloom.data import Schema, names
-from embedloom.data.files import Paths
+from embedloom.data import Paths, Schema, names
 from embedloom.errors import InputError
 from embedloom.retrieval.catalogue import Catalogue, KeyIndex, concat_ids
 from embedloom.retrieval.export import TreeExport, export_folder
-from embedloom.retrieval.inputs.described import (
+from embedloom.retrieval.inputs import (
     NO_COLUMNS,
-    id_column,
-    plain_values,
-    read_described,
-    refuse_duplicates,
+    FeatureTable,
+    keys_of,
+    read_feature_table,
+    read_new_items,
 )
-from embedloom.retrieval.inputs.files import Columns, Files, keys_of, own_ids
-from embedloom.retrieval.inputs.requests import list_separator
-from embedloom.retrieval.training import describe
-from embedloom.training.run_folder import RunFolder
+from embedloom.retrieval.run import TreeRun, run_of
+from embedloom.storage import atomic_folder
 
-Edit = Callable[[Catalogue], Catalogue]
-SIMILAR = "similar"
-_MOST_ALIKE = 16
+_MAX_ALIKE = 16
 
 
 def add(path: Path, items: Paths) -> dict[str, int]:
-    """A new item gets the mean vector of similar items, and a place beside the nearest of them."""
+    """Add items to a run or an export.
 
-    def edited(export: TreeExport) -> tuple[TreeExport, Edit]:
-        catalogue, tree = export.catalogue, export.catalogue.tree
-        keys, ids, attributes, similar = _read_new_items(items, export)
-        known = export.vectors[tree.first_leaf : tree.num_nodes]
-        vectors, anchors = np.empty((len(keys), known.shape[1]), np.float32), np.empty_like(keys)
-        for row, leaves in enumerate(_neighbours(catalogue, ids, attributes, similar)):
-            vectors[row] = known[leaves].mean(axis=0)
-            nearest = leaves[np.square(known[leaves] - vectors[row]).sum(axis=1).argmin()]
-            anchors[row] = catalogue.keys[nearest]
+    A new item gets the mean vector of similar items, and a place beside the nearest of them. A
+    removed item gets its own vector back, and a place beside the nearest of all items.
 
-        def insert(old: Catalogue) -> Catalogue:
-            beside = old.index.find(anchors)
-            rows = np.flatnonzero((beside >= 0) & (old.index.find(keys) < 0))
-            places = np.append(np.arange(len(old.keys)), beside[rows])
-            order = np.argsort(places, kind="stable")
-            return replace(
-                old,
-                keys=np.append(old.keys, keys[rows]),
-                ids=concat_ids([old.ids, ids.take(rows)]),
-                attributes={
-                    name: pa.concat_arrays([column, attributes[name].take(rows)])
-                    for name, column in old.attributes.items()
-                },
-            ).arranged(replace(old.tree, slots=old.tree.slots[places[order]]), order)
+    Returns:
+        The size of the tree.
 
-        removed = export.removed[~np.isin(export.removed, keys)]
-        return _rebuilt(export, insert(catalogue), removed, keys, vectors), insert
+    Raises:
+        InputError: If an item is in the tree already, or nothing says where it belongs.
+    """
 
-    return _edit(path, edited)
+    def change(export: TreeExport) -> TreeExport:
+        catalogue = export.catalogue
+        new, similar = read_new_items(items, export.config.data, catalogue.schema)
+        if len(there := np.flatnonzero(catalogue.index.find(new.keys) >= 0)):
+            item = new.ids[there[0]].as_py()
+            raise InputError(f"{items}: item {item!r} is a duplicate: the tree has it")
+        vectors, beside = _place(export, new, similar)
+        longer = catalogue.inserted(new.keys, new.ids, new.values, beside)
+        edited = _with_catalogue(export, longer, np.setdiff1d(export.removed, new.keys))
+        edited.vectors[longer.index.find(new.keys) + longer.tree.first_leaf] = vectors
+        return edited
+
+    return _commit(path, change)
 
 
 def remove(path: Path, ids: Sequence[str] = (), items: Paths | None = None) -> dict[str, int]:
-    """Removed items are no longer results, but still count in histories."""
+    """Remove the items in `ids` and in the file `items`. They still count in histories.
 
-    def edited(export: TreeExport) -> tuple[TreeExport, Edit]:
+    Returns:
+        The size of the tree.
+
+    Raises:
+        InputError: If an item is not in the tree, or none would be left.
+    """
+
+    def change(export: TreeExport) -> TreeExport:
         listed = [pa.array(ids, pa.large_string())]
         if items is not None:
-            listed.append(read_described(items, "item", export.config.data, NO_COLUMNS).ids)
+            listed.append(read_feature_table(items, "item", export.config.data, NO_COLUMNS).ids)
         named = concat_ids(listed)
         keys = keys_of(named)
         if not len(keys):
             raise InputError("name the items to remove, or give a file of them with --items")
         if len(absent := np.flatnonzero(export.catalogue.index.find(keys) < 0)):
             raise InputError(f"item {named[absent[0]].as_py()!r} is not in the tree")
+        if not (keep := ~np.isin(export.catalogue.keys, keys)).any():
+            raise InputError("that would remove every item, and a tree needs one")
+        shorter = export.catalogue.filtered(keep)
+        return _with_catalogue(export, shorter, np.union1d(export.removed, keys))
 
-        def prune(old: Catalogue) -> Catalogue:
-            if not len(kept := np.flatnonzero(~np.isin(old.keys, keys))):
-                raise InputError("that would remove every item, and a tree needs one")
-            return old.arranged(replace(old.tree, slots=old.tree.slots[kept]), kept)
-
-        removed = np.union1d(export.removed, keys)
-        return _rebuilt(
-            export, prune(export.catalogue), removed, keys[:0], export.vectors[:0]
-        ), prune
-
-    return _edit(path, edited)
+    return _commit(path, change)
 
 
-def _edit(path: Path, edited: Callable[[TreeExport], tuple[TreeExport, Edit]]) -> dict[str, int]:
-    """A run's own tree changes with its export, so that further training keeps the change."""
-    root = export_folder(path)
-    with contextlib.nullcontext() if root == path else RunFolder(path).claimed():
-        export, edit = edited(TreeExport.open(root))
-        own = None if root == path else edit(Catalogue.load(path))
-        export.write(root)
-        if own is not None:
-            own.save(path)
-    return describe(export.catalogue)
+def _commit(path: Path, change: Callable[[TreeExport], TreeExport]) -> dict[str, int]:
+    """Wait for other writers, and replace the export. That is the commit: a run follows it."""
+    with contextlib.ExitStack() as stack:
+        if run_path := run_of(path):
+            run = stack.enter_context(TreeRun.open(run_path, wait=True))
+            run.finish_export()
+        root = export_folder(path)
+        with atomic_folder(root, replace=True, wait=True) as staged:
+            edited = change(TreeExport.open(root))
+            edited.write(staged)
+        if run_path:
+            run.catch_up()
+    return edited.catalogue.describe()
 
 
-def _rebuilt(
-    old: TreeExport, catalogue: Catalogue, removed: np.ndarray, keys: np.ndarray, rows: np.ndarray
-) -> TreeExport:
-    """The export of an edited catalogue. Every node keeps its vector, and `keys` get `rows`."""
+def _with_catalogue(old: TreeExport, catalogue: Catalogue, removed: np.ndarray) -> TreeExport:
+    """Every node keeps its vector. The caller fills in those of new items."""
     before, after = old.catalogue.tree, catalogue.tree
     inner = before.codes[: before.first_leaf].searchsorted(after.codes[: after.first_leaf])
-    held = np.append(old.catalogue.keys, old.removed)
-    wanted = np.append(catalogue.keys, removed)
-    items = KeyIndex(held).find(wanted).clip(min=0) + before.first_leaf
-    vectors = np.asarray(old.vectors[np.append(inner, items)])
-    vectors[catalogue.index.find(keys) + after.first_leaf] = rows
+    items = KeyIndex(old.item_keys).find(np.append(catalogue.keys, removed)).clip(min=0)
+    vectors = np.asarray(old.vectors[np.append(inner, items + before.first_leaf)])
     return replace(old, catalogue=catalogue, vectors=vectors, removed=removed)
 
 
-def _read_new_items(
-    paths: Paths, export: TreeExport
-) -> tuple[np.ndarray, pa.Array, dict[str, pa.Array], list[list[int]]]:
-    """Keys, ids, attributes (missing where the file lacks them), and the similar items' keys."""
-    files, schema = Files(paths, export.config.data, may_be_lines=False), export.catalogue.schema
-    name, similar = id_column(files, "item"), names.match([SIMILAR], files.names).get(SIMILAR)
-    present = names.match([column.name for column in schema.columns], files.names)
-    if not similar and not present:
-        wanted = names.listing([SIMILAR, *export.catalogue.attributes])
-        raise InputError(f"{files.name}: to place new items, it needs a column among {wanted}")
-    spellings = {column.name: column.name for column in schema.columns} | present
-
-    def convert(columns: Columns) -> dict[str, Any]:
-        column = similar or SIMILAR
-        return {
-            "key": columns.required_keys(name),
-            "id": columns.raw(name),
-            SIMILAR: columns.list_keys(column, list_separator(columns.raw(column))),
-        } | {f"of {k}": v for k, v in plain_values(columns, schema, spellings).items()}
-
-    wanted_columns = list(filter(None, [name, similar, *present.values()]))
-    rows = files.whole(wanted_columns, convert)
-    keys = rows["key"].to_numpy()
-    ids = own_ids(rows["id"], keys, files.first_reader.typed)
-    refuse_duplicates(keys, ids, f"{files.name}: item")
-    if len(there := np.flatnonzero(export.catalogue.index.find(keys) >= 0)):
-        raise InputError(
-            f"{files.name}: item {ids[there[0]].as_py()!r} is a duplicate: the tree has it"
-        )
-    attributes = {name: rows[f"of {name}"].combine_chunks() for name in spellings}
-    return keys, ids, attributes, rows[SIMILAR].to_pylist()
+def _place(
+    export: TreeExport, new: FeatureTable, similar: list[list[int]]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each new item's vector, and the leaf that it goes beside."""
+    catalogue, stored = export.catalogue, export.item_vectors
+    known, rows = stored[: len(catalogue.keys)], KeyIndex(export.item_keys).find(new.keys)
+    vectors, beside = np.asarray(stored[rows]), np.empty_like(rows)
+    if len(returning := np.flatnonzero(rows >= 0)):
+        half_norms = np.einsum("ij,ij->i", known, known) / 2
+        beside[returning] = [(half_norms - known @ vectors[row]).argmin() for row in returning]
+    unseen = np.flatnonzero(rows < 0).tolist()
+    for row, leaves in _neighbours(catalogue, new, similar, unseen).items():
+        vectors[row] = known[leaves].mean(axis=0)
+        beside[row] = leaves[np.square(known[leaves] - vectors[row]).sum(axis=1).argmin()]
+    return vectors, beside
 
 
 def _neighbours(
-    catalogue: Catalogue, ids: pa.Array, attributes: dict[str, pa.Array], similar: list[list[int]]
-) -> list[np.ndarray]:
-    """For each new item, the leaves that it names as similar, or else those that are alike."""
-    found = [catalogue.index.find(np.array(keys, np.int64)) for keys in similar]
-    unplaced = [row for row, leaves in enumerate(found) if not len(leaves)]
-    if unplaced and attributes:
-        new = {name: column.take(unplaced) for name, column in attributes.items()}
-        for row, leaves in zip(
-            unplaced, alike(catalogue.schema, catalogue.attributes, new), strict=True
-        ):
-            found[row] = leaves
-    for row, leaves in enumerate(found):
+    catalogue: Catalogue, new: FeatureTable, similar: list[list[int]], rows: list[int]
+) -> dict[int, np.ndarray]:
+    """For each of the rows, the leaves that it names as similar, or else those most like it."""
+    found = {row: catalogue.index.find(np.array(similar[row], np.int64)) for row in rows}
+    unplaced = [row for row in rows if not similar[row]]
+    if unplaced and new.values:
+        values = {name: column.take(unplaced) for name, column in new.values.items()}
+        found |= zip(unplaced, _alike(catalogue.schema, catalogue.attributes, values), strict=True)
+    for row, leaves in found.items():
         if not len(leaves) or leaves.min() < 0:
             why = (
                 f"its similar item number {leaves.argmin() + 1} is not in the tree"
                 if len(leaves)
-                else "it names no similar item, and shares no attribute with any"
+                else f"it needs a column among {names.listing(['similar', *new.values])} "
+                "with a value that leads to an item in the tree"
             )
-            raise InputError(f"item {ids[row].as_py()!r} cannot be placed: {why}")
+            raise InputError(f"item {new.ids[row].as_py()!r} cannot be placed: {why}")
     return found
 
 
-def alike(
+def _alike(
     schema: Schema, known: Mapping[str, pa.Array], new: Mapping[str, pa.Array]
 ) -> Iterator[np.ndarray]:
     """For each new row, the few known rows that are most like it.
@@ -200,7 +169,7 @@ def alike(
             if row[name] is not None:
                 scores += np.nan_to_num(1 / (1 + np.abs(values - row[name]) / spreads[name]))
         best = np.flatnonzero(scores == scores.max()) if scores.any() else np.empty(0, np.int64)
-        yield best[:: max(1, len(best) // _MOST_ALIKE)]
+        yield best[:: max(1, len(best) // _MAX_ALIKE)]
 
 
 def _split(text: str | None, separator: str | None) -> list[str]:

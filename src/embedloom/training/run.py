@@ -1,1 +1,0 @@
-from embedloom.training.trainer import fit as fit  # forwarding
