@@ -97,13 +97,13 @@ def _locate(path: str) -> tuple[fs.FileSystem, str, str]:
     if scheme == "odps://":
         raise InputError("MaxCompute (odps://) is not supported: export the table to Parquet")
     # Wildcards are not valid in a URL, and PyArrow undoes the quoting.
-    escaped = quote(re.sub("%(?![0-9a-fA-F]{2})", "%25", url["path"]), safe="/%")
+    escaped = quote(re.sub("%(?![0-9a-fA-F]{2})", "%25", url["path"]), safe="/%=@:")
     try:
         system, inner = fs.FileSystem.from_uri(
             scheme + url["host"] + escaped + (url["query"] or "")
         )
     except (OSError, ImportError, ValueError, pa.ArrowException) as error:
-        cause = re.sub(r"://\S*(@|%40)", "://", str(error))
+        cause = re.sub(r"://\S*@", "://", str(error))
         raise InputError(f"cannot open the {scheme} path: {cause}") from None
     return system, inner, scheme
 
