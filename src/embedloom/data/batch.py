@@ -141,9 +141,6 @@ def row_bytes(batch: Batch) -> np.ndarray:
     return sizes + (tensor_bytes(batch) - sizes.sum()) // len(batch)
 
 
-take = Batch.take  # forwarding
-
-
 def concatenate(batches: Sequence[Batch]) -> Batch:
     """Returns the rows of one or more batches of the same schema as one batch."""
     first = batches[0]

@@ -103,7 +103,7 @@ class DataConfig(ReadConfig):
     """Shuffle files and rows for training, anew in each epoch."""
 
     shuffle_rows: int = Field(default=262_144, ge=1)
-    """The most rows to shuffle together. Fewer, if they take over 256 MiB and over 1 KiB each."""
+    """The most rows to shuffle together. They may take 256 MiB, or 1 KiB each if that is more."""
 
     holdout: float = Field(default=0.2, gt=0, lt=1)
     """The share of rows, taken from the end, to evaluate on when no other data is given."""

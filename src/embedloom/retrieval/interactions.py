@@ -10,7 +10,6 @@ import xxhash
 from torch import Tensor
 
 from embedloom.data import Batch
-from embedloom.data.batch import take
 
 
 @dataclass(frozen=True)
@@ -180,7 +179,7 @@ class TrainingSet(_InteractionSource):
             self.users.leaves[events],
             starts,
             starts + targets - np.repeat(beginnings, counts),
-            None if features is None else take(features, np.repeat(owners, counts)),
+            None if features is None else features.take(np.repeat(owners, counts)),
             random.integers(2**62, size=len(events)),
         )
         seed = int(random.integers(2**62))
@@ -224,7 +223,7 @@ def split(
         training.leaves,
         training.starts[tested],
         training.stops[tested],
-        None if features is None else take(features, tested),
+        None if features is None else features.take(tested),
     )
     return training, held_out, leaves[bounds[1:][tested] - holdout]
 

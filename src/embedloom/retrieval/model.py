@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from embedloom import init
 from embedloom.data import Batch, Schema, to_batch
-from embedloom.data.batch import take
 from embedloom.kernels.transfers import send
 from embedloom.models.features import FeatureEncoder
 from embedloom.nn import Embedding
@@ -133,7 +132,7 @@ class TreeModel(nn.Module):
             rows = self.items(send(self.catalogue.keys[nodes - tree.first_leaf], device))
         else:
             rows = self.nodes(send(tree.codes[nodes], device))
-        features = None if self._node_features is None else take(self._node_features, nodes)
+        features = None if self._node_features is None else self._node_features.take(nodes)
         vectors = self.head.scorer.embed(rows, self.attributes(features, device))
         return vectors.split([len(part) for part in parts])
 
