@@ -83,6 +83,14 @@ def test_deterministic_training_agrees_exactly(two, tmp_path):
     assert_same(two / "deterministic/checkpoints", run / "checkpoints", exact=True)
 
 
+def test_the_config_in_a_checkpoint_is_a_setting(two, tmp_path):
+    settings = *SMALL, *TRAINED["deterministic"], "train.log_every=3"
+    run = train_on(two / "log.csv", tmp_path / "run", *settings)
+    result = compare(two / "deterministic/checkpoints", run / "checkpoints", exact=True)
+    assert result.equal
+    assert "state.files.config.toml" in [setting.name for setting in result.settings]
+
+
 @pytest.mark.parametrize("seed", CRITEO_SEEDS)
 def test_no_false_alarm_on_criteo(real_data, two, tmp_path, seed):
     run = train_on(real_data / "criteo/test.tsv.gz", tmp_path / "run", f"seed={seed}")

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor
 
 from embedloom.checkpoint.bundles import TensorName, leaves
@@ -39,6 +41,8 @@ PIECE_BYTES = 16 << 20
 _PIECE = PIECE_BYTES // 4
 _MOST_THREADS = 4
 """Each thread maps a file of both checkpoints, so this bounds the memory."""
+_RUN_TEXT = re.compile(r"state\.files\..+\.(json|toml)")
+"""A run stores its config and schema as bytes. They are settings, which never decide."""
 _BOOKKEEPING = {"count", "last_seen"}
 """Columns that a table from another system lacks."""
 
@@ -125,7 +129,12 @@ class _Checkpoint:
             self.arrays[f"{role} optimizer", f"{SLOT}{slot}[{'.'.join(owner)}]"] = array
         for name, bundle in ("schedulers", manifest.schedulers), ("state", manifest.state):
             for path_in, array in self._walk(bundle, bundle.value, name):
-                self.arrays[".".join([name, *path_in]), "value"] = array
+                title = ".".join([name, *path_in])
+                if _RUN_TEXT.fullmatch(title):
+                    text = b"".join(piece.numpy().tobytes() for piece in array.pieces())
+                    self.settings[title] = f"xxh3 {xxhash.xxh3_64_hexdigest(text)}"
+                else:
+                    self.arrays[title, "value"] = array
 
     def table_options(self) -> dict[str, dict[str, Any]]:
         return {
