@@ -25,7 +25,7 @@ from embedloom.checkpoint.writer import replaced_saves
 from embedloom.errors import InputError
 from embedloom.kernels.layout import NO_ROW
 from embedloom.storage import CHUNK_BYTES, File, explained, verify_checksums
-from embedloom.tables import Column, HashTable, Table
+from embedloom.tables import HashTable, PagedColumn, Table
 
 Chain = list[tuple[Path, Manifest]]
 """Folders and their manifests, from a checkpoint back to a full save."""
@@ -130,7 +130,7 @@ def track_changes(table: Table, save_id: str) -> None:
 
 
 def changes_since(
-    store: HashTable, columns: Mapping[str, Column], base: TableReader, save_id: str
+    store: HashTable, columns: Mapping[str, PagedColumn], base: TableReader, save_id: str
 ) -> RowChanges:
     """Return the changes that `store` has tracked since that save, or else compare with `base`."""
     if store.changes is None or store.changes.label != _label(save_id, base.buckets):
@@ -144,7 +144,7 @@ def _label(save_id: str, buckets: range) -> str:
     return f"{save_id} {buckets}"  # A table that is sharded later starts over.
 
 
-def _compare(store: HashTable, columns: Mapping[str, Column], base: TableReader) -> RowChanges:
+def _compare(store: HashTable, columns: Mapping[str, PagedColumn], base: TableReader) -> RowChanges:
     verify_checksums(base.root, base.files())
     changed = np.ones(len(store), bool)
     removed = bytearray()  # A small tensor for each batch would pin the memory freed around it.

@@ -30,7 +30,7 @@ from embedloom.errors import InputError, listed
 from embedloom.nn import dense_state_dict, is_parallel, load_dense_state_dict, tables_of
 from embedloom.optim import SparseOptimizer
 from embedloom.storage import PathLike, explained, verify_checksums
-from embedloom.tables import Column, HashTable, Stats, Table, eviction
+from embedloom.tables import HashTable, PagedColumn, Stats, Table, eviction
 
 _log = logging.getLogger(__name__)
 
@@ -205,7 +205,7 @@ class _LoadPlan:
 
     root: Path
     model: nn.Module
-    fills: dict[Table, list[tuple[HashTable, dict[str, Column], TableReader]]] = field(
+    fills: dict[Table, list[tuple[HashTable, dict[str, PagedColumn], TableReader]]] = field(
         default_factory=dict
     )
     stats: dict[Table, dict[str, int]] = field(default_factory=dict)
@@ -214,7 +214,7 @@ class _LoadPlan:
     states: list[tuple[Stateful, Any]] = field(default_factory=list)
     dense: dict[str, Any] | None = None
 
-    def add_table(self, table: Table, stored: StoredTable, slots: dict[str, Column]) -> None:
+    def add_table(self, table: Table, stored: StoredTable, slots: dict[str, PagedColumn]) -> None:
         """Rows, slots, statistics and waiting keys."""
         self._add(table, stored, slots)
         for name, column in slots.items():
@@ -230,7 +230,7 @@ class _LoadPlan:
         elif stored.waiting and stored.waiting.num_keys:
             _log.warning("Table %r admits every key, so no waiting key is loaded", table.name)
 
-    def add_rows(self, table: Table, stored: StoredTable, slots: dict[str, Column]) -> None:
+    def add_rows(self, table: Table, stored: StoredTable, slots: dict[str, PagedColumn]) -> None:
         """Rows, and the slots that fit."""
         fitting = {n: c for n, c in slots.items() if stored.columns.get(n) == spec_of(c)}
         self._add(table, stored, fitting)
@@ -293,7 +293,7 @@ class _LoadPlan:
             undo.callback(load_dense_state_dict, self.model, _copy_to_host(before))
         load_dense_state_dict(self.model, self.dense)
 
-    def _add(self, table: Table, stored: StoredTable, slots: dict[str, Column]) -> None:
+    def _add(self, table: Table, stored: StoredTable, slots: dict[str, PagedColumn]) -> None:
         self._check_weights(table, stored)
         self._check_limit(table, stored)
         columns = {n: c for n, c in table.store.columns.items() if n in stored.columns} | slots

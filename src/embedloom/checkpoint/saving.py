@@ -42,7 +42,7 @@ from embedloom.checkpoint.writer import CheckpointWriter
 from embedloom.errors import InputError
 from embedloom.nn import dense_state_dict, tables_of
 from embedloom.storage import PathLike, copy_file, explained, verify_checksums
-from embedloom.tables import Column, HashTable, Table, buckets_of
+from embedloom.tables import HashTable, PagedColumn, Table, buckets_of
 
 
 def save(
@@ -148,10 +148,10 @@ def _open_base(since: PathLike, root: Path) -> _BaseSave:
 
 
 def _save_table(
-    root: Path, stem: str, table: Table, slots: dict[str, Column], base: _BaseSave | None
+    root: Path, stem: str, table: Table, slots: dict[str, PagedColumn], base: _BaseSave | None
 ) -> StoredTable:
     def write(
-        stem: str, store: HashTable, columns: dict[str, Column], before: StoredColumns | None
+        stem: str, store: HashTable, columns: dict[str, PagedColumn], before: StoredColumns | None
     ) -> StoredColumns:
         changes = None
         if base and before and before.columns == {n: spec_of(c) for n, c in columns.items()}:

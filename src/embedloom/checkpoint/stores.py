@@ -19,7 +19,7 @@ from embedloom.kernels.cpu.stored import count_buckets, sort_by_bucket
 from embedloom.kernels.layout import NO_ROW
 from embedloom.kernels.plans import lengths_to_offsets
 from embedloom.storage import CHUNK_BYTES
-from embedloom.tables import NUM_BUCKETS, Column, HashTable, Table, eviction
+from embedloom.tables import NUM_BUCKETS, HashTable, PagedColumn, Table, eviction
 
 # So many row numbers are held at once. A larger table has its keys read once for each such batch.
 _SORT_ROWS = 16 << 20
@@ -36,7 +36,7 @@ class _ShardRows(NamedTuple):
     rows: np.ndarray
 
 
-def spec_of(column: Column) -> TensorSpec:
+def spec_of(column: PagedColumn) -> TensorSpec:
     return TensorSpec(column.dtype, tuple(column.shape))
 
 
@@ -44,7 +44,7 @@ def save_store(
     root: Path,
     stem: str,
     store: HashTable,
-    columns: Mapping[str, Column],
+    columns: Mapping[str, PagedColumn],
     buckets: range,
     changes: RowChanges | None = None,
 ) -> StoredColumns:
@@ -126,14 +126,14 @@ def _plan_shards(
         ]
 
 
-def _gather(column: Column, rows: np.ndarray) -> Iterator[Tensor]:
+def _gather(column: PagedColumn, rows: np.ndarray) -> Iterator[Tensor]:
     buffer = _buffer(spec_of(column), column.device, len(rows))
     for start in range(0, len(rows), len(buffer)):
         chunk = torch.from_numpy(rows[start : start + len(buffer)].astype(np.int64))
         yield column.gather(chunk, out=buffer[: len(chunk)])
 
 
-def fill_store(store: HashTable, columns: Mapping[str, Column], reader: TableReader) -> None:
+def fill_store(store: HashTable, columns: Mapping[str, PagedColumn], reader: TableReader) -> None:
     """Fill an empty hash table from verified files. Other columns start as for new keys."""
     layers = reader.layers()
     if not store.is_tiered:
@@ -146,7 +146,9 @@ def fill_store(store: HashTable, columns: Mapping[str, Column], reader: TableRea
             _upsert(store, columns, batch)
 
 
-def fill_within_limit(table: Table, columns: Mapping[str, Column], reader: TableReader) -> None:
+def fill_within_limit(
+    table: Table, columns: Mapping[str, PagedColumn], reader: TableReader
+) -> None:
     """As `fill_store`, but evict on the way, to keep this rank's best `max_keys` or so.
 
     The best keys over all ranks are among those that the ranks keep.
@@ -164,7 +166,7 @@ def _batch_bytes(store: HashTable) -> int | None:
     return CHUNK_BYTES if store.is_tiered else None
 
 
-def _upsert(store: HashTable, columns: Mapping[str, Column], batch: Columns) -> None:
+def _upsert(store: HashTable, columns: Mapping[str, PagedColumn], batch: Columns) -> None:
     keys = batch["key"]
     rows = store.find(keys)
     absent = rows == NO_ROW
@@ -173,7 +175,9 @@ def _upsert(store: HashTable, columns: Mapping[str, Column], batch: Columns) -> 
         columns[name].scatter(rows, batch[name])
 
 
-def _fill_in_place(store: HashTable, columns: Mapping[str, Column], reader: TableReader) -> None:
+def _fill_in_place(
+    store: HashTable, columns: Mapping[str, PagedColumn], reader: TableReader
+) -> None:
     specs = reader.table.columns
     spans = list(reader.spans())
     store.reserve(sum(len(rows) for _, rows in spans))
@@ -198,7 +202,7 @@ def _fill_in_place(store: HashTable, columns: Mapping[str, Column], reader: Tabl
 
 
 def _fill_column(
-    column: Column, row: int, file: TensorFile, name: str, spec: TensorSpec, rows: range
+    column: PagedColumn, row: int, file: TensorFile, name: str, spec: TensorSpec, rows: range
 ) -> None:
     if column.device == CPU and spec == spec_of(column) and column.pages.row_bytes == spec.nbytes:
         start = rows.start  # Laid out as in the file, so it is read in place.

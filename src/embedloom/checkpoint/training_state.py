@@ -17,7 +17,7 @@ from embedloom.errors import InputError, listed
 from embedloom.kernels import BACKENDS
 from embedloom.nn.anchors import table_behind
 from embedloom.optim import SparseOptimizer
-from embedloom.tables import Column, Table
+from embedloom.tables import PagedColumn, Table
 
 
 class Stateful(Protocol):
@@ -30,13 +30,13 @@ class Stateful(Protocol):
 
 def slot_columns(
     tables: Mapping[str, Table], optimizers: Iterable[Optimizer]
-) -> dict[str, dict[str, Column]]:
+) -> dict[str, dict[str, PagedColumn]]:
     """Return each table's optimizer slots, under the names that they have in a checkpoint.
 
     Raises:
         InputError: An optimizer trains a table of another model, or two keep the same slot.
     """
-    slots: dict[str, dict[str, Column]] = {name: {} for name in tables}
+    slots: dict[str, dict[str, PagedColumn]] = {name: {} for name in tables}
     for optimizer in optimizers:
         if not isinstance(optimizer, SparseOptimizer):
             continue

@@ -26,8 +26,8 @@ from embedloom.kernels.plans import NO_COUNTS, KeySet, lengths_to_offsets, offse
 from embedloom.tables import (
     STALE,
     Backend,
+    FetchedRows,
     HashTable,
-    Rows,
     Table,
     TableGroup,
     TableState,
@@ -115,7 +115,7 @@ class ShardedBackend(Backend):
         own = found.split([len(part) for part in asked])[self.rank]
         return own.to(keys.device, torch.bool).view(keys.shape)
 
-    def fetch(self, group: TableGroup, wanted: KeySet) -> Rows:
+    def fetch(self, group: TableGroup, wanted: KeySet) -> FetchedRows:
         tables = group.tables
         numbers = np.array([self._numbers[table] for table in tables])
         route = _route_to_owners(wanted, numbers, self.world, len(self.tables))
@@ -134,7 +134,7 @@ class ShardedBackend(Backend):
         dims = np.tile(self._dims, self.world)
         addresses = addresses_in(starts, route.sizes.ravel(), dims, self._device)
         state = route.restore(torch.cat(states))
-        return Rows(
+        return FetchedRows(
             addresses=route.restore(addresses),
             encodings=[FLOAT32] * len(tables),
             numbers=(state == _WAITING) * NO_ROW,

@@ -14,7 +14,7 @@ from embedloom.kernels.layout import NO_ROW
 from embedloom.kernels.plans import NO_COUNTS, KeySet, Plan, offsets_to_lengths
 from embedloom.kernels.transfers import send
 from embedloom.nn.requests import FeatureLayout, Request
-from embedloom.tables import Rows, Table, gradients, owners_of
+from embedloom.tables import FetchedRows, Table, gradients, owners_of
 from embedloom.tables.gradients import Gradient
 from embedloom.tables.rows import copy_rows
 
@@ -30,7 +30,9 @@ class Lookup:
         finished: Whether the backward pass has run.
     """
 
-    def __init__(self, request: Request, plan: Plan, rows: Rows, learning: list[bool]) -> None:
+    def __init__(
+        self, request: Request, plan: Plan, rows: FetchedRows, learning: list[bool]
+    ) -> None:
         self.request, self.plan, self.rows, self.learning = request, plan, rows, learning
         self.tables = request.layout.tables
         self.finished = False
@@ -136,7 +138,7 @@ class _LookupFunction(torch.autograd.Function):
 
 def fetch_rows(
     request: Request, plan: Plan, counting: bool = False, clicks: Tensor | None = None
-) -> Rows:
+) -> FetchedRows:
     """Get the rows of a request's distinct keys from its tables' backend.
 
     Args:
@@ -198,7 +200,7 @@ def _padding_mask(request: Request, keys: KeySet) -> Tensor | None:
 
 def _fetch_with_fallbacks(
     layout: FeatureLayout, wanted: KeySet, id_bounds: np.ndarray, padding: Tensor | None
-) -> Rows:
+) -> FetchedRows:
     """Fetch the keys and the fallback rows together, and point rowless keys at the latter.
 
     A fallback row is key 0 of a table of its own, so it is sharded, updated and saved like any row.
@@ -287,7 +289,7 @@ class RecentLookups:
                 rows, dims = fetch_rows(lookup.request, lookup.plan), lookup.request.layout.dims
                 lookup.rows = copy_rows(rows, lookup.plan.distinct.bounds, dims)
 
-    def recall(self, request: Request) -> Rows | None:
+    def recall(self, request: Request) -> FetchedRows | None:
         """Return the copied rows of the lookup that this request repeats, if there are any."""
         matches = [
             entry

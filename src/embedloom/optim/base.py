@@ -18,7 +18,7 @@ from torch.nn import Module
 from embedloom.errors import InputError
 from embedloom.nn import table_behind, tables_of
 from embedloom.nn.eager import eager
-from embedloom.tables import Column, Table, TableGroup, eviction, ready_gradients
+from embedloom.tables import PagedColumn, Table, TableGroup, eviction, ready_gradients
 from embedloom.tables.group import Update
 
 ParamGroup = dict[str, Any]
@@ -49,7 +49,7 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
 
     def __init__(self, params: Any, defaults: ParamGroup) -> None:
         self.tables: dict[str, Table] = {}
-        self.slots: dict[str, dict[str, Column]] = {}
+        self.slots: dict[str, dict[str, PagedColumn]] = {}
         self._steps: dict[str, int] = {}
         items = [params] if isinstance(params, Module | Table | dict) else list(params)
         groups: Any = items if items and isinstance(items[0], dict) else [{"params": items}]
@@ -284,7 +284,7 @@ def _check_settings(group: ParamGroup, defaults: ParamGroup) -> None:
             raise InputError(f"{name} must be finite and not negative, not {value!r}")
 
 
-def _check_slots(table: str, slots: dict[str, Column], saved: dict[str, Any]) -> None:
+def _check_slots(table: str, slots: dict[str, PagedColumn], saved: dict[str, Any]) -> None:
     if saved.keys() - {"step", "key"} != slots.keys():
         raise InputError(f"table {table!r}: the saved state does not have the slots {list(slots)}")
     for slot, column in slots.items():

@@ -1,12 +1,12 @@
 """Embedding tables: hash tables of rows, and the rules by which keys come and go."""
 
 from embedloom.tables.backend import Backend, LocalBackend
-from embedloom.tables.columns import Column
+from embedloom.tables.columns import PagedColumn
 from embedloom.tables.gradients import ready_gradients
 from embedloom.tables.group import TableGroup
 from embedloom.tables.hash_table import HashTable
 from embedloom.tables.keys import NUM_BUCKETS, as_keys, buckets_of, owned_buckets, owners_of
-from embedloom.tables.rows import STALE, Rows, addresses_in, copy_vectors
+from embedloom.tables.rows import STALE, FetchedRows, addresses_in, copy_vectors
 from embedloom.tables.state import Limits, Stats, TableState
 from embedloom.tables.table import Table
 
@@ -14,11 +14,11 @@ __all__ = [
     "NUM_BUCKETS",
     "STALE",
     "Backend",
-    "Column",
+    "FetchedRows",
     "HashTable",
     "Limits",
     "LocalBackend",
-    "Rows",
+    "PagedColumn",
     "Stats",
     "Table",
     "TableGroup",

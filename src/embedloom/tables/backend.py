@@ -7,7 +7,7 @@ from torch import Tensor
 from embedloom.kernels.layout import NO_ROW
 from embedloom.kernels.plans import KeySet
 from embedloom.tables.group import TableGroup
-from embedloom.tables.rows import Rows
+from embedloom.tables.rows import FetchedRows
 from embedloom.tables.state import TableState
 
 
@@ -29,7 +29,7 @@ class Backend(abc.ABC):
     ordered = replaying = overflowed = False
 
     @abc.abstractmethod
-    def fetch(self, group: TableGroup, wanted: KeySet) -> Rows:
+    def fetch(self, group: TableGroup, wanted: KeySet) -> FetchedRows:
         """Return the rows of each table's distinct keys. Keys with a count may be admitted."""
 
     @abc.abstractmethod
@@ -54,7 +54,7 @@ class Backend(abc.ABC):
 class LocalBackend(Backend):
     """All rows are in this process's hash tables."""
 
-    def fetch(self, group: TableGroup, wanted: KeySet) -> Rows:
+    def fetch(self, group: TableGroup, wanted: KeySet) -> FetchedRows:
         return group.look_up(wanted)
 
     def contains(self, table: TableState, keys: Tensor) -> Tensor:

@@ -105,7 +105,7 @@ class Pages:
             values.copy_(near)
 
 
-class Column:
+class PagedColumn:
     """One value of a fixed dtype and shape for each row of a hash table."""
 
     def __init__(
@@ -161,7 +161,7 @@ class ChangeTracker:
     outgrows the table as it was.
     """
 
-    def __init__(self, states: Column, keys: Column, label: str) -> None:
+    def __init__(self, states: PagedColumn, keys: PagedColumn, label: str) -> None:
         self.label = label
         """What the mark stands for, such as a checkpoint's id."""
         self._states, self._keys = states, keys

@@ -82,7 +82,7 @@ class EvictionRequest:
 
 
 @dataclass(slots=True)
-class Candidates:
+class EvictionCandidates:
     """The answer to a request: rows in order of eviction, and their places in the queue or -1."""
 
     request: EvictionRequest
@@ -226,7 +226,7 @@ def _trim(tables: list[Table], requests: list[EvictionRequest], backend: Backend
         raise TableFullError(f"{full[0]}: raise max_keys, or set when_full to 'lru' or 'lfu'")
 
 
-def _own_shares(found: list[Candidates], wanted: list[int], backend: Backend) -> list[int]:
+def _own_shares(found: list[EvictionCandidates], wanted: list[int], backend: Backend) -> list[int]:
     """For each request, count this rank's candidates that are among the lowest of all ranks."""
     if backend.world == 1:
         return [len(candidates.rows) for candidates in found]
@@ -244,7 +244,9 @@ def _own_shares(found: list[Candidates], wanted: list[int], backend: Backend) ->
 
 
 def _remove(
-    requests: list[tuple[Table, EvictionRequest]], found: list[Candidates], counts: list[int]
+    requests: list[tuple[Table, EvictionRequest]],
+    found: list[EvictionCandidates],
+    counts: list[int],
 ) -> None:
     stores = HashTables([request.store for _, request in requests])
     stores.remove(_take(found, counts), lengths_to_offsets(counts))
@@ -253,7 +255,7 @@ def _remove(
             table.totals.evicted += count
 
 
-def find_candidates(requests: Sequence[EvictionRequest]) -> list[Candidates]:
+def find_candidates(requests: Sequence[EvictionRequest]) -> list[EvictionCandidates]:
     """Answer requests on one device, scanning a hash table only if its queue is not enough."""
     queues = [request.store.queues.get(request.by_count) or _empty(request) for request in requests]
     found = _walk(requests, queues, [queue.complete_below - 1 for queue in queues])
@@ -267,7 +269,7 @@ def find_candidates(requests: Sequence[EvictionRequest]) -> list[Candidates]:
     return found
 
 
-def _take(found: Sequence[Candidates], counts: Sequence[int]) -> Tensor:
+def _take(found: Sequence[EvictionCandidates], counts: Sequence[int]) -> Tensor:
     """Pop the first `count` candidates of each queue, and return their rows end to end."""
     taken = [(part, count) for part, count in zip(found, counts, strict=True) if count]
     if not taken:
@@ -285,7 +287,7 @@ def _empty(request: EvictionRequest) -> EvictionQueue:
 
 def _walk(
     requests: Sequence[EvictionRequest], queues: list[EvictionQueue], limits: list[int]
-) -> list[Candidates]:
+) -> list[EvictionCandidates]:
     records = []
     for request, queue, limit in zip(requests, queues, limits, strict=True):
         stop = queue.stop_after(min(limit, request.highest_score))
@@ -294,10 +296,12 @@ def _walk(
         records.append((*addresses, queue.start, stop, request.by_count, wanted))
     device = requests[0].store.device
     taken = kernels.on(device).take_candidates(np.array(records, layout.QUEUE), device)
-    return [Candidates(r, q, *part) for r, q, part in zip(requests, queues, taken, strict=True)]
+    return [
+        EvictionCandidates(r, q, *part) for r, q, part in zip(requests, queues, taken, strict=True)
+    ]
 
 
-def _with_late_keys(found: Candidates) -> Candidates:
+def _with_late_keys(found: EvictionCandidates) -> EvictionCandidates:
     """Merge the queue's late keys into its candidates, and forget those that no longer matter."""
     request, queue, store = found.request, found.queue, found.request.store
     keys = torch.cat(queue.late).unique()

@@ -13,7 +13,7 @@ from embedloom.kernels import layout
 from embedloom.kernels.plans import KeySet, Plan, lengths_to_offsets, offsets_to_lengths
 from embedloom.tables.gradients import Gradient
 from embedloom.tables.hash_table import HashTables
-from embedloom.tables.rows import Rows
+from embedloom.tables.rows import FetchedRows
 from embedloom.tables.state import TableState
 
 _MOST_SETTINGS = 5
@@ -52,7 +52,7 @@ class TableGroup:
         counting = [table for table in self.tables if not table.limits.ttl_seconds]
         return [(table, store.header) for table in counting for store in table.stores]
 
-    def look_up(self, wanted: KeySet) -> Rows:
+    def look_up(self, wanted: KeySet) -> FetchedRows:
         """Find keys among this rank's rows. Keys with a count are counted, and may be admitted."""
         stores, ops = self.stores, kernels.on(wanted.keys.device)
         places = numbers = stores.find(wanted)
@@ -65,7 +65,7 @@ class TableGroup:
             places = torch.cat([table.store.resident(part) for table, part in parts])
         addresses = ops.locate(stores.addresses, places, wanted.bounds)
         encodings = [table.store.encoding for table in self.tables]
-        return Rows(addresses, encodings, numbers, stores.versions(), known)
+        return FetchedRows(addresses, encodings, numbers, stores.versions(), known)
 
     def present_times(self, bounds: np.ndarray, device: torch.device) -> Tensor:
         """Return, for each key of each table's segment, the present time of that table."""

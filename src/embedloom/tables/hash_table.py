@@ -15,7 +15,7 @@ from embedloom.kernels import CPU, layout, memory
 from embedloom.kernels.layout import NO_ROW
 from embedloom.kernels.plans import NO_COUNTS, KeySet, Screening, Selection, offsets_to_lengths
 from embedloom.kernels.transfers import Download, send
-from embedloom.tables.columns import NEW, ChangeTracker, Column, Pages
+from embedloom.tables.columns import NEW, ChangeTracker, PagedColumn, Pages
 from embedloom.tables.initializers import Constant, Distribution
 
 ENCODINGS = {
@@ -71,12 +71,12 @@ class HashTable:
 
         self._entries = Pages(layout.ENTRY.itemsize)
         self.columns = {
-            name: Column(self._entries, torch.int64, offset=8 * place)
+            name: PagedColumn(self._entries, torch.int64, offset=8 * place)
             for place, name in enumerate(layout.ENTRY.names or ())
         }
         if dim:
             self.columns["weight"] = self._new_column(dtype, (dim,))
-        self._extras: list[tuple[weakref.ref[Column], Pages]] = []
+        self._extras: list[tuple[weakref.ref[PagedColumn], Pages]] = []
         self._default_row = memory.zeroed(4 * dim + 4, CPU)
         self._link()
         self.clear()
@@ -205,7 +205,7 @@ class HashTable:
             pages.reserve(num_keys)
         self.room = min(_keys_held_by(slots), *(pages.capacity for pages in self._row_pages()))
 
-    def attach(self, shape: tuple[int, ...], fill: float) -> Column:
+    def attach(self, shape: tuple[int, ...], fill: float) -> PagedColumn:
         """Add a float32 column that starts at `fill`, for as long as the caller keeps it."""
         column = self._follow(self._new_column(torch.float32, shape, fill))
         if fill:
@@ -218,7 +218,7 @@ class HashTable:
         """Set a mark, in place of any earlier one. Tracking takes 4 bytes per key."""
         self.synchronize()
         self.changes = None
-        states = self._follow(Column(Pages(4, NEW, self.device), torch.float32))
+        states = self._follow(PagedColumn(Pages(4, NEW, self.device), torch.float32))
         self.changes = ChangeTracker(states, self.columns["key"], label)
 
     def note_all_changed(self) -> None:
@@ -226,7 +226,7 @@ class HashTable:
         if self.changes:
             self.changes.note_all_changed()
 
-    def _follow(self, column: Column) -> Column:
+    def _follow(self, column: PagedColumn) -> PagedColumn:
         column.pages.reserve(len(self))
         for block in column.pages.views(0, self.size):
             memory.touch(block)
@@ -271,9 +271,11 @@ class HashTable:
             self.move_to(state[0].device)
         self.write(state[1])
 
-    def _new_column(self, dtype: torch.dtype, shape: tuple[int, ...], fill: float = 0) -> Column:
+    def _new_column(
+        self, dtype: torch.dtype, shape: tuple[int, ...], fill: float = 0
+    ) -> PagedColumn:
         row_bytes = dtype.itemsize * (shape[0] if shape else 1)
-        return Column(Pages(row_bytes, fill, self.device), dtype, shape)
+        return PagedColumn(Pages(row_bytes, fill, self.device), dtype, shape)
 
     def row_blocks(self, block: int = _BLOCK) -> Iterator[Tensor]:
         """Yield all row numbers, in blocks on the CPU."""

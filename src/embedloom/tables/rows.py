@@ -16,7 +16,7 @@ STALE = -1
 
 
 @dataclass(slots=True)
-class Rows:
+class FetchedRows:
     """Where the vectors of a `KeySet` can be read.
 
     Attributes:
@@ -58,7 +58,7 @@ def addresses_in(
     return kernels.on(device).segmented_arange(starts, 4 * dims, sizes, device)
 
 
-def copy_rows(rows: Rows, bounds: np.ndarray, dims: list[int]) -> Rows:
+def copy_rows(rows: FetchedRows, bounds: np.ndarray, dims: list[int]) -> FetchedRows:
     """Return a copy of the rows, which later steps do not change."""
     if rows.copy is not None:
         return rows

@@ -22,7 +22,7 @@ from embedloom.kernels.cpu.frames import FREE, HOTTEST, PINNED, choose_frames
 from embedloom.kernels.cpu.rows import draw_rows
 from embedloom.kernels.layout import NO_ROW
 from embedloom.tables.backing_stores import DiskStore, HostStore
-from embedloom.tables.columns import Column, Pages
+from embedloom.tables.columns import PagedColumn, Pages
 from embedloom.tables.hash_table import HashTable
 from embedloom.tables.initializers import Distribution
 from embedloom.tables.lock import Lock
@@ -93,10 +93,10 @@ def _grown(values: np.ndarray, size: int) -> np.ndarray:
     return grown
 
 
-class TieredColumn(Column):
+class TieredColumn(PagedColumn):
     """A column whose pages hold frames. Only writing brings rows into the cache."""
 
-    def __init__(self, store: "TieredHashTable", column: Column) -> None:
+    def __init__(self, store: "TieredHashTable", column: PagedColumn) -> None:
         super().__init__(column.pages, column.dtype, column.shape)
         self._store = weakref.proxy(store)
 
@@ -118,10 +118,10 @@ class TieredHashTable(HashTable):
         self, dim: int, dtype: torch.dtype, seed: int, draw: Distribution, tiers: Tiers
     ) -> None:
         self._tiers, self._lock = tiers, Lock()
-        self._slots: list[weakref.ref[Column]] = []
+        self._slots: list[weakref.ref[PagedColumn]] = []
         super().__init__(dim, dtype, seed, draw)
         self.header["tiered"] = True
-        self._locations = self._follow(Column(Pages(8), torch.int64))
+        self._locations = self._follow(PagedColumn(Pages(8), torch.int64))
 
     @property
     def index_bytes(self) -> int:
@@ -146,7 +146,7 @@ class TieredHashTable(HashTable):
             column.pages.become(pages)
         self._link()
 
-    def attach(self, shape: tuple[int, ...], fill: float) -> Column:
+    def attach(self, shape: tuple[int, ...], fill: float) -> PagedColumn:
         column = self._new_column(torch.float32, shape, fill)
         self._rewrite([*self._wide_columns(), column], self.device)
         self._slots.append(weakref.ref(column))
@@ -285,7 +285,7 @@ class TieredHashTable(HashTable):
             pages.transfer(0, pages.row_bytes, torch.from_numpy(frames), piece, write=False)
         return records
 
-    def _rewrite(self, columns: list[Column], device: torch.device) -> None:
+    def _rewrite(self, columns: list[PagedColumn], device: torch.device) -> None:
         """Move every row to a new backing store with these columns. On failure nothing changes."""
         with self._lock:
             offsets, backing, cache, chunk_rows = self._lay_out(columns, device)
@@ -309,7 +309,7 @@ class TieredHashTable(HashTable):
             self._adopt(offsets, backing, cache, chunk_rows)
 
     def _lay_out(
-        self, columns: list[Column], device: torch.device
+        self, columns: list[PagedColumn], device: torch.device
     ) -> tuple[dict[Pages, int], DiskStore | HostStore, RowCache, int]:
         offsets, size = {}, _KEY_BYTES
         for column in columns:
@@ -342,10 +342,12 @@ class TieredHashTable(HashTable):
     def _chunks(self, size: int) -> Iterator[slice]:
         return (slice(at, at + self._chunk_rows) for at in range(0, size, self._chunk_rows))
 
-    def _wide_columns(self) -> list[Column]:
+    def _wide_columns(self) -> list[PagedColumn]:
         return [self.columns["weight"], *(c for slot in self._slots if (c := slot()) is not None)]
 
-    def _new_column(self, dtype: torch.dtype, shape: tuple[int, ...], fill: float = 0) -> Column:
+    def _new_column(
+        self, dtype: torch.dtype, shape: tuple[int, ...], fill: float = 0
+    ) -> PagedColumn:
         return TieredColumn(self, super()._new_column(dtype, shape, fill))
 
     def _owned_pages(self) -> list[Pages]:

@@ -25,7 +25,7 @@ from embedloom.storage import File, FileReader, explained, verify_checksums
 from embedloom.tables import (
     STALE,
     Backend,
-    Rows,
+    FetchedRows,
     TableGroup,
     TableState,
     addresses_in,
@@ -182,7 +182,7 @@ class ExportedBackend(Backend):
     def contains(self, table: TableState, keys: Tensor) -> Tensor:
         return self._exported.contains(table.name, keys)
 
-    def fetch(self, group: TableGroup, wanted: KeySet) -> Rows:
+    def fetch(self, group: TableGroup, wanted: KeySet) -> FetchedRows:
         exported, bounds, device = self._exported, wanted.bounds, wanted.keys.device
         if len(wanted.counts):
             raise InputError(f"{exported.path} is for inference only: call model.eval()")
@@ -193,7 +193,7 @@ class ExportedBackend(Backend):
             copy = send(exported.decode(addresses, bounds, dims), device)
             starts = copy.data_ptr() + 4 * lengths_to_offsets(sizes * dims)[:-1]
             addresses = addresses_in(starts, sizes, np.array(dims), device)
-        return Rows(
+        return FetchedRows(
             addresses=addresses,
             encodings=[encoding] * len(group.names),
             numbers=send(np.where(known.numpy(), 0, NO_ROW), device),
