@@ -222,7 +222,7 @@ class _Rounds:
         # Embedloom 0.1 kept no record, and its rounds ended on the planned steps.
         unrecorded = {"planned": ends, "end": next_end(ends, step - 1, resume=True)}
         text = self._run.index().texts.get(_ROUND_FILE)
-        latest = json.loads(text) if text else unrecorded
+        latest: dict[str, Any] = json.loads(text) if text else unrecorded
         if latest["planned"] == ends and latest["end"] > step:
             return latest["end"]
         same_events = start.state.train_data == self._fingerprint
@@ -275,7 +275,7 @@ def _new_config(file: Path | None, overrides: Sequence[str]) -> RetrievalConfig:
 
 def _start_of(run: TreeRun, how: Resume) -> SavedModel | None:
     path = run.resume_point(how)
-    return path and SavedModel(run, path)
+    return SavedModel(run, path) if path else None
 
 
 def _read_users(

@@ -58,7 +58,7 @@ class Judge:
         state = self.state
         state.concluded = True
         if state.fault:
-            state.sound = state.trial_start or (state.good and state.good.checkpoint)
+            state.sound = state.trial_start or (state.good.checkpoint if state.good else None)
             return
         if self.keep_best and state.best and state.best.checkpoint:
             state.good = state.best
@@ -73,8 +73,9 @@ class Judge:
                 return f"its training loss rose to {evaluation.train_loss:.4g}"
             return None
         earlier = [own for own in (state.good, state.baseline, state.best) if own and own.metrics]
-        faults = (self.task.find_fault(evaluation, own) for own in earlier or [None])
-        return next(filter(None, faults), None)
+        if not earlier:
+            return self.task.find_fault(evaluation, None)
+        return next(filter(None, (self.task.find_fault(evaluation, own) for own in earlier)), None)
 
     def _is_better(self, evaluation: Evaluation) -> bool:
         value = evaluation.metrics.get(self.task.objective)

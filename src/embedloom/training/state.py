@@ -134,7 +134,8 @@ class RunState(BaseModel):
 
 def _from_version_1(old: dict[str, Any], name: str) -> dict[str, Any]:
     """Such a run stood for its newest checkpoint, and its best one had the highest AUC."""
-    new = old | {"version": 2, "files": {}, "best": None, "sound": name, "concluded": True}
+    new: dict[str, Any] = old | {"version": 2, "files": {}, "best": None}
+    new |= {"sound": name, "concluded": True}
     common = {"eval_data": old["eval_data"]}
     if (step := old["evaluated_step"]) is not None:
         new["latest"] = common | {"step": step, "metrics": old["evaluation"]}

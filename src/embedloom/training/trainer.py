@@ -351,14 +351,14 @@ class Trainer:
         )
         self.last_saved, self._unproven, self._unsaved = path, path, False
         index.add(path.name)
-        index.good = state.good and state.good.checkpoint
+        index.good = state.good.checkpoint if state.good else None
         if state.rejected:
             index.reject_after(state.sound)
         self._prune()
 
     def _prune(self) -> None:
         train, state, index = self.config.train, self.state, self._index
-        keep = [state.best and state.best.checkpoint, state.sound, state.trial_start]
+        keep = [state.best.checkpoint if state.best else None, state.sound, state.trial_start]
         world().run_on_first(lambda: index.prune(train.keep_last, keep, train.keep_every_hours))
 
     def _reject(self, cause: str) -> NoReturn:

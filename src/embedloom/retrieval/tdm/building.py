@@ -63,7 +63,7 @@ def first_tree(
     vectors = cooccurrence_vectors(users, len(keys), config.tables.dim, config.seed)
     if catalogue.attributes:
         # An item without events goes with the one before it, which has its categories if any has.
-        vectors = vectors[forward_fill(vectors.any(axis=1))]
+        vectors = vectors[forward_fill(np.count_nonzero(vectors, axis=1) > 0)]
     return catalogue.arranged(*cluster(vectors, config.tree.children, config.seed))
 
 
