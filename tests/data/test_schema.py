@@ -172,7 +172,7 @@ def test_saving_a_schema(shop):
     for other, cause in [
         (text[:-5], "damaged"),
         (text.replace('"list"', '"heap"'), "damaged at columns.5.kind"),
-        (json.dumps({"version": 2}), "needs a newer"),
+        (json.dumps({"version": 3}), "needs a newer"),
     ]:
         with pytest.raises(InputError, match=cause):
             Schema.from_json(other)

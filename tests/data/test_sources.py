@@ -75,7 +75,7 @@ def test_the_fingerprint_of_a_table_follows_its_values():
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (pd.DataFrame({"label": [0] * 20_000 + [2], "uid": 1}), "row 20000, column 'label'"),
+        (pd.DataFrame({"label": [0, 1] * 10_000 + [2], "uid": 1}), "row 20000, column 'label'"),
         (pd.DataFrame([[1, 2, 3]], columns=["label", "a", "a"]), "two columns are named 'a'"),
         (pd.DataFrame({"label": []}), "there are no rows"),
         ({"label": [1], "uid": [1, 2]}, "differ in length"),

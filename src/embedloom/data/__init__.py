@@ -1,11 +1,11 @@
 """From files and tables to batches of numbers and keys, and from results back to files."""
 
 from embedloom.data.batch import Batch
-from embedloom.data.config import ColumnConfig, DataConfig, ReadConfig
+from embedloom.data.config import ColumnConfig, DataConfig, LabelConfig, ReadConfig
 from embedloom.data.encoding import to_batch
 from embedloom.data.inference import infer_schema
 from embedloom.data.loader import Dataset
-from embedloom.data.schema import Column, Feature, Schema
+from embedloom.data.schema import Column, Feature, Label, Schema
 from embedloom.data.sources import Data, DataSource, Paths, find_files, open_source
 from embedloom.data.writers import open_writer
 
@@ -18,6 +18,8 @@ __all__ = [
     "DataSource",
     "Dataset",
     "Feature",
+    "Label",
+    "LabelConfig",
     "Paths",
     "ReadConfig",
     "Schema",

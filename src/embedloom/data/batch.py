@@ -37,7 +37,7 @@ class Batch:
     lists: dict[str, Bags] = field(default_factory=dict)
     """For each list feature, its keys in the data's order and the offset of each row's first."""
     labels: Tensor | None = None
-    """float32 [rows], or [rows, len(schema.labels)] if there are several labels."""
+    """float32 [rows], or [rows, len(schema.labels)] if there are several. Unknown is NaN."""
     weights: Tensor | None = None
     """float32 [rows]."""
     groups: Tensor | None = None

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
 
 Transform = Literal["log", "standardize", "bucket", "none"]
+LabelKind = Literal["binary", "regression", "tweedie"]
 
 
 class _Section(BaseModel):
@@ -48,6 +49,28 @@ class ColumnConfig(_Section):
         return _one_character(value)
 
 
+class LabelConfig(_Section):
+    """The settings of one label. Whatever is left unset is inferred."""
+
+    kind: LabelKind | None = None
+    """0 or 1, a quantity such as a rating, or (tweedie) a skewed amount such as a spend."""
+
+    weight: FiniteFloat = Field(default=1.0, ge=0)
+    """The factor of this label's loss, where there are several."""
+
+    positive: str | None = Field(default=None, min_length=1)
+    """The value that counts as 1. Every other value then counts as 0."""
+
+    empty: Literal["unknown", "zero"] | None = None
+    """What an empty value means. By default unknown if there are several labels, else an error."""
+
+    unknown: FiniteFloat | None = None
+    """A number that stands for an unknown label, such as -1."""
+
+    implies: str | None = None
+    """The binary label that is 1 wherever this one is above 0, as a click is for a purchase."""
+
+
 class ReadConfig(_Section):
     """How rows are read. Ranking and retrieval each add their own keys to these."""
 
@@ -87,8 +110,8 @@ class ReadConfig(_Section):
 class DataConfig(ReadConfig):
     """How the rows of a ranking model are read, split and shuffled."""
 
-    label: str | None = None
-    """The column to predict. By default, the one with a usual name such as `label` or `click`."""
+    label: str | list[str] | None = Field(default=None, min_length=1)
+    """The column to predict, or several, as in A,B. By default, one with a name like `label`."""
 
     weight: str | None = None
     """The column of sample weights. By default `sample_weight`, if there is one."""
@@ -113,6 +136,9 @@ class DataConfig(ReadConfig):
 
     columns: dict[str, ColumnConfig] = {}
     """Settings by column name. `*` in a name stands for any text; an exact name wins over it."""
+
+    labels: dict[str, LabelConfig] = {}
+    """Settings by label name."""
 
 
 def _one_character(value: str | None) -> str | None:

@@ -13,8 +13,9 @@ from embedloom.data import transforms
 from embedloom.data.batch import Batch
 from embedloom.data.chunks import Chunk, Texts
 from embedloom.data.columns import Columns, WrongTypeError, value_type
+from embedloom.data.labels import read_labels
 from embedloom.data.names import listing, match, positional, quoted, suggestion
-from embedloom.data.schema import Schema
+from embedloom.data.schema import Column, Schema
 from embedloom.data.sources import memory
 from embedloom.errors import InputError
 
@@ -68,6 +69,7 @@ class Encoder:
             raise InputError("the schema has no label; set data.label")
         self.schema = schema
         self.labels = self._names.labels if labels else ()
+        self._label_columns = schema.label_columns
         self._keep = tuple(keep)
         self._weight = schema.weight if labels else None
         self._group = schema.group if labels else None
@@ -99,7 +101,7 @@ class Encoder:
 
     def encode(self, columns: Columns) -> Batch:
         """Encodes every row. Those that end up in `columns.faults` hold arbitrary values."""
-        labels = _labels(columns, self.labels) if self.labels else None
+        labels = _labels(columns, self._label_columns) if self.labels else None
         ids = np.empty((columns.chunk.rows, len(self._names.ids)), np.int64)
         numbers = torch.from_numpy(self._encode_numbers(columns, ids))
         columns.keys(self._ids, ids)
@@ -200,11 +202,9 @@ def _match(wanted: tuple[str, ...], names: tuple[str, ...]) -> dict[str, str]:
     return match(wanted, names)
 
 
-def _labels(columns: Columns, names: Sequence[str]) -> torch.Tensor:
-    labels = columns.numbers(names)
-    for name, values in zip(names, labels.T, strict=True):
-        columns.refuse((values != 0) & (values != 1), name, "the label must be 0 or 1")
-    return torch.from_numpy(labels[:, 0] if len(names) == 1 else labels)
+def _labels(columns: Columns, labels: Sequence[Column]) -> torch.Tensor:
+    values = read_labels(columns, labels)
+    return torch.from_numpy(values[:, 0] if len(labels) == 1 else values)
 
 
 def _weights(columns: Columns, name: str) -> torch.Tensor:

@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from embedloom.data import heuristics, names
+from embedloom.data import heuristics, labels, names
 from embedloom.data.config import DataConfig
 from embedloom.data.heuristics import ColumnSample
 from embedloom.data.schema import Column, Schema
 from embedloom.data.sources import Data, DataSource, Split, open_source
 from embedloom.errors import InputError
 
-_LABELS = ("label", "labels", "target", "y")
-_OUTCOMES = ("click", "clicked", "isclick", "isclicked", "clk", "conversion", "converted")
 _USERS = ("user_id", "user", "uid", "customer_id", "member_id", "visitor_id")
 _SAMPLE_FILES = 8
 _SAMPLE_ROWS = 65_536
@@ -122,19 +120,8 @@ def _find(source: str, samples: Mapping[str, ColumnSample], key: str, name: str)
 def _roles(
     source: str, samples: Mapping[str, ColumnSample], config: DataConfig, require_label: bool
 ) -> dict[str, Column]:
-    """Finds the label and the weight."""
-    roles = {}
-    if config.label is not None:
-        label = _find(source, samples, "data.label", config.label)
-        roles[label] = Column(name=label, kind="label", reason="set in the config")
-    else:
-        found = [name for name in samples if name == "label"]
-        found = found or [name for name in samples if _is_outcome(name, samples[name])]
-        found = found or [name for name in samples if names.loose(name) in _LABELS + _OUTCOMES]
-        if len(found) == 1:
-            roles[found[0]] = Column(name=found[0], kind="label", reason="by its name")
-        elif require_label:
-            raise InputError(f"{source}: {_ask_for_label(samples, found)}")
+    """Finds the labels and the weight."""
+    roles = labels.infer_labels(source, samples, config, require_label)
     if config.weight is not None:
         weight = _find(source, samples, "data.weight", config.weight)
         if weight in roles:
@@ -144,26 +131,6 @@ def _roles(
         by_name = Column(name="sample_weight", kind="weight", reason="by its name")
         roles.setdefault(by_name.name, by_name)
     return roles
-
-
-def _ask_for_label(samples: Mapping[str, ColumnSample], named: list[str]) -> str:
-    if likely := named or [name for name, sample in samples.items() if _is_zero_or_one(sample)]:
-        return f"cannot tell which column is the label; set data.label ({names.listing(likely)}?)"
-    return (
-        "no column is named as a label or holds only 0 and 1; set data.label to one of"
-        f" {names.listing(list(samples))}"
-    )
-
-
-def _is_zero_or_one(sample: ColumnSample) -> bool:
-    if not sample.usable or sample.is_list or not 0 < len(np.unique(sample.keys)) <= 8:
-        return False
-    numbers = sample.numbers
-    return len(numbers) > 0.9 * len(sample.keys) and bool(np.isin(numbers, (0, 1)).all())
-
-
-def _is_outcome(name: str, sample: ColumnSample) -> bool:
-    return names.loose(name) in _LABELS + _OUTCOMES and _is_zero_or_one(sample)
 
 
 def _overrides(
@@ -208,7 +175,7 @@ def _column(name: str, sample: ColumnSample, settings: dict[str, Any], criteo: b
         reason = "set in the config"
     elif criteo:
         kind, reason = _CRITEO[name], "Criteo's layout"
-    elif _is_outcome(name, sample):
+    elif labels.is_outcome(name, sample):
         kind, reason = "ignore", "it looks like another outcome, unknown when predicting"
     else:
         kind, reason = heuristics.guess_kind(name, sample)

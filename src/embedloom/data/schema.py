@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from embedloom.data.batch import BatchNames
-from embedloom.data.config import Transform
+from embedloom.data.config import LabelKind, Transform
 from embedloom.data.names import natural_order
 from embedloom.errors import InputError
 
-VERSION = 1
+VERSION = 2
 
 Kind = Literal["label", "weight", "number", "id", "list", "ignore"]
 
@@ -20,6 +20,34 @@ class Feature(NamedTuple):
 
     name: str
     table: str
+
+
+class Label(BaseModel):
+    """What a label's values mean. `LabelConfig` explains the settings."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    position: int = 0
+    """Its place among the labels. The first one leads: it picks the best checkpoint."""
+    kind: LabelKind = "binary"
+    mean: float = 0.0
+    """In the sampled rows, as is `deviation`. Both set the scale of the model's output."""
+    deviation: float = 1.0
+    signed: bool = False
+    """Whether -1 is read as 0."""
+    positive: str | None = None
+    negative: str | None = None
+    """With `positive`: the only value that counts as 0."""
+    empty: Literal["unknown", "zero"] | None = None
+    unknown: float | None = None
+    implies: str | None = None
+
+    def details(self) -> list[str]:
+        """Returns what sets it apart from a plain label of 0 and 1, in a few words each."""
+        details = [] if self.kind == "binary" else [self.kind, f"mean {self.mean:.4g}"]
+        details += [f"1 is {self.positive!r}"] if self.positive else []
+        details += [f"implies {self.implies!r}"] if self.implies else []
+        return details
 
 
 class Column(BaseModel):
@@ -40,6 +68,8 @@ class Column(BaseModel):
     """True stands for two buckets per power of two."""
     table: str | None = None
     separator: str | None = None
+    label: Label = Label()
+    """For the kind `label` only."""
 
     def settings(self) -> dict[str, Any]:
         """Returns the entry of `data.columns` that would give this column."""
@@ -59,7 +89,7 @@ class Column(BaseModel):
 
     def summary(self) -> str:
         """Returns the kind and settings in a few words."""
-        details: list[str] = []
+        details = self.label.details()
         if self.kind == "number":
             details.append(self.transform)
             details += ["with buckets"] if self.buckets and self.transform != "bucket" else []
@@ -87,9 +117,15 @@ class Schema(BaseModel):
         return sorted(chosen, key=lambda column: natural_order(column.name))
 
     @property
+    def label_columns(self) -> list[Column]:
+        """The labels, in the order of `data.label` and of `Batch.labels`."""
+        labels = (column for column in self.columns if column.kind == "label")
+        return sorted(labels, key=lambda column: column.label.position)
+
+    @property
     def labels(self) -> tuple[str, ...]:
-        """The label columns, in the order of `columns` and of `Batch.labels`."""
-        return tuple(column.name for column in self.columns if column.kind == "label")
+        """The names of `label_columns`."""
+        return tuple(column.name for column in self.label_columns)
 
     @property
     def label(self) -> str | None:

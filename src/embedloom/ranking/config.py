@@ -74,7 +74,8 @@ def check_model_fits(data: Dataset, config: RankingConfig) -> None:
 
 def commented_config(config: RankingConfig, schema: Schema) -> str:
     """Return TOML with every key explained, the defaults commented out, and the columns set."""
-    found = {"label": schema.label, "weight": schema.weight, "group": schema.group}
+    label = list(schema.labels) if len(schema.labels) > 1 else schema.label
+    found = {"label": label, "weight": schema.weight, "group": schema.group}
     data = config.data.model_copy(update=found | {"columns": {}})
     lines = list(_section(config.model_copy(update={"data": data})))
     for column in schema.columns:

@@ -273,7 +273,7 @@ class DataSource(ABC):
     def _skip(self, name: str, faults: list[str], good_rows: int) -> None:
         if faults and not self.hints.config.skip_bad_rows:
             # Where many rows are bad, skipping them would lose data that a setting can read.
-            few = len(faults) <= max(1, good_rows // 10)
+            few = len(faults) <= max(1, good_rows // 10) and "set data." not in faults[0]
             advice = " (data.skip_bad_rows=true skips such rows)" if few else ""
             raise InputError(f"{name}, {faults[0]}{advice}")
         self.skipped_rows += len(faults)
