@@ -11,23 +11,25 @@ from torch import Tensor
 
 Bags = tuple[Tensor, Tensor]
 
-_PER_ROW = ("numbers", "ids", "labels", "weights", "groups", "times")
+_PER_ROW = ("numbers", "ids", "labels", "weights", "groups", "times", "vectors")
 
 
 class BatchNames(NamedTuple):
-    """The names of the columns of `Batch.ids`, `Batch.numbers` and `Batch.labels`."""
+    """The names of the columns of a batch's packed tensors."""
 
     ids: tuple[str, ...] = ()
     numbers: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
+    vectors: tuple[tuple[str, int], ...] = ()
+    """Each with its length."""
 
 
 @dataclass
 class Batch:
     """Rows encoded under a `Schema`.
 
-    Ids, numbers and labels are each packed into one tensor, so that one call can look up all the
-    ids. `id`, `number` and `label` give a single column by name.
+    Ids, numbers, vectors and labels are each packed into one tensor, so that one call can look up
+    all the ids. `id`, `number`, `vector` and `label` give a single column by name.
     """
 
     numbers: Tensor
@@ -35,7 +37,7 @@ class Batch:
     ids: Tensor
     """int64 [rows, len(schema.id_features)]: keys."""
     lists: dict[str, Bags] = field(default_factory=dict)
-    """For each list feature, its keys in the data's order and the offset of each row's first."""
+    """For each list feature, its keys (oldest first) and the offset of each row's first."""
     labels: Tensor | None = None
     """float32 [rows], or [rows, len(schema.labels)] if there are several. Unknown is NaN."""
     weights: Tensor | None = None
@@ -48,6 +50,10 @@ class Batch:
     """The columns named in `keep`, unchanged."""
     global_rows: int = -1
     """The size of the global batch that these rows are a share of. By default, their number."""
+    list_weights: dict[str, Tensor] = field(default_factory=dict, kw_only=True)
+    """For each weighted list, a float32 for each of its keys."""
+    vectors: Tensor | None = field(default=None, kw_only=True)
+    """float32 [rows, sum of schema.vector_dims], standardized. A missing vector is zeros."""
     names: BatchNames = field(default=BatchNames(), kw_only=True)
     """The names of the packed columns: `schema.batch_names`."""
 
@@ -66,7 +72,7 @@ class Batch:
         stop = max(start, stop)
         return Batch(
             **self._map(lambda tensor: tensor[start:stop]),
-            lists={name: _slice_bags(bags, start, stop) for name, bags in self.lists.items()},
+            **self._map_lists(lambda bags: _slice_bags(bags, start, stop)),
             kept=None if self.kept is None else self.kept.slice(start, stop - start),
             global_rows=self.global_rows,
             names=self.names,
@@ -80,6 +86,13 @@ class Batch:
         """Returns one transformed number, as float32 [rows]. Raises KeyError if there is none."""
         return self.numbers[:, _position(name, self.names.numbers, "number")]
 
+    def vector(self, name: str) -> Tensor:
+        """Returns one vector feature, as float32 [rows, dim]. Raises KeyError if there is none."""
+        dims = dict(self.names.vectors)
+        position = _position(name, tuple(dims), "vector")
+        assert self.vectors is not None
+        return self.vectors.split(list(dims.values()), dim=1)[position]
+
     def label(self, name: str) -> Tensor:
         """Returns one label, as float32 [rows]. Raises KeyError if there is none."""
         if self.labels is None:
@@ -92,7 +105,7 @@ class Batch:
         # With NumPy, since torch would start a thread pool on the reader's thread.
         return Batch(
             **self._map(lambda tensor: torch.from_numpy(tensor.numpy().take(rows, axis=0))),
-            lists={name: _take_bags(bags, rows) for name, bags in self.lists.items()},
+            **self._map_lists(lambda bags: _take_bags(bags, rows)),
             kept=None if self.kept is None else self.kept.take(rows),
             names=self.names,
         )
@@ -110,6 +123,7 @@ class Batch:
         return Batch(
             **self._map(change),
             lists={name: (change(k), change(o)) for name, (k, o) in self.lists.items()},
+            list_weights={name: change(weights) for name, weights in self.list_weights.items()},
             kept=self.kept,
             global_rows=self.global_rows,
             names=self.names,
@@ -118,6 +132,14 @@ class Batch:
     def _map(self, change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
         tensors = {name: getattr(self, name) for name in _PER_ROW}
         return {name: change(tensor) for name, tensor in tensors.items() if tensor is not None}
+
+    def _map_lists(self, choose: Callable[[Bags], Bags]) -> dict[str, Any]:
+        """Applies a choice of rows to the lists' keys, and likewise to their weights."""
+        weighted = ((name, (w, self.lists[name][1])) for name, w in self.list_weights.items())
+        return {
+            "lists": {name: choose(bags) for name, bags in self.lists.items()},
+            "list_weights": {name: choose(bags)[0] for name, bags in weighted},
+        }
 
 
 def _position(name: str, names: tuple[str, ...], what: str) -> int:
@@ -128,7 +150,7 @@ def _position(name: str, names: tuple[str, ...], what: str) -> int:
 
 def tensor_bytes(batch: Batch) -> int:
     """Returns the size of a batch's tensors."""
-    packed = (getattr(batch, name) for name in _PER_ROW)
+    packed = [*(getattr(batch, name) for name in _PER_ROW), *batch.list_weights.values()]
     lists = sum(keys.nbytes + offsets.nbytes for keys, offsets in batch.lists.values())
     return lists + sum(tensor.nbytes for tensor in packed if tensor is not None)
 
@@ -136,8 +158,9 @@ def tensor_bytes(batch: Batch) -> int:
 def row_bytes(batch: Batch) -> np.ndarray:
     """Returns each row's part of `tensor_bytes`. It depends on that row's values alone."""
     sizes = np.zeros(len(batch), np.int64)
-    for keys, offsets in batch.lists.values():
-        sizes += keys.element_size() * np.diff(offsets.numpy(), append=len(keys))
+    for name, (keys, offsets) in batch.lists.items():
+        each = keys.element_size() + 4 * (name in batch.list_weights)
+        sizes += each * np.diff(offsets.numpy(), append=len(keys))
     return sizes + (tensor_bytes(batch) - sizes.sum()) // len(batch)
 
 
@@ -154,6 +177,10 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
     return Batch(
         **tensors,
         lists={name: _join_bags([batch.lists[name] for batch in batches]) for name in first.lists},
+        list_weights={
+            name: _join([batch.list_weights[name].numpy() for batch in batches])
+            for name in first.list_weights
+        },
         kept=None if first.kept is None else join_tables([batch.kept for batch in batches]),
         names=first.names,
     )

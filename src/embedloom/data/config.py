@@ -5,7 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
 
-Transform = Literal["log", "standardize", "bucket", "none"]
+Transform = Literal["robust", "log", "standardize", "bucket", "none"]
+TimePart = Literal["hour", "weekday"]
 LabelKind = Literal["binary", "regression", "tweedie"]
 
 
@@ -16,8 +17,11 @@ class _Section(BaseModel):
 class ColumnConfig(_Section):
     """The settings of one column. Whatever is left unset is inferred."""
 
-    kind: Literal["number", "id", "list", "ignore"] | None = None
-    """A quantity, one id, a list of ids, or nothing that the model sees."""
+    kind: Literal["number", "id", "list", "vector", "time", "ignore"] | None = None
+    """A quantity, one id, a list of ids, a vector of numbers, a time, or nothing to the model."""
+
+    both: bool | None = None
+    """Whether a number also serves as an id, or an id also as a number."""
 
     transform: Transform | None = None
     """How a number reaches the model. With `bucket` it does so only as the id of its bucket."""
@@ -32,7 +36,25 @@ class ColumnConfig(_Section):
     """The table for this column's ids. Columns that name the same table share it."""
 
     separator: str | None = None
-    """The character between the ids of a list that is stored as text."""
+    """The character between the items of a list or vector in text. Of several, each splits."""
+
+    weight_separator: str | None = None
+    """The character between an id and its weight in a list, as in `a:0.5`. Empty for none."""
+
+    max_length: int | None = Field(default=None, ge=1)
+    """The most ids that a list keeps: its newest."""
+
+    newest: Literal["first", "last"] | None = None
+    """Where a list has its newest id. By default, last."""
+
+    candidate: str | None = None
+    """The id column that a list is a history of, and whose table it shares. Empty for none."""
+
+    dim: int | None = Field(default=None, ge=1)
+    """The length of a vector."""
+
+    parts: list[TimePart] | None = None
+    """Which of a time's hour and weekday the model gets, as ids."""
 
     @field_validator("buckets")
     @classmethod
@@ -46,7 +68,14 @@ class ColumnConfig(_Section):
     @field_validator("separator")
     @classmethod
     def _check_separator(cls, value: str | None) -> str | None:
-        return _one_character(value)
+        if value in (None, "", "\\t"):
+            return _one_character(value)
+        return "".join(_one_character(character) or "" for character in value or "")
+
+    @field_validator("weight_separator")
+    @classmethod
+    def _check_weight_separator(cls, value: str | None) -> str | None:
+        return value and _one_character(value)
 
 
 class LabelConfig(_Section):

@@ -33,7 +33,7 @@ _APPLIES_TO = {
 
 
 def infer_schema(
-    paths: Data, config: DataConfig | None = None, *, require_label: bool = True
+    paths: Data, config: DataConfig | None = None, *, require_label: bool = True, roles: bool = True
 ) -> Schema:
     """Infers what each column is, from about 65,000 rows at the starts of up to eight files.
 
@@ -42,6 +42,7 @@ def infer_schema(
             dict of columns.
         config: How to read the rows. What it says about a column overrules the guess.
         require_label: Whether data without a recognizable label is an error.
+        roles: Whether to look for labels, a weight and a clock. A table of users or items has none.
 
     Raises:
         InputError: The data cannot be read, the label is unclear, or the config does not fit it.
@@ -49,11 +50,11 @@ def infer_schema(
     config = config or DataConfig()
     data = open_source(paths, config)
     source, samples = data.name, _take_samples(data)
-    roles = _roles(source, samples, config, require_label)
-    overrides = _overrides(source, samples, config, roles)
+    cast = _roles(source, samples, config, require_label) if roles else {}
+    overrides = _overrides(source, samples, config, cast)
     is_criteo = _CRITEO.keys() <= samples.keys()
     columns = [
-        roles.get(name) or _column(name, sample, overrides[name], is_criteo and name in _CRITEO)
+        cast.get(name) or _column(name, sample, overrides[name], is_criteo and name in _CRITEO)
         for name, sample in samples.items()
     ]
     if not any(column.kind in ("number", "id", "list") for column in columns):

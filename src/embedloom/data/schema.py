@@ -6,13 +6,15 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from embedloom.data.batch import BatchNames
-from embedloom.data.config import LabelKind, Transform
+from embedloom.data.config import LabelKind, TimePart, Transform
 from embedloom.data.names import natural_order
 from embedloom.errors import InputError
 
 VERSION = 2
 
-Kind = Literal["label", "weight", "number", "id", "list", "ignore"]
+Kind = Literal["label", "weight", "number", "id", "list", "vector", "time", "ignore"]
+INPUTS: tuple[Kind, ...] = "number", "id", "list", "vector", "time"
+"""The kinds of column that a model reads."""
 
 
 class Feature(NamedTuple):
@@ -60,14 +62,25 @@ class Column(BaseModel):
     reason: str = ""
     holds: Literal["numbers", "text"] | None = None
     """The type of its values in the training data. Other data is checked against it."""
+    both: bool = False
     transform: Transform = "none"
     offset: float | None = None
     mean: float = 0.0
     deviation: float = 1.0
+    """With `mean`, the centre and the scale that `standardize` and `robust` take out."""
     buckets: bool | list[float] = False
     """True stands for two buckets per power of two."""
     table: str | None = None
     separator: str | None = None
+    weight_separator: str | None = None
+    max_length: int | None = None
+    newest: Literal["first", "last"] = "last"
+    candidate: str | None = None
+    dim: int = 0
+    means: tuple[float, ...] = ()
+    """Of each place in a vector, as is `deviations`."""
+    deviations: tuple[float, ...] = ()
+    parts: tuple[TimePart, ...] = ()
     label: Label = Label()
     """For the kind `label` only."""
 
@@ -75,27 +88,52 @@ class Column(BaseModel):
         """Returns the entry of `data.columns` that would give this column."""
         if self.kind in ("label", "weight"):
             return {}
-        settings: dict[str, Any] = {"kind": self.kind}
-        if self.kind == "number":
-            settings |= {"transform": self.transform, "offset": self.offset}
-            settings["buckets"] = self.buckets
-        settings |= {"table": self.table, "separator": self.separator}
+        settings: dict[str, Any] = {"kind": self.kind, "both": self.both or None}
+        if self.is_number:
+            settings |= self.model_dump(include={"transform", "offset", "buckets"})
+        if self.kind == "list":
+            settings |= self.model_dump(include={"weight_separator", "max_length", "candidate"})
+            settings["newest"] = "first" if self.newest == "first" else None
+        settings["parts"] = list(self.parts) if self.kind == "time" else None
+        settings |= {"dim": self.dim or None, "table": self.table, "separator": self.separator}
         return {key: value for key, value in settings.items() if value is not None}
+
+    @property
+    def is_id(self) -> bool:
+        """Whether its value is looked up as a key."""
+        return self.kind == "id" or self.both
+
+    @property
+    def is_number(self) -> bool:
+        """Whether its value is read as a quantity."""
+        return self.kind == "number" or self.both
 
     @property
     def feature(self) -> Feature:
         """The column as a feature. Its table has the column's name, unless one is set."""
         return Feature(self.name, self.table or self.name)
 
+    @property
+    def derived_features(self) -> list[Feature]:
+        """The ids that are computed from its value: a number's bucket, or the parts of a time."""
+        if self.is_number and self.buckets and not self.both:
+            return [self.feature]
+        parts = ["bucket"] if self.is_number and self.buckets else self.parts
+        return [Feature(f"{self.name}.{part}", f"{self.name}.{part}") for part in parts]
+
     def summary(self) -> str:
         """Returns the kind and settings in a few words."""
-        details = self.label.details()
-        if self.kind == "number":
+        details = [*self.label.details(), *self.parts]
+        if self.is_number:
             details.append(self.transform)
             details += ["with buckets"] if self.buckets and self.transform != "bucket" else []
+        details += [f"{self.dim} numbers"] if self.dim else []
         details += [f"split at {self.separator!r}"] if self.separator else []
-        details += [f"table {self.table!r}"] if self.table else []
-        kind = "left out" if self.kind == "ignore" else self.kind
+        details += [f"weights after {self.weight_separator!r}"] if self.weight_separator else []
+        details += [f"history of {self.candidate!r}"] if self.candidate else []
+        details += [f"the {self.newest} {self.max_length:,} ids"] if self.max_length else []
+        details += [f"table {self.table!r}"] if self.table not in (None, self.candidate) else []
+        kind = "left out" if self.kind == "ignore" else "id and number" if self.both else self.kind
         return f"{kind} ({', '.join(details)})" if details else kind
 
 
@@ -110,6 +148,7 @@ class Schema(BaseModel):
     columns: tuple[Column, ...]
     group: str | None = None
     time: str | None = None
+    """The clock: the column that says when each row happened."""
 
     def of_kind(self, *kinds: Kind) -> list[Column]:
         """Returns the columns of the given kinds, in natural order of name."""
@@ -138,15 +177,26 @@ class Schema(BaseModel):
         return next((column.name for column in self.of_kind("weight")), None)
 
     @property
+    def id_columns(self) -> list[Column]:
+        """The columns whose values are the first columns of `Batch.ids`."""
+        return [column for column in self.of_kind("id", "number") if column.is_id]
+
+    @property
+    def number_columns(self) -> list[Column]:
+        """The columns that are read as quantities."""
+        return [column for column in self.of_kind("id", "number") if column.is_number]
+
+    @property
     def num_numbers(self) -> int:
         """The width of `Batch.numbers`."""
-        return sum(column.transform != "bucket" for column in self.of_kind("number"))
+        return sum(column.transform != "bucket" for column in self.number_columns)
 
     @property
     def id_features(self) -> tuple[Feature, ...]:
-        """The columns of `Batch.ids`: the id columns, then the buckets of numbers."""
-        bucketed = [column for column in self.of_kind("number") if column.buckets]
-        return tuple(column.feature for column in self.of_kind("id") + bucketed)
+        """The columns of `Batch.ids`: id columns, then numbers' buckets, then times' parts."""
+        sources = self.number_columns + self.of_kind("time")
+        derived = (feature for column in sources for feature in column.derived_features)
+        return (*(column.feature for column in self.id_columns), *derived)
 
     @property
     def list_features(self) -> tuple[Feature, ...]:
@@ -154,10 +204,21 @@ class Schema(BaseModel):
         return tuple(column.feature for column in self.of_kind("list"))
 
     @property
+    def histories(self) -> dict[str, str]:
+        """For each list that is a history, the id feature that is its candidate."""
+        return {c.name: c.candidate for c in self.of_kind("list") if c.candidate}
+
+    @property
+    def vector_dims(self) -> dict[str, int]:
+        """The length of each vector feature, in the order of `Batch.vectors`."""
+        return {column.name: column.dim for column in self.of_kind("vector")}
+
+    @property
     def batch_names(self) -> BatchNames:
         """The names of the columns of a batch's packed tensors."""
-        numbers = (c.name for c in self.of_kind("number") if c.transform != "bucket")
-        return BatchNames(tuple(f.name for f in self.id_features), tuple(numbers), self.labels)
+        ids = tuple(feature.name for feature in self.id_features)
+        numbers = tuple(c.name for c in self.number_columns if c.transform != "bucket")
+        return BatchNames(ids, numbers, self.labels, tuple(self.vector_dims.items()))
 
     def describe(self) -> list[str]:
         """Returns lines to show a user, one for each set of columns that are treated alike."""
