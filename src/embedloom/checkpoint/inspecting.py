@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from embedloom.checkpoint.attachments import attached_to
 from embedloom.checkpoint.bundles import read_bundle
 from embedloom.checkpoint.delta import BrokenChain, chain_of, link
 from embedloom.checkpoint.export.folder import Checkpoint, Export, find_export_damage, is_export
@@ -113,7 +114,12 @@ def _find_damage_in_checkpoint(root: Path, checked: set[Path]) -> list[str]:
     folder = root.resolve()
     files = [file for file in manifest.files() if folder / file.path not in checked]
     checked.update(folder / file.path for file in files)
-    return find_damage(root, files)
+    if problems := find_damage(root, files):
+        return problems
+    run = folder.parent.parent
+    shared = [file for file in attached_to(root) if run / file.path not in checked]
+    checked.update(run / file.path for file in shared)
+    return find_damage(run, shared)
 
 
 def describe(path: PathLike) -> dict[str, Any]:

@@ -4,6 +4,8 @@ from embedloom.cli.shared import (
     AsJson,
     Best,
     DataPaths,
+    NewerItems,
+    NewerUsers,
     Overrides,
     Ranks,
     Result,
@@ -17,6 +19,8 @@ def evaluate(
     context: typer.Context,
     run: TrainedModel,
     data: DataPaths,
+    users: NewerUsers = None,
+    items: NewerItems = None,
     best: Best = False,
     overrides: Overrides = None,
     ranks: Ranks = None,
@@ -31,6 +35,13 @@ def evaluate(
     def work() -> Result:
         from embedloom import ranking
 
-        return ranking.evaluate(run, data, overrides=overrides or (), best=best)
+        return ranking.evaluate(
+            run,
+            data,
+            overrides=overrides or (),
+            best=best,
+            users=users or None,
+            items=items or None,
+        )
 
     print_result(run_on_ranks(context, ranks, work), as_json)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from embedloom.cli.shared import AsJson, Best, TrainedModel, report
+from embedloom.cli.shared import AsJson, Best, NewerItems, NewerUsers, TrainedModel, report
 from embedloom.errors import InputError
 from embedloom.signals import Stopped
 
@@ -24,12 +24,16 @@ def export(
     table: Annotated[
         str | None, typer.Option(metavar="NAME", help="Write only this table, as (key, vector).")
     ] = None,
+    users: NewerUsers = None,
+    items: NewerItems = None,
     best: Best = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a trained model as a folder for inference."""
     if table is not None and dtype != RowType.fp32:
         raise InputError("--table writes float32 vectors, so it does not go with --dtype")
+    if table is not None and (users or items):
+        raise InputError("--table writes only vectors, so it does not go with --users or --items")
 
     from rich.filesize import decimal
 
@@ -38,7 +42,9 @@ def export(
     previous = signal.signal(signal.SIGTERM, _stop)
     try:
         if table is None:
-            result = exporting.export(run, out, dtype=dtype.value, best=best)
+            result = exporting.export(
+                run, out, dtype=dtype.value, best=best, users=users or None, items=items or None
+            )
         else:
             result = exporting.export_table(run, table, out, best=best)
     finally:

@@ -6,6 +6,8 @@ from embedloom.cli.shared import (
     AsJson,
     Best,
     DataPaths,
+    NewerItems,
+    NewerUsers,
     Overrides,
     Ranks,
     Result,
@@ -27,6 +29,8 @@ def predict(
         list[str] | None,
         typer.Option(metavar="COLUMNS", help="Input columns to write too, separated by commas."),
     ] = None,
+    users: NewerUsers = None,
+    items: NewerItems = None,
     best: Best = False,
     overrides: Overrides = None,
     ranks: Ranks = None,
@@ -42,7 +46,16 @@ def predict(
     def work() -> Result:
         from embedloom.serving import batch
 
-        return batch.predict(run, data, out, keep=columns, overrides=overrides or (), best=best)
+        return batch.predict(
+            run,
+            data,
+            out,
+            keep=columns,
+            overrides=overrides or (),
+            best=best,
+            users=users or None,
+            items=items or None,
+        )
 
     result = run_on_ranks(context, ranks, work)
     skipped = f", {result['skipped_rows']:,} bad rows skipped" if result["skipped_rows"] else ""

@@ -30,6 +30,18 @@ Ranks = Annotated[
     int | None,
     typer.Option(min=1, max=1024, metavar="N", help="Start N ranks on this machine."),
 ]
+Users = Annotated[
+    list[str] | None, typer.Option(metavar="PATH", help="A table with a row for each user.")
+]
+Items = Annotated[
+    list[str] | None, typer.Option(metavar="PATH", help="A table with a row for each item.")
+]
+NewerUsers = Annotated[
+    list[str] | None, typer.Option(metavar="PATH", help="Replaces the model's table of users.")
+]
+NewerItems = Annotated[
+    list[str] | None, typer.Option(metavar="PATH", help="Replaces the model's table of items.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 Result = dict[str, Any]

@@ -200,7 +200,9 @@ def _slice_bags(bags: Bags, start: int, stop: int) -> Bags:
 
 def _take_bags(bags: Bags, rows: np.ndarray) -> Bags:
     keys, offsets = bags[0].numpy(), bags[1].numpy()
-    lengths = np.diff(offsets, append=len(keys))[rows]
+    # Only the chosen rows are touched, since a side table has many more.
+    ends = np.where(rows + 1 < len(offsets), offsets.take(rows + 1, mode="clip"), len(keys))
+    lengths = ends - offsets[rows]
     starts = np.cumsum(lengths) - lengths
     sources = np.repeat(offsets[rows] - starts, lengths) + np.arange(lengths.sum())
     return torch.from_numpy(keys[sources]), torch.from_numpy(starts)

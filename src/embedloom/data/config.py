@@ -136,6 +136,16 @@ class ReadConfig(_Section):
         return value
 
 
+class SideTableConfig(ReadConfig):
+    """How a side table is joined and read. What is unset is detected, or read as the log is."""
+
+    key: str | None = None
+    """The log's column that holds the table's keys."""
+
+    own_key: str | None = None
+    """The table's column of keys, if it has another name."""
+
+
 class DataConfig(ReadConfig):
     """How the rows of a ranking model are read, split and shuffled."""
 
@@ -168,6 +178,12 @@ class DataConfig(ReadConfig):
 
     labels: dict[str, LabelConfig] = {}
     """Settings by label name."""
+
+    users: SideTableConfig = SideTableConfig()
+    """The table of `--users`."""
+
+    items: SideTableConfig = SideTableConfig()
+    """The table of `--items`."""
 
 
 def _one_character(value: str | None) -> str | None:

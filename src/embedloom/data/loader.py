@@ -25,6 +25,7 @@ from embedloom.data.formats import ChunkReader, Hints
 from embedloom.data.limits import rows_per_chunk
 from embedloom.data.prefetch import ReadAhead
 from embedloom.data.schema import Schema
+from embedloom.data.sides import SideTables
 from embedloom.data.sources import Data, Split, open_source
 from embedloom.data.sources.base import Converted
 from embedloom.errors import InputError
@@ -55,6 +56,7 @@ class Dataset:
         config: How to read, shuffle and split the rows.
         labels: Whether to read labels, weights, groups and times.
         keep: Columns to pass on unchanged, in `Batch.kept`.
+        sides: The schema's side tables. Without them, the rows must hold their columns too.
 
     Raises:
         InputError: There is no data, or the first file lacks some of the schema's columns.
@@ -68,8 +70,10 @@ class Dataset:
         *,
         labels: bool = True,
         keep: Sequence[str] = (),
+        sides: SideTables | None = None,
     ) -> None:
-        self.schema = schema
+        self.schema, self._sides = schema, sides
+        schema = sides.logged if sides else schema
         self.config = config or DataConfig()
         self._encoder = Encoder(schema, labels, keep, self.config.time_format)
         hints = Hints(self.config, tuple(column.name for column in schema.columns), schema.label)
@@ -121,7 +125,8 @@ class Dataset:
                 pieces = self._ordered(read, seed, epoch, training)
                 for batch in itertools.islice(_rebatch(pieces, batch_size), start, None):
                     batch.global_rows = len(batch)
-                    yield batch[slice(*share(len(batch)))] if share else batch
+                    own = batch[slice(*share(len(batch)))] if share else batch
+                    yield self._sides.join(own) if self._sides else own
 
         return ReadAhead(produce, min(_BATCHES_AHEAD, _ROWS_AHEAD // batch_size), _held_bytes)
 

@@ -7,6 +7,11 @@ from collections.abc import Iterable, Sequence
 
 CRITEO_COUNTS = [f"I{i}" for i in range(1, 14)]
 CRITEO_IDS = [f"C{i}" for i in range(1, 27)]
+USERS = ("user_id", "user", "uid", "customer_id", "member_id", "visitor_id", "reviewer_id")
+ITEMS = (
+    *("item_id", "item", "iid", "movie_id", "product_id", "article_id", "video_id", "song_id"),
+    *("sku", "asin", "stock_code"),
+)
 
 
 def canonical(name: str) -> str:

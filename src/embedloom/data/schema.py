@@ -137,6 +137,24 @@ class Column(BaseModel):
         return f"{kind} ({', '.join(details)})" if details else kind
 
 
+class Join(BaseModel):
+    """How a side table is joined to the log. Its columns are among the schema's."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: str
+    """`users` or `items`."""
+    key: Column
+    """The log's column. The table's keys are read as its values are."""
+    columns: dict[str, str]
+    """The table's own name of each column, by the schema's name, in the table's order."""
+
+    @property
+    def own_key(self) -> str:
+        """The table's name for its column of keys."""
+        return self.columns[self.key.name]
+
+
 class Schema(BaseModel):
     """The columns in the order of the training files.
 
@@ -149,6 +167,7 @@ class Schema(BaseModel):
     group: str | None = None
     time: str | None = None
     """The clock: the column that says when each row happened."""
+    joins: tuple[Join, ...] = ()
 
     def of_kind(self, *kinds: Kind) -> list[Column]:
         """Returns the columns of the given kinds, in natural order of name."""

@@ -1,14 +1,17 @@
 """Training a click model on files, and what such a run keeps in its folder."""
 
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from embedloom.data import Dataset, infer_schema
+from embedloom.data import Data, Dataset
+from embedloom.data.joining import given_tables
+from embedloom.ranking.columns import open_columns, store_sides, warn_of_unused_sides
 from embedloom.ranking.config import RankingConfig, check_model_fits, named_class
 from embedloom.ranking.task import RankingTask
-from embedloom.ranking.trained import SCHEMA_FILE, open_trained, read_schema
+from embedloom.ranking.trained import SCHEMA_FILE, open_trained
 from embedloom.training import metrics
 from embedloom.training.devices import take_device
 from embedloom.training.run_folder import Resume, RunFolder
@@ -17,14 +20,14 @@ from embedloom.training.trainer import fit
 
 log = logging.getLogger(__name__)
 
-Paths = str | Sequence[str]
-
 
 def train(
-    train_path: Paths,
-    eval_path: Paths | None,
+    train_path: Data,
+    eval_path: Data | None,
     out: Path,
     *,
+    users: Data | None = None,
+    items: Data | None = None,
     config_file: Path | None = None,
     overrides: Sequence[str] = (),
     resume: bool = False,
@@ -35,9 +38,12 @@ def train(
     """Train a ranking model on files, as `embedloom train` does. All ranks call this.
 
     Args:
-        train_path: The training files.
+        train_path: The training files, or a DataFrame or an Arrow table.
         eval_path: The evaluation files. With None, the end of the training files is held out.
         out: The run's folder.
+        users: A table with a row for each user, which is joined by key. A resumed run keeps its own
+            unless a newer one is given.
+        items: The same for items.
         config_file: A TOML config.
         overrides: `KEY=VALUE` settings.
         resume: Go on with the run in `out`, if there is one.
@@ -53,44 +59,54 @@ def train(
     """
     folder, how = RunFolder(Path(out)), Resume(new_data, resume_from, accept_worse)
     with folder.claimed():
-        resuming = folder.start(how if resume or resume_from is not None else None) is not None
-        return _train(folder, train_path, eval_path, config_file, overrides, how, resuming)
+        start = folder.start(how if resume or resume_from is not None else None)
+        tables = given_tables(users, items)
+        return _train(folder, train_path, eval_path, tables, config_file, overrides, how, start)
 
 
 def _train(
     folder: RunFolder,
-    train_path: Paths,
-    eval_path: Paths | None,
+    train_path: Data,
+    eval_path: Data | None,
+    tables: Mapping[str, Data],
     config_file: Path | None,
     overrides: Sequence[str],
     resume: Resume,
-    resuming: bool,
+    start: Path | None,
 ) -> dict[str, Any]:
     given = Toml.read(Path(config_file)) if config_file else None
-    layers = [folder.config_layer() if resuming else None, given]
+    layers = [folder.config_layer() if start else None, given]
     config = load_config(RankingConfig, [layer for layer in layers if layer], overrides)
     take_device(config.device)  # before any data is read
 
-    if resuming:
-        schema = read_schema(folder)
-    else:
-        schema = infer_schema(train_path, config.data)
-        log.info("Columns:\n  %s", "\n  ".join(schema.describe()))
-    train_data = Dataset(train_path, schema, config.data)
+    sides = open_columns(folder, start, train_path, config.data, tables)
+    schema = sides.schema
+    train_data = Dataset(train_path, schema, config.data, sides=sides)
     check_model_fits(train_data, config)
     task = RankingTask(schema, config, trusted_class=named_class(given, overrides))
-    if eval_path:
-        eval_data = Dataset(eval_path, schema, config.data)
+    if eval_path is not None and not (isinstance(eval_path, Sequence) and not eval_path):
+        eval_data = Dataset(eval_path, schema, config.data, sides=sides)
     else:
         train_data, eval_data = train_data.hold_out()
         log.info("No --eval: the last %g%% of the rows are held out", 100 * config.data.holdout)
 
-    kept = {SCHEMA_FILE: schema.to_json()}
-    return fit(task, config, train_data, eval_data, folder, files=kept, resume=resume)
+    kept = {SCHEMA_FILE: schema.to_json(), **sides.texts()}
+    store = functools.partial(store_sides, folder, sides)
+    result = fit(
+        task, config, train_data, eval_data, folder, files=kept, resume=resume, prepare=store
+    )
+    warn_of_unused_sides(folder, sides)
+    return result
 
 
 def evaluate(
-    run: Path, data_path: Paths, *, overrides: Sequence[str] = (), best: bool = False
+    run: Path,
+    data_path: Data,
+    *,
+    overrides: Sequence[str] = (),
+    best: bool = False,
+    users: Data | None = None,
+    items: Data | None = None,
 ) -> dict[str, Any]:
     """Measure a trained model on labelled data, as `embedloom eval` does. All ranks call this.
 
@@ -99,6 +115,8 @@ def evaluate(
         data_path: The labelled rows.
         overrides: `KEY=VALUE` settings. A user's class is imported only if `model.name` is one.
         best: Take the run's best checkpoint.
+        users: A newer table of users, in place of the stored one.
+        items: The same for items.
 
     Returns:
         The metrics by name.
@@ -107,8 +125,8 @@ def evaluate(
         InputError: On bad input.
     """
     # A limit that kept evaluations short during training is not meant for other data.
-    trained = open_trained(run, ["eval.batches=", *overrides], best=best)
+    trained = open_trained(run, ["eval.batches=", *overrides], best=best, users=users, items=items)
     task = trained.new_task()
-    data = Dataset(data_path, trained.schema, trained.config.data)
+    data = Dataset(data_path, trained.schema, trained.config.data, sides=trained.sides)
     with trained.load(task) as replica:
         return metrics.evaluate(task, replica, data, trained.config)

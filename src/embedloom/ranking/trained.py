@@ -6,7 +6,7 @@ are written. Only the caller's overrides do.
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,9 @@ from typing import Any
 import tomli_w
 
 from embedloom.checkpoint.export import Checkpoint, Export, Weights, is_export
-from embedloom.data import Schema
+from embedloom.data import Data, Schema
+from embedloom.data.joining import given_tables, read_side_tables
+from embedloom.data.sides import SideTables
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.models.config import TableSettings
@@ -40,12 +42,14 @@ class TrainedModel:
 
     Attributes:
         trusted_class: The `model.name` that the caller gave, if any.
+        sides: The side tables that were stored with the weights, or the caller's newer ones.
     """
 
     config: RankingConfig
     schema: Schema
     weights: Weights
     trusted_class: str | None
+    sides: SideTables
 
     def new_task(self) -> RankingTask:
         """Build the model, without its trained weights.
@@ -65,21 +69,31 @@ class TrainedModel:
             replica.model.eval()
             yield replica
 
-    def texts(self) -> dict[str, str]:
-        """Return the config and the schema as an export holds them, by file name."""
+    def texts(self) -> dict[str, str | Iterable[Any]]:
+        """Return the config, the schema and the side tables as an export holds them, by name."""
         settings = _without_tiers(self.config).model_dump(
             mode="json", include=_EXPORTED_SETTINGS, exclude_none=True
         )
-        return {"config.toml": tomli_w.dumps(settings), SCHEMA_FILE: self.schema.to_json()}
+        texts = {"config.toml": tomli_w.dumps(settings), SCHEMA_FILE: self.schema.to_json()}
+        return {**texts, **self.sides.texts(), **self.sides.files()}
 
 
-def open_trained(path: Path, overrides: Sequence[str] = (), *, best: bool = False) -> TrainedModel:
+def open_trained(
+    path: Path,
+    overrides: Sequence[str] = (),
+    *,
+    best: bool = False,
+    users: Data | None = None,
+    items: Data | None = None,
+) -> TrainedModel:
     """Open a model without reading its rows or importing its class.
 
     Args:
         path: A run, one of its checkpoints, or an export.
         overrides: The caller's `KEY=VALUE` settings. The device is the CPU unless they set it.
         best: Take the run's best checkpoint.
+        users: A newer table of users, in place of the stored one.
+        items: The same for items.
 
     Raises:
         InputError: If `path` holds no ranking model or is damaged, or an override is wrong.
@@ -103,7 +117,11 @@ def open_trained(path: Path, overrides: Sequence[str] = (), *, best: bool = Fals
         config = _without_tiers(config)
     else:
         config = _with_callers_disk_folder(config, overrides)
-    return TrainedModel(config, read_schema(source), weights, named_class(None, overrides))
+    schema = read_schema(source)
+    sides = read_side_tables(
+        schema, config.data, given_tables(users, items), stored_sides(source, schema)
+    )
+    return TrainedModel(config, schema, weights, named_class(None, overrides), sides)
 
 
 def _without_tiers(config: RankingConfig) -> RankingConfig:
@@ -139,6 +157,12 @@ def _refuse_tree(path: Path) -> None:
         raise InputError(
             f"{path} holds a tree model, not a click model: use embedloom tree retrieve"
         )
+
+
+def stored_sides(source: RunFolder | SavedModel, schema: Schema) -> SideTables:
+    """Return the side tables of a run, an export or a checkpoint, or raise `InputError`."""
+    folder = source.folder if isinstance(source, SavedModel) else source
+    return SideTables.open(schema, folder.path, source.read_text)
 
 
 def read_schema(source: RunFolder | SavedModel) -> Schema:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from embedloom.data import Batch, Dataset, Paths
+from embedloom.data import Batch, Data, Dataset, Paths
 from embedloom.data.names import canonical
 from embedloom.errors import InputError
 from embedloom.ranking.trained import open_trained
@@ -22,6 +22,8 @@ def predict(
     keep: Sequence[str] = (),
     overrides: Sequence[str] = (),
     best: bool = False,
+    users: Data | None = None,
+    items: Data | None = None,
 ) -> dict[str, Any]:
     """Write a score for each input row, in the input's order. All ranks call this.
 
@@ -32,6 +34,8 @@ def predict(
         keep: Input columns to write before the score.
         overrides: `KEY=VALUE` settings. A user's class is imported only if `model.name` is one.
         best: Take the run's best checkpoint.
+        users: A newer table of users, in place of the stored one.
+        items: The same for items.
 
     Returns:
         `rows`, `skipped_rows` and `rows_per_second`.
@@ -40,12 +44,16 @@ def predict(
         InputError: On bad input. Nothing is written then.
     """
     # Scores are often joined to their rows by position, so only the caller may have rows skipped.
-    trained = open_trained(run, ["data.skip_bad_rows=false", *overrides], best=best)
+    trained = open_trained(
+        run, ["data.skip_bad_rows=false", *overrides], best=best, users=users, items=items
+    )
     task, keep = trained.new_task(), list(dict.fromkeys(keep))
     for name in task.score_names:
         if canonical(name) in map(canonical, keep):
             raise InputError(f"a column named {name} cannot be kept: the result has that name")
-    data = Dataset(data_path, trained.schema, trained.config.data, labels=False, keep=keep)
+    data = Dataset(
+        data_path, trained.schema, trained.config.data, labels=False, keep=keep, sides=trained.sides
+    )
 
     with (
         open_output(out, data_path) as writer,

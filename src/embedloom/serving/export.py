@@ -8,14 +8,20 @@ import pyarrow as pa
 
 from embedloom.checkpoint.export import RowType, write_export
 from embedloom.checkpoint.format import table_named
-from embedloom.data import open_writer
+from embedloom.data import Data, open_writer
 from embedloom.errors import InputError
 from embedloom.ranking.trained import KIND, open_trained
 from embedloom.storage import PathLike
 
 
 def export(
-    run: Path, out: PathLike, *, dtype: RowType = "fp32", best: bool = False
+    run: Path,
+    out: PathLike,
+    *,
+    dtype: RowType = "fp32",
+    best: bool = False,
+    users: Data | None = None,
+    items: Data | None = None,
 ) -> dict[str, Any]:
     """Write an export. No model is built and no class is imported, and rows are streamed.
 
@@ -24,6 +30,8 @@ def export(
         out: A new or empty folder.
         dtype: How rows are stored: fp32, fp16 or int8.
         best: Take the run's best checkpoint.
+        users: A newer table of users, in place of the stored one.
+        items: The same for items.
 
     Returns:
         The export's `tables`, `keys` and `bytes`.
@@ -33,7 +41,7 @@ def export(
     """
     if Path(out).suffix.lower() == ".parquet":
         raise InputError(f"an export is a folder; to write a table to {out}, add --table NAME")
-    trained = open_trained(run, best=best)
+    trained = open_trained(run, best=best, users=users, items=items)
     write_export(out, trained.weights, kind=KIND, dtype=dtype, texts=trained.texts())
     sources = trained.weights.sources.values()
     return {

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from embedloom.checkpoint.export import Export
-from embedloom.data import to_batch
+from embedloom.data import Data, to_batch
 from embedloom.kernels import checked_device
 from embedloom.kernels.transfers import send
 from embedloom.ranking.trained import open_trained
@@ -27,6 +27,8 @@ class Predictor:
         verify: Check all of an export's rows against their checksums now, instead of each when it
             is first needed.
         device: Where to compute.
+        users: A newer table of users, in place of the stored one.
+        items: The same for items.
 
     Raises:
         InputError: If `path` holds no click model or is damaged, or if it needs `model`.
@@ -39,13 +41,17 @@ class Predictor:
         model: str | None = None,
         verify: bool = False,
         device: str | torch.device = "cpu",
+        users: Data | None = None,
+        items: Data | None = None,
     ) -> None:
         self._device = checked_device(device)
-        trained = open_trained(Path(path), [f"model.name={model}"] if model else [])
+        trained = open_trained(
+            Path(path), [f"model.name={model}"] if model else [], users=users, items=items
+        )
         self._task = trained.new_task()
         if verify and isinstance(trained.weights, Export):
             trained.weights.tables.verify()
-        self._schema, self._bf16 = trained.schema, trained.config.train.precision == "bf16"
+        self._sides, self._bf16 = trained.sides, trained.config.train.precision == "bf16"
         trained.weights.load_into(self._task.model.to(self._device))
         self._task.model.eval()
 
@@ -60,10 +66,11 @@ class Predictor:
         Raises:
             InputError: If a column is missing or has a bad value.
         """
-        batch, task, parts = to_batch(rows, self._schema), self._task, []
+        batch, task, parts = to_batch(rows, self._sides.logged), self._task, []
         with torch.no_grad(), torch.autocast(self._device.type, torch.bfloat16, self._bf16):
             for start in range(0, len(batch), BATCH_ROWS):
-                part = batch[start : start + BATCH_ROWS].map(lambda t: send(t, self._device))
+                part = self._sides.join(batch[start : start + BATCH_ROWS])
+                part = part.map(lambda t: send(t, self._device))
                 parts.append(task.predict(task.model, part))
         return join_scores(task.score_names, parts)["score"]
 

@@ -42,6 +42,8 @@ _FREE = [
     "data.decimal",
     "data.encoding",
     "data.pad_short_rows",
+    "data.users.*",
+    "data.items.*",
 ]
 
 
