@@ -167,8 +167,8 @@ class DataConfig(ReadConfig):
     shuffle_rows: int = Field(default=262_144, ge=1)
     """The most rows to shuffle together. They may take 256 MiB, or 1 KiB each if that is more."""
 
-    holdout: float = Field(default=0.2, gt=0, lt=1)
-    """The share of rows, taken from the end, to evaluate on when no other data is given."""
+    holdout: float = Field(default=0.2, ge=0, lt=1)
+    """The share of rows to evaluate on when no other data is given: the latest ones."""
 
     keep_negatives: float = Field(default=1.0, gt=0, le=1)
     """The share of rows with label 0 to train on. Scores are corrected for it."""
