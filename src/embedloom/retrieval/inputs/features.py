@@ -85,19 +85,16 @@ def read_feature_table(
 def read_new_items(
     data: Data, config: InteractionsConfig, schema: Schema
 ) -> tuple[FeatureTable, list[list[int]]]:
-    """Reads items to add to a tree. They need some of its features, or a column `similar`.
+    """Reads items to add to a tree. They may have some of its features, and a column `similar`.
 
     Returns:
         The items, with nulls for absent features, and for each the keys of its similar items.
 
     Raises:
-        InputError: There are no such columns, a row is bad, or an id repeats.
+        InputError: A row is bad, or an id repeats.
     """
     table = InputTable(data, config, may_be_lines=False)
-    usable = [_SIMILAR, *(column.name for column in schema.columns)]
-    if not (present := names.match(usable, table.names)):
-        wanted = names.listing(usable)
-        raise InputError(f"{table.name}: to place new items, it needs a column among {wanted}")
+    present = names.match([_SIMILAR, *(column.name for column in schema.columns)], table.names)
     similar = present.get(_SIMILAR, _SIMILAR)
 
     def similar_keys(columns: Columns) -> dict[str, Any]:
