@@ -1,5 +1,6 @@
 """A run's checkpoints: their names and order, which one is current, and which to keep."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Iterable, Iterator
@@ -253,6 +254,15 @@ class RunIndex:
             self.saved = [name for name in self.saved if name in left]
             self.rejected = [name for name in self.rejected if name in left]
             self.write()
+
+
+def run_lock(checkpoint: Path) -> contextlib.AbstractContextManager[None]:
+    """Return the lock of the run that a checkpoint's folder is in, if it is in one."""
+    parent = checkpoint.resolve().parent
+    if parent.name != CHECKPOINTS or not (parent.parent / RUN_INDEX).exists():
+        return contextlib.nullcontext()
+    busy = f"{parent.parent} is in use by a run that is still going"
+    return storage.locked(parent.parent, busy=busy)
 
 
 def find_run_damage(run: Path) -> list[str]:

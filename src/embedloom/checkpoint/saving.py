@@ -27,7 +27,7 @@ from embedloom.checkpoint.format import (
     StoredTable,
     read_manifest,
 )
-from embedloom.checkpoint.history import resolve
+from embedloom.checkpoint.history import resolve, run_lock
 from embedloom.checkpoint.loading import open_checkpoint, ranks_of, table_lock_order
 from embedloom.checkpoint.shards import TableReader, in_threads, write_shard
 from embedloom.checkpoint.stores import save_store, spec_of
@@ -203,7 +203,7 @@ def merge(path: PathLike, out: PathLike) -> None:
         InputError: A file is damaged, or `out` holds another checkpoint or cannot be written.
     """
     out = Path(out)
-    with explained(f"merge into {out}"), CheckpointWriter(out) as writer:
+    with explained(f"merge into {out}"), run_lock(out), CheckpointWriter(out) as writer:
         root, manifest = open_checkpoint(path)
         if (out / MANIFEST).exists() and not out.samefile(root):
             raise InputError(f"{out} holds another checkpoint: merge into a new folder")

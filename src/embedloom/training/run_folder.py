@@ -189,6 +189,7 @@ class RunFolder:
         for name, text in texts.items():
             if copies.get(name) != text:
                 storage.write_bytes(self.path / name, text.encode())
+            storage.remove_leftovers(self.path / name)
         if index.previous_texts:
             index.previous_texts = {}
             index.write()
