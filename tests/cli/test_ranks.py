@@ -85,7 +85,8 @@ def test_any_number_of_ranks_trains_as_one_does(one_rank, logs, tmp_path, count)
     losses = [records(folder / "plain", "train", "loss", "keys") for folder in (tmp_path, one_rank)]
     np.testing.assert_allclose(*losses, rtol=1e-5)
     names = ["rows", "auc", "grouped_auc", "logloss", "unknown_id_share"]
-    expected = records(one_rank / "plain", "eval", *names)[-1]
+    evaluations = records(one_rank / "plain", "eval", *names)
+    expected = min(evaluations, key=lambda row: row[names.index("logloss")])
     for result in (results[0], results[3]):
         assert tuple(result[name] for name in names) == pytest.approx(expected, rel=1e-5)
 
@@ -101,7 +102,7 @@ def test_a_stopped_run_goes_on_with_other_numbers_of_ranks(one_rank, train, logs
     assert saved_steps(tmp_path) == [3]
     assert on_ranks(2, arguments, trip="0,16,SIGINT")[0] == [130] * 2
     assert 6 <= saved_steps(tmp_path)[-1] < 12
-    train(tmp_path, flags=["--resume"])
+    train(tmp_path, OWN_MODEL, flags=["--resume"])
     assert_same_bits(tmp_path, one_rank / "exact")
 
 

@@ -81,7 +81,8 @@ def store():
     runs = [Path("finished"), Path("stopped"), Path("limited")]
     checkpoints = [path for run in runs for path in sorted(run.glob("checkpoints/step-*"))]
     models = [*runs, *checkpoints, *sorted(Path().glob("export-*"))]
-    new_data = TRAIN.replace("train.csv", "next.csv --new-data")
+    # Nothing expires on the next day: which keys do is a default that a release may mend.
+    new_data = TRAIN.replace("train.csv", "next.csv --new-data --set tables.ttl_seconds=999999")
     expected = {
         "scores": {str(path): scores(path) for path in models},
         "best": best,

@@ -15,7 +15,7 @@ from tests.release.programs import embedloom, scores, top_items
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.zip"))
 RESUME = "train --train train.csv --eval test.csv --resume --out"
-NEW_DATA = "train --train next.csv --eval test.csv --resume --new-data --out"
+NEW_DATA = RESUME.replace("train.csv", "next.csv --new-data --set tables.ttl_seconds=999999")
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.stem)
