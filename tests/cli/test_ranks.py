@@ -86,7 +86,7 @@ def test_any_number_of_ranks_trains_as_one_does(one_rank, logs, tmp_path, count)
     np.testing.assert_allclose(*losses, rtol=1e-5)
     names = ["rows", "auc", "grouped_auc", "logloss", "unknown_id_share"]
     evaluations = records(one_rank / "plain", "eval", *names)
-    expected = min(evaluations, key=lambda row: row[names.index("logloss")])
+    expected = max(evaluations, key=lambda row: row[names.index("auc")])  # the good model
     for result in (results[0], results[3]):
         assert tuple(result[name] for name in names) == pytest.approx(expected, rel=1e-5)
 
