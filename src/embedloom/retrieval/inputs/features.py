@@ -21,7 +21,6 @@ from embedloom.data import (
 )
 from embedloom.data.chunks import is_list
 from embedloom.data.columns import Columns, WrongTypeError
-from embedloom.errors import InputError
 from embedloom.retrieval.inputs.table import (
     InputTable,
     InteractionsConfig,
