@@ -309,3 +309,20 @@ def test_a_history_spaces_full_saves_and_keeps_what_deltas_rest_on(tmp_path):
     assert history.base_for(8, max_deltas=2) is None
     next(history.path(7).rglob("table0-*")).unlink()
     assert history.base_for(9, max_deltas=2) is None
+
+
+@pytest.mark.parametrize("place", ["run/shipped", "elsewhere/shipped"])
+def test_a_delta_outside_the_history_outlives_pruning_and_a_save_over_its_base(tmp_path, place):
+    history, job, delta = History(tmp_path / "run"), Job(**LIMITED), tmp_path / place
+    for step in 1, 2:
+        job.train(1, batch=40).save(history.path(step), since=history.base_for(step, 9))
+    job.train(1, batch=40).save(delta, since=history.path(2))
+    shipped = job.snapshot()
+    for step in 3, 2:
+        job.train(1, batch=40).save(history.path(step))
+        history.prune(keep_last=1)
+        assert loaded(delta).snapshot() == shipped
+
+    shutil.rmtree(delta)
+    history.prune(keep_last=1)
+    assert list(history.folder.iterdir()) == [history.path(3)]

@@ -36,3 +36,13 @@ def test_keeps_the_last_the_best_and_one_every_so_often(tmp_path, monkeypatch):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["step-00000011", "step-mine"]
     with pytest.raises(InputError, match="at least the last"):
         history.prune(keep_last=0)
+
+
+def test_pruning_a_link_spares_the_checkpoint_that_it_points_to(tmp_path):
+    theirs, mine = History(tmp_path / "theirs"), History(tmp_path / "mine")
+    save(theirs, 1)
+    save(mine, 2)
+    mine.path(1).symlink_to(theirs.path(1))
+    mine.prune(keep_last=1)
+    assert mine.steps() == [2]
+    assert read_state(theirs.folder) == {"step": 1}

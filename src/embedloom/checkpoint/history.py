@@ -12,7 +12,7 @@ from typing import Self
 from embedloom import storage
 from embedloom.checkpoint.delta import chain_of, link
 from embedloom.checkpoint.format import MANIFEST, read_manifest
-from embedloom.checkpoint.writer import remove_checkpoint
+from embedloom.checkpoint.writer import deltas_on, remove_checkpoint
 from embedloom.errors import InputError
 from embedloom.storage import PathLike, explained
 
@@ -21,6 +21,7 @@ RUN_INDEX = "run.json"
 
 _INDEX_VERSION = 1
 _NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})(?:-r([1-9]\d*))?")
+_TEXT_NAME = re.compile(r"\w[\w.-]*")  # The run may be someone else's, and these are written.
 
 
 def parse_name(name: str) -> tuple[int, int]:
@@ -65,7 +66,8 @@ class History:
     ) -> None:
         """Remove the other checkpoints, and what killed saves left. Call it between saves.
 
-        Whatever a kept delta rests on is kept too.
+        Whatever a remaining delta rests on is kept too. So are the good and the newest checkpoint
+        of a run that a training command wrote.
 
         Args:
             keep_last: How many of the newest to keep.
@@ -79,6 +81,9 @@ class History:
             raise InputError(f"at least the last checkpoint must be kept, not {keep_last}")
         names, steps = self._saved(), set(keep_steps)
         chosen = [name for name in names if parse_name(name)[0] in steps]
+        if self.folder.name == CHECKPOINTS and (self.folder.parent / RUN_INDEX).exists():
+            index = RunIndex.read(self.folder.parent)
+            chosen += filter(None, [index.good, *index.accepted()[-1:]])
         self._keep_only(names, [*names[-keep_last:], *chosen], every_hours)
 
     def _begun(self) -> list[str]:
@@ -94,6 +99,11 @@ class History:
             kept = [*kept, *self._spaced(names, timedelta(hours=every_hours))]
         with explained("remove an old checkpoint"):
             needed = self._with_bases(names, set(kept))
+            going = {(self.folder / name).resolve() for name in names if name not in needed}
+            for name in reversed(names):  # Deltas that are not part of the history count too.
+                if name not in needed and deltas_on(self.folder / name) - going:
+                    needed.add(name)
+                    going.discard((self.folder / name).resolve())
             unfinished = set(self._begun()).difference(names)
             # Newest first, so that a kill leaves no delta without its base.
             for name in [*unfinished, *reversed(names)]:
@@ -144,8 +154,9 @@ def can_be_base(path: Path, max_deltas: int) -> bool:
 class RunIndex:
     """A run's `run.json`: all that changes about its checkpoints, which themselves never do.
 
-    A whole checkpoint that the file does not list counts as newer than those that it does. That
-    covers a kill before the file was rewritten, a delta that was copied in, and a run without one.
+    A whole checkpoint with a name that the run has yet to use counts as newer than those listed.
+    That covers a kill before the file was rewritten, a checkpoint that was copied in, and a run
+    without the file. One that was pruned and has been restored counts as older.
     """
 
     run: Path
@@ -181,6 +192,8 @@ class RunIndex:
                 index = cls(run, **{name: fields[name] for name in cls._stored()})
                 for name in filter(None, [*index.saved, index.good]):
                     parse_name(name)
+                if outside := [name for name in index.texts if not _TEXT_NAME.fullmatch(name)]:
+                    raise ValueError(f"{outside[0]!r} is not a file that a run keeps")
             except (KeyError, TypeError, ValueError) as error:
                 raise InputError(f"{path} does not follow the format: {error!r}") from None
         elif any(parse_name(name)[1] for name in found):
@@ -189,6 +202,9 @@ class RunIndex:
             step, revision = parse_name(name)
             if revision > index.revisions if revision else step > index.highest_step:
                 index.unlisted.append(name)
+        index.saved[:0] = [name for name in found if name not in (*index.saved, *index.unlisted)]
+        if any(parse_name(name)[1] for name in index.unlisted):  # The run went back.
+            index.unlisted.sort(key=lambda name: read_manifest(index.path(name)).created)
         for name in index.unlisted:
             index.add(name)
         return index
@@ -225,6 +241,10 @@ class RunIndex:
         later = self.saved[self.saved.index(name) + 1 :] if name in self.saved else self.saved
         self.rejected += [own for own in later if own not in (self.good, *self.rejected)]
 
+    def accepted(self) -> list[str]:
+        """Return the names of the checkpoints that were not rejected, oldest first."""
+        return [name for name in self.saved if name not in self.rejected]
+
     def kept(self) -> list[str]:
         """Return the names of the checkpoints that are still there, oldest first."""
         return [name for name in self.saved if (self.path(name) / MANIFEST).exists()]
@@ -235,7 +255,7 @@ class RunIndex:
         Raises:
             InputError: It has been removed. An older one must not stand in for it unnoticed.
         """
-        names = [name for name in self.saved if name not in self.rejected]
+        names = self.accepted()
         if names and not (self.path(names[-1]) / MANIFEST).exists():
             raise InputError(
                 f"{self.path(names[-1]) / MANIFEST} is missing, and it was the run's newest "
@@ -246,8 +266,7 @@ class RunIndex:
 
     def prune(self, keep_last: int, keep: Iterable[str | None], every_hours: float | None) -> None:
         """Remove all but the good checkpoint, the last ones and those named. Writes the index."""
-        accepted = [name for name in self.saved if name not in self.rejected]
-        kept = [*accepted[-keep_last:], *self.saved[-1:], *filter(None, [self.good, *keep])]
+        kept = [*self.accepted()[-keep_last:], *self.saved[-1:], *filter(None, [self.good, *keep])]
         self.write()  # What is about to go must no longer be the good one on the disk.
         left = History(self.run / CHECKPOINTS)._keep_only(self.saved, kept, every_hours)
         if not left.issuperset(self.saved):

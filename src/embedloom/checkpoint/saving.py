@@ -38,7 +38,7 @@ from embedloom.checkpoint.training_state import (
     capture_states,
     slot_columns,
 )
-from embedloom.checkpoint.writer import CheckpointWriter
+from embedloom.checkpoint.writer import CheckpointWriter, note_delta
 from embedloom.errors import InputError
 from embedloom.nn import dense_state_dict, tables_of
 from embedloom.storage import PathLike, copy_file, explained, verify_checksums
@@ -144,6 +144,7 @@ def _open_base(since: PathLike, root: Path) -> _BaseSave:
     base = _BaseSave(chain[0][0], delta.link(chain))
     files = (file for table in base.manifest.tables.values() for file in table.files())
     verify_checksums(base.root, files, contents=False)
+    note_delta(base.root, root)
     return base
 
 

@@ -2,13 +2,17 @@
 
 A save writes into a data folder of its own, which nothing refers to. Publishing its manifest is
 the one step that changes which checkpoint the folder holds. A replaced save that a delta still
-needs keeps its data folder, with its manifest inside.
+needs keeps its data folder, with its manifest inside. Deltas are looked for beside their base, and
+one that is saved elsewhere leaves a note of its place in the base's folder.
 """
 
 import contextlib
+import os
 import secrets
 from pathlib import Path
 from typing import Self
+
+import xxhash
 
 from embedloom import storage
 from embedloom.checkpoint.format import MANIFEST, Manifest, encode_manifest, read_manifest
@@ -16,6 +20,7 @@ from embedloom.errors import InputError
 
 _DATA_FOLDERS = "data-" + "[0-9a-f]" * 16
 _REPLACED = "replaced.json"
+_NOTE = "needed-by-"
 
 
 class CheckpointWriter:
@@ -89,21 +94,52 @@ def replaced_saves(root: Path) -> list[Manifest]:
 
 def remove_checkpoint(root: Path) -> None:
     """Remove a checkpoint, and its folder unless that holds files that are not ours."""
+    if root.is_symlink():  # What it points to may belong to another run.
+        storage.remove(root)
+        return
     with storage.locked(root, wait=True):
         # The manifest goes first, so that a kill leaves no checkpoint rather than half of one.
         storage.remove(root / MANIFEST)
         storage.sync(root)
-        for folder in list(root.glob(_DATA_FOLDERS)):
-            storage.remove(folder)
+        for path in [*root.glob(_DATA_FOLDERS), *root.glob(f"{_NOTE}*")]:
+            storage.remove(path)
     storage.remove_if_empty(root)
 
 
+def note_delta(base: Path, root: Path) -> None:
+    """Let the checkpoint in `base` find the delta that is about to be saved in `root`."""
+    base, root = base.resolve(), root.resolve()
+    if base.parent != root.parent:
+        place = os.fsencode(os.path.relpath(root, base))
+        with contextlib.suppress(InputError):  # A base may be read-only.
+            storage.write_bytes(base / f"{_NOTE}{xxhash.xxh3_64_hexdigest(place)}", place)
+
+
+def deltas_on(root: Path) -> set[Path]:
+    """Return the resolved folders of the deltas that were saved against a save in `root`."""
+    own = {save.save_id for save in _saves_in(root)}
+    return {folder.resolve() for folder, base_id in _known_deltas(root) if base_id in own}
+
+
 def _needed_saves(root: Path) -> set[str]:
-    """The ids of the saves that the deltas in the folders beside `root` apply to."""
-    parent = root.resolve().parent
-    paths = *parent.glob(f"*/{MANIFEST}"), *parent.glob(f"*/{_DATA_FOLDERS}/{_REPLACED}")
-    manifests = map(_readable_manifest, paths)
-    return {manifest.base.id for manifest in manifests if manifest and manifest.base}
+    return {base_id for _, base_id in _known_deltas(root)}
+
+
+def _known_deltas(root: Path) -> list[tuple[Path, str]]:
+    """Each delta beside `root` or noted in it, with the id of its base."""
+    beside = [path.parent for path in root.resolve().parent.glob(f"*/{MANIFEST}")]
+    noted = [root / os.fsdecode(note.read_bytes()) for note in root.glob(f"{_NOTE}*")]
+    return [
+        (folder, save.base.id)
+        for folder in (*beside, *noted)
+        for save in _saves_in(folder)
+        if save.base
+    ]
+
+
+def _saves_in(root: Path) -> list[Manifest]:
+    current = _readable_manifest(root / MANIFEST)
+    return [current, *replaced_saves(root)] if current else []
 
 
 def _readable_manifest(path: Path) -> Manifest | None:
