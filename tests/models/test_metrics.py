@@ -35,6 +35,7 @@ def test_weighted_metrics_match_scikit_learn():
     assert result == pytest.approx(
         {
             "auc": roc_auc_score(labels, logits, sample_weight=weights),
+            "rows": 5000,
             "base_rate": np.average(labels, weights=weights),
             "logloss": loss,
             "calibration": np.average(scores, weights=weights) / rate,
@@ -99,6 +100,7 @@ def test_what_the_rows_do_not_define_is_none():
         "logloss": pytest.approx(np.log(2)),
         "calibration": None,
         "normalized_entropy": None,
+        "rows": 3,
     }
 
 

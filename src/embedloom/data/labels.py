@@ -57,6 +57,7 @@ def infer_labels(
     for name, label in labels.items():
         stated = settings.get(name, LabelConfig()).implies
         labels[name] = label.model_copy(update={"implies": _implied(name, stated, labels, values)})
+    _refuse_circles(labels)
     return {
         name: Column(name=name, kind="label", reason=reason, label=label)
         for name, label in labels.items()
@@ -206,6 +207,8 @@ def _implied(
         key = f"data.labels.{name}.implies"
         if (found := _among(list(labels), key, stated)) not in others:
             raise InputError(f"{key}: {quoted(stated)} must be another label, and a binary one")
+        if labels[name].kind == "regression":
+            raise InputError(f"{key} needs data.labels.{name}.kind to be 'binary' or 'tweedie'")
         return found
     if labels[name].kind == "regression":
         return None
@@ -218,6 +221,15 @@ def _implied(
             if expected >= _LEAST_EVIDENCE and (values[other][occurs] == 1).all():
                 return other
     return None
+
+
+def _refuse_circles(labels: Mapping[str, Label]) -> None:
+    for name in labels:
+        chain = [name]
+        while (implied := labels[chain[-1]].implies) is not None:
+            if implied in chain:
+                raise InputError(f"data.labels: {listing(chain)} imply each other in a circle")
+            chain.append(implied)
 
 
 def _sampled(sample: ColumnSample, label: Label) -> np.ndarray:

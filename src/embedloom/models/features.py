@@ -101,7 +101,7 @@ class FeatureEncoder(nn.Module):
         """The first label, which `click_weight` counts toward admission."""
         if not (self._counts_clicks and self.training) or batch.labels is None:
             return None
-        return batch.labels if batch.labels.ndim == 1 else batch.labels[:, 0]
+        return (batch.labels if batch.labels.ndim == 1 else batch.labels[:, 0]).nan_to_num()
 
 
 class Features(FeatureEncoder):

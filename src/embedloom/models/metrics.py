@@ -33,10 +33,9 @@ class LabelMetrics:
             metrics.merge(other.by_label[label])
 
     def compute(self) -> dict[str, Any]:
-        """Return the first label's metrics. If there are several, `labels` has those of each."""
+        """Return the first label's metrics, and under `labels` those of each."""
         labels = {label: metrics.compute() for label, metrics in self.by_label.items()}
-        first, *others = labels.values()
-        return {**first, "labels": labels} if others else first
+        return {**next(iter(labels.values())), "labels": labels}
 
 
 class BinaryMetrics:
@@ -49,8 +48,7 @@ class BinaryMetrics:
     def __init__(self, *, grouped: bool = False) -> None:
         self._auc = StreamingAuc()
         self._grouped_auc = GroupedAuc() if grouped else None
-        # Exact sums, so that it does not matter which rank added which rows.
-        self._sums = dict.fromkeys(["weight", "positive", "predicted", "loss"], Fraction())
+        self._sums = _Sums(4)
 
     def add(
         self,
@@ -64,9 +62,7 @@ class BinaryMetrics:
         Raises:
             Diverged: If a logit is not finite.
         """
-        if not np.isfinite(logits).all():
-            raise Diverged("the model gave a score that is not finite: training has diverged")
-        weights = np.ones(len(labels)) if weights is None else weights.astype(np.float64)
+        weights = _checked_weights(logits, weights)
         self._auc.add(logits, labels, weights)
         if self._grouped_auc is not None and groups is not None:
             self._grouped_auc.add(groups, logits, labels, weights)
@@ -74,20 +70,17 @@ class BinaryMetrics:
         logits = logits.astype(np.float64)
         softplus = np.logaddexp(0, logits)
         scores, losses = np.exp(logits - softplus), softplus - labels * logits
-        terms: list[np.ndarray | float] = [1.0, labels, scores, losses]
-        for name, term in zip(self._sums, terms, strict=True):
-            self._sums[name] += Fraction(float((weights * term).sum()))
+        self._sums.add(weights, 1.0, labels, scores, losses)
 
     def merge(self, other: "BinaryMetrics") -> None:
         self._auc.merge(other._auc)
         if self._grouped_auc is not None and other._grouped_auc is not None:
             self._grouped_auc.merge(other._grouped_auc)
-        for name, value in other._sums.items():
-            self._sums[name] += value
+        self._sums.merge(other._sums)
 
     def compute(self) -> dict[str, float | None]:
         """Return the metrics. One that the rows do not define (AUC with no positive) is None."""
-        weight, positive, predicted, loss = map(float, self._sums.values())
+        weight, positive, predicted, loss = map(float, self._sums.totals)
         entropy = -sum(
             part * math.log(part / weight) for part in (positive, weight - positive) if part
         )
@@ -100,7 +93,91 @@ class BinaryMetrics:
         }
         if self._grouped_auc is not None:
             result["grouped_auc"] = self._grouped_auc.value()
-        return result
+        return result | {"rows": self._sums.rows}
+
+
+class RegressionMetrics:
+    """RMSE, MAE and R² for a quantity, with its mean and deviation.
+
+    Args:
+        center: A value near the mean. Squares are summed around it, to keep their precision.
+        amounts: Compute calibration and the normalized Gini coefficient too.
+    """
+
+    def __init__(self, *, center: float = 0.0, amounts: bool = False) -> None:
+        self._center, self._sums = center, _Sums(6)
+        # How well the scores order the amounts, and how well the amounts themselves do.
+        self._orders = [StreamingAuc(), StreamingAuc()] if amounts else []
+        self._lowest, self._highest = math.inf, -math.inf
+
+    def add(
+        self,
+        scores: np.ndarray,
+        labels: np.ndarray,
+        weights: np.ndarray | None = None,
+        groups: np.ndarray | None = None,
+    ) -> None:
+        """Add rows, given as arrays of one length. No metric here reads `groups`.
+
+        Raises:
+            Diverged: If a score is not finite.
+        """
+        weights, labels = _checked_weights(scores, weights), labels.astype(np.float64)
+        errors, centered = scores - labels, labels - self._center
+        self._sums.add(weights, 1.0, labels, centered**2, scores, errors**2, np.abs(errors))
+        self._lowest = labels.min(initial=self._lowest)
+        self._highest = labels.max(initial=self._highest)
+        for order, values in zip(self._orders, (scores, labels), strict=False):
+            order.add_masses(values, weights, weights * labels.clip(min=0))
+
+    def merge(self, other: "RegressionMetrics") -> None:
+        self._sums.merge(other._sums)
+        self._lowest = min(self._lowest, other._lowest)
+        self._highest = max(self._highest, other._highest)
+        for order, others in zip(self._orders, other._orders, strict=True):
+            order.merge(others)
+
+    def compute(self) -> dict[str, float | None]:
+        """Return the metrics. One that the rows do not define (R² of a constant) is None."""
+        weight, *totals = self._sums.totals
+        mean, spread, predicted, squared, absolute = (float(t / (weight or 1)) for t in totals)
+        varies = self._lowest < self._highest
+        variance = max(spread - (mean - self._center) ** 2, 0.0) if varies else 0.0
+        result = {
+            "rmse": math.sqrt(squared),
+            "mae": absolute,
+            "r2": 1 - squared / variance if variance else None,
+            "mean": mean,
+            "deviation": math.sqrt(variance),
+        }
+        if self._orders:
+            own, best = (2 * (order.value() or 0.5) - 1 for order in self._orders)
+            result["calibration"] = predicted / mean if mean > 0 else None
+            result["gini"] = own / best if variance and best else None
+        return (result if weight else dict.fromkeys(result)) | {"rows": self._sums.rows}
+
+
+class _Sums:
+    """Weighted sums. They are exact, so that it does not matter which rank added which rows."""
+
+    def __init__(self, count: int) -> None:
+        self.rows, self.totals = 0, [Fraction()] * count
+
+    def add(self, weights: np.ndarray, *terms: np.ndarray | float) -> None:
+        self._add(len(weights), [Fraction(float((weights * term).sum())) for term in terms])
+
+    def merge(self, other: "_Sums") -> None:
+        self._add(other.rows, other.totals)
+
+    def _add(self, rows: int, totals: list[Fraction]) -> None:
+        self.rows += rows
+        self.totals = [own + more for own, more in zip(self.totals, totals, strict=True)]
+
+
+def _checked_weights(scores: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    if not np.isfinite(scores).all():
+        raise Diverged("the model gave a score that is not finite: training has diverged")
+    return np.ones(len(scores)) if weights is None else weights.astype(np.float64)
 
 
 class StreamingAuc:
@@ -118,7 +195,11 @@ class StreamingAuc:
         self._held = 0
 
     def add(self, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
-        masses = np.stack([weights * (1 - labels), weights * labels], axis=1, dtype=np.float64)
+        self.add_masses(scores, weights * (1 - labels), weights * labels)
+
+    def add_masses(self, scores: np.ndarray, negative: np.ndarray, positive: np.ndarray) -> None:
+        """Add rows that each count as so much of a negative and so much of a positive."""
+        masses = np.stack([negative, positive], axis=1, dtype=np.float64)
         self._append(_ordered_bits(scores) >> self._dropped_bits, masses)
 
     def merge(self, other: "StreamingAuc") -> None:

@@ -1,6 +1,6 @@
 """A ranking model with its heads, as training, evaluation and prediction use it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from embedloom.data import Batch, Schema
 from embedloom.errors import InputError
 from embedloom.models.features import Features
-from embedloom.models.heads import BinaryHead, Head
+from embedloom.models.heads import Head, build_heads
 from embedloom.models.metrics import LabelMetrics
 from embedloom.nn import set_time, tables_of
 from embedloom.ranking.config import RankingConfig
@@ -47,25 +47,17 @@ class RankingTask:
         schema: The columns.
         config: The run's config.
         trusted_class: As for `build_model`.
-        heads: A head for each of the schema's labels, in their order. By default all are binary.
 
     Attributes:
+        heads: A head for each of the schema's labels, in their order.
         score_names: The columns that `predict` returns: `score`, or `score_<label>` for several.
     """
 
     def __init__(
-        self,
-        schema: Schema,
-        config: RankingConfig,
-        *,
-        trusted_class: str | None = None,
-        heads: Sequence[Head] | None = None,
+        self, schema: Schema, config: RankingConfig, *, trusted_class: str | None = None
     ) -> None:
         self.model = build_model(schema, config, trusted_class=trusted_class)
-        self.heads: Sequence[Head] = heads or [
-            BinaryHead(label, grouped=bool(schema.group), keep_negatives=config.data.keep_negatives)
-            for label in schema.labels
-        ]
+        self.heads = build_heads(schema, config.data)
         first, *others = self.heads
         self.objective, self.higher_is_better = first.objective, first.higher_is_better
         self.score_names = [f"score_{head.label}" for head in self.heads] if others else ["score"]
@@ -90,21 +82,22 @@ class RankingTask:
             head.update_metrics(metrics.by_label[head.label], output, batch)
 
     def label_sum(self, batch: Batch) -> float:
-        return float(batch.label(self.heads[0].label).numpy().sum())
+        return float(np.nansum(batch.label(self.heads[0].label).numpy(), dtype=np.float64))
 
     def find_fault(self, new: Evaluation, earlier: Evaluation | None) -> str | None:
+        first = self.heads[0]
         # Without an earlier model, only a whole pass shows that a class is missing.
         if earlier or new.epochs:
-            labels = new.train_rows, new.train_label_sum
-            if fault := self.heads[0].find_label_fault(
-                *labels, earlier.metrics if earlier else None
-            ):
+            known_share = _metrics_of(first, new)["rows"] / new.metrics["rows"]
+            labels = round(new.train_rows * known_share), new.train_label_sum
+            before = _metrics_of(first, earlier) if earlier else None
+            if fault := first.find_label_fault(*labels, before):
                 return fault
         same_rows = earlier is not None and earlier.eval_data == new.eval_data
-        for head in self.heads:
+        for head in (head for head in self.heads if head.weight):
             before = _metrics_of(head, earlier) if earlier else None
             if fault := head.find_fault(_metrics_of(head, new), before, same_rows):
-                return fault
+                return fault if len(self.heads) == 1 else f"for {head.label}, {fault}"
         return None
 
     def predict(self, model: nn.Module, batch: Batch) -> dict[str, np.ndarray]:
@@ -125,4 +118,5 @@ class RankingTask:
 
 
 def _metrics_of(head: Head, evaluation: Evaluation) -> dict[str, Any]:
-    return evaluation.metrics | evaluation.metrics.get("labels", {}).get(head.label, {})
+    """Runs of 0.1.0 have one label, and no `labels`."""
+    return evaluation.metrics.get("labels", {}).get(head.label, evaluation.metrics)

@@ -28,6 +28,11 @@ _EVAL_FORMATS = {
     "logloss": "log loss {:.4f}",
     "best_auc": "best AUC {:.4f}",
     "grouped_auc": "grouped AUC {:.4f}",
+    "rmse": "RMSE {:.5g}",
+    "mae": "MAE {:.5g}",
+    "best_rmse": "best RMSE {:.5g}",
+    "r2": "R2 {:.4f}",
+    "gini": "Gini {:.4f}",
     "hit_rate_10": "hit rate {:.4f} at 10",
     "hit_rate_50": "{:.4f} at 50",
     "hit_rate_200": "{:.4f} at 200",
@@ -41,11 +46,19 @@ _EVAL_FORMATS = {
 
 
 def describe_evaluation(record: Record) -> str:
-    """Return an evaluation's metrics as one line of text.
+    """Return an evaluation's metrics as one line, and a line for each further label.
 
     >>> describe_evaluation({"auc": None, "logloss": 0.5, "rows": 1200, "skipped_rows": 0})
     'AUC undefined, log loss 0.5000, 1,200 rows'
     """
+    labels = record.get("labels", {})
+    if len(labels) < 2:
+        return _describe_metrics(record)
+    lines = labels | {next(iter(labels)): record}
+    return "\n  ".join(f"{name}: {_describe_metrics(own)}" for name, own in lines.items())
+
+
+def _describe_metrics(record: Record) -> str:
     return ", ".join(
         form.partition("{")[0] + "undefined" if record[name] is None else form.format(record[name])
         for name, form in _EVAL_FORMATS.items()
@@ -76,7 +89,9 @@ class _TensorBoard:
         self._writer = SummaryWriter(str(path), purge_step=step + 1)
 
     def write(self, record: Record) -> None:
-        for name, value in record.items():
+        labels = record.get("labels", {})
+        others = {f"{own}/{k}": v for own in list(labels)[1:] for k, v in labels[own].items()}
+        for name, value in (others | dict(record)).items():
             if name != "step" and isinstance(value, int | float):
                 self._writer.add_scalar(f"{record['kind']}/{name}", value, record["step"])
 
