@@ -8,9 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from embedloom.retrieval.tdm import beam_search as searching
-from embedloom.retrieval.tdm.beam_search import beam_search, search
-from embedloom.retrieval.tdm.tree import Tree
+from embedloom.retrieval import search as searching
+from embedloom.retrieval.search import search
+from embedloom.retrieval.tdm.beam_search import beam_search
+from embedloom.retrieval.tdm.tree import LeafSubset, Tree
 from tests.gpu.simulator import watch
 from tests.retrieval.support import histories_of
 from tests.retrieval.test_scorers import FEATURES, LISTS, WIDTH, random_scorer
@@ -35,18 +36,26 @@ def test_gaps_ties_and_exclusions(device, case, exclude, top, extra):
     np.testing.assert_equal(run(device), run("cpu"))
 
 
+@pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.parametrize("beam", [4, None])
 @pytest.mark.parametrize("kind", ["recurrent", "window"])
 @torch.no_grad()
-def test_scorers_search_with_one_wait_for_the_users_that_fit(device, kind, monkeypatch):
+def test_scorers_search_with_one_wait_for_the_users_that_fit(
+    device, kind, beam, every, monkeypatch
+):
     scorer, tree, histories = random_scorer(kind), Tree.even(40, 2), histories_of(LISTS)
     vectors, features = torch.randn(tree.num_nodes, WIDTH), torch.randn(len(LISTS), FEATURES)
 
     def run(scorer, vectors, features):
-        return search(scorer, tree, vectors, histories, features, excluded=histories, top=3, beam=4)
+        allowed = LeafSubset(tree, np.arange(0, 40, every)) if every > 1 else None
+        options = {"excluded": histories, "top": 3, "beam": beam, "allowed": allowed}
+        return search(scorer, tree, vectors, histories, features, **options)
 
     expected = run(scorer, vectors, features)
     moved = copy.deepcopy(scorer).to(device), vectors.to(device), features.to(device)
-    monkeypatch.setattr(searching, "_GPU_FLOATS_AT_ONCE", 2 * scorer.floats_per_user(8))
+    monkeypatch.setattr(
+        searching, "_GPU_FLOATS_AT_ONCE", 2 * scorer.floats_per_user(8 if beam else 40)
+    )
     with watch() as traffic:
         found = run(*moved)
     np.testing.assert_equal(found.leaves, expected.leaves)

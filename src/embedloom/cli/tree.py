@@ -99,11 +99,21 @@ def retrieve(
     ] = 200,
     beam: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Nodes kept per level: twice --top, at least 400."),
+        typer.Option(min=1, metavar="N", help="Search the tree, and keep N nodes per level."),
     ] = None,
     exclude_seen: Annotated[
         bool, typer.Option("--exclude-seen", help="Leave out the items of the user's history.")
     ] = False,
+    allow: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A file of the only items to return.")
+    ] = None,
+    exclude: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A file of items to leave out.")
+    ] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CONDITION", help="Such as genres=Horror or 'price<20'. Repeatable."),
+    ] = None,
     keep: Annotated[
         list[str] | None,
         typer.Option(
@@ -151,7 +161,7 @@ def retrieve(
         log.info("--num_worker_per_level has no effect: every level uses all threads")
 
     def work() -> Result:
-        from embedloom.retrieval import inference
+        from embedloom.retrieval import filters, inference
 
         path = Path(target) if out else _output_file(Path(target), data, writer_type)
         return inference.retrieve(
@@ -162,6 +172,9 @@ def retrieve(
             top=top,
             beam=beam,
             exclude_seen=exclude_seen,
+            allow=allow,
+            exclude=exclude,
+            where=filters.parse_where(where or ()),
             keep=column_names(keep),
             batch_size=batch_size,
             overrides=overrides or (),

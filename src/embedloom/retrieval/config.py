@@ -90,8 +90,8 @@ class TreeTrainConfig(TrainConfig):
 
 
 class TreeEvalConfig(EvalConfig):
-    beam: Annotated[int, Field(ge=200, le=2**40)] = 400
-    """The nodes that the search keeps on each level."""
+    beam: Annotated[int, Field(ge=200, le=2**40)] | None = None
+    """The nodes that the search keeps on each level. Unset: as `tree retrieve` chooses."""
     exclude_seen: Steps = 200
     """How many of a user's latest items are left out of the ranking."""
 

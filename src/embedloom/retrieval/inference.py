@@ -17,14 +17,16 @@ from embedloom.data import Paths, names
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.retrieval.config import RetrievalConfig
+from embedloom.retrieval.filters import Where
 from embedloom.retrieval.inputs import (
     InputTable,
     InteractionsConfig,
     RequestReader,
     Requests,
     read_feature_table,
+    read_item_keys,
 )
-from embedloom.retrieval.retriever import Retriever, beam_width
+from embedloom.retrieval.retriever import Retriever
 from embedloom.retrieval.tdm.beam_search import TopK
 from embedloom.storage import atomic_file
 from embedloom.training.devices import take_device
@@ -48,6 +50,9 @@ def retrieve(
     top: int = 200,
     beam: int | None = None,
     exclude_seen: bool = False,
+    allow: Paths | None = None,
+    exclude: Paths | None = None,
+    where: Where | None = None,
     keep: Sequence[str] = (),
     batch_size: int = 1024,
     overrides: Sequence[str] = (),
@@ -62,7 +67,9 @@ def retrieve(
         data: A log, lines of a user and items, or request rows with a history.
         out: The file to write.
         users: A file of user features. By default they are columns of `data`.
-        top: As for `Retriever.retrieve`, like `beam` and `exclude_seen`.
+        top: As for `Retriever.retrieve`, like `beam`, `exclude_seen` and `where`.
+        allow: A file of the only items that may be returned.
+        exclude: A file of items to leave out.
         keep: Input columns to write too.
         batch_size: Rows at a time, over all ranks.
         overrides: Settings of `[data]` or `device`, as `KEY=VALUE`.
@@ -76,8 +83,11 @@ def retrieve(
     Raises:
         InputError: If the input or an option is bad. `out` is then left as it was.
     """
-    beam = beam_width(top, beam)
     retriever, config = _open_model(run, overrides)
+    listed = _item_keys(allow, config), _item_keys(exclude, config)
+    query = retriever.query(top, beam, exclude_seen, *listed, where)
+    if query.allowed is not None:
+        log.info("%s items pass the filters", f"{len(query.allowed.leaves):,}")
     catalogue, counts = retriever.export.catalogue, Counter[str]()
     if children not in (None, actual := catalogue.tree.children):
         raise InputError(f"--n_cluster is {children}, but the tree's nodes have {actual} children")
@@ -86,7 +96,7 @@ def retrieve(
         histories, features, targets, _ = batch.requests
         if show_inputs:
             log.info("Parsed, with items as keys: %s", batch.requests)
-        found = retriever.search(histories, features, top, beam, exclude_seen)
+        found = retriever.search(histories, features, query)
         keys = histories.flatten().to_numpy()
         counts.update(events=len(keys), unknown=int((retriever.known_items.find(keys) < 0).sum()))
         if targets is not None:
@@ -122,6 +132,10 @@ def _open_model(run: Path, overrides: Sequence[str]) -> tuple[Retriever, Interac
     retriever = Retriever(run, device=take_device(load_config(RetrievalConfig, [], devices).device))
     saved = Toml(to_toml(retriever.export.config), str(run))
     return retriever, load_config(RetrievalConfig, [saved], [*_FRESH_SETTINGS, *overrides]).data
+
+
+def _item_keys(path: Paths | None, config: InteractionsConfig) -> np.ndarray | None:
+    return None if path is None else read_item_keys(path, config)
 
 
 def _open_input(

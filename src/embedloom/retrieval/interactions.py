@@ -48,6 +48,20 @@ class Histories:
             None if self.noise is None else self.noise[events],
         )
 
+    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The row and the leaf of every event of every row."""
+        lengths = self.stops - self.starts
+        leaves = self.leaves[concat_ranges(self.starts, lengths)[0]]
+        return np.repeat(np.arange(len(self)), lengths), leaves
+
+    def extended(self, leaves: np.ndarray) -> "Histories":
+        """Put the same leaves at the end of every history."""
+        own, lengths = self.pairs()[1], self.stops - self.starts
+        joined = np.insert(
+            own, np.repeat(lengths.cumsum(), len(leaves)), np.tile(leaves, len(self))
+        )
+        return Histories.of(joined, np.append(0, (lengths + len(leaves)).cumsum()), None)
+
     def latest(self, most: int) -> "Histories":
         """Keep at most the last `most` events of each history."""
         lengths = np.minimum(self.stops - self.starts, most)

@@ -2,25 +2,44 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
+from torch import Tensor
 
 from embedloom.data import Batch, to_batch
 from embedloom.errors import InputError
 from embedloom.kernels import checked_device
+from embedloom.kernels.transfers import send
 from embedloom.keys import to_keys
 from embedloom.retrieval.catalogue import KeyIndex
 from embedloom.retrieval.export import load_for_search
+from embedloom.retrieval.filters import Filters, Where
 from embedloom.retrieval.interactions import Histories
-from embedloom.retrieval.tdm.beam_search import TopK, search
+from embedloom.retrieval.scorers.dot_product import DotProductScorer
+from embedloom.retrieval.search import cells_of, encode, search
+from embedloom.retrieval.tdm.beam_search import TopK
+from embedloom.retrieval.tdm.tree import LeafSubset
 from embedloom.training.devices import explained_memory
 
-_MIN_DEFAULT_BEAM = 400
+Ids = Iterable[Any]
+
+_MOST_EXCLUDED_PER_USER = 1000
+"""A longer `exclude` is cheaper as a filter that all users share."""
+
+
+class Query(NamedTuple):
+    """The options of a search, checked, with items as leaves."""
+
+    top: int
+    beam: int | None
+    exclude_seen: bool
+    allowed: LeafSubset | None
+    excluded: np.ndarray
 
 
 class Result(NamedTuple):
@@ -47,46 +66,65 @@ class Retriever:
         with explained_memory("It must hold the vector of every node: search on the CPU"):
             self._vectors = torch.from_numpy(self.export.vectors).to(self.device)
         self._ids = self.export.catalogue.ids.to_numpy(zero_copy_only=False)
+        self._tree, self._filters = self.export.catalogue.tree, Filters(self.export.catalogue)
         self.known_items = KeyIndex(self.export.item_keys)
 
     def retrieve(
         self,
-        history: Iterable[Any],
+        history: Ids,
         features: dict[str, Any] | None = None,
         *,
         top: int = 200,
         beam: int | None = None,
         exclude_seen: bool = False,
+        allow: Ids | None = None,
+        exclude: Ids | None = None,
+        where: Where | None = None,
     ) -> Result:
-        """Find one user's top items.
+        """Find one user's top items among those that pass all the filters.
 
         Args:
             history: The user's item ids, oldest first. Unknown items are skipped. With an empty
                 history, it returns the items that users most often pick first.
             features: The user's features by name, if the model was trained with any.
             top: How many items to return.
-            beam: How many nodes to keep on each level: by default twice `top`, and at least 400.
-                With a beam as wide as the catalogue, the search is exact.
+            beam: How many nodes to keep on each level. By default every item is scored where
+                that is as fast. Otherwise it is twice `top` and at least 400, and wider with a
+                filter.
             exclude_seen: Whether to leave out the items of the history.
+            allow: The only items that may be returned.
+            exclude: Items to leave out.
+            where: Conditions on the items' attributes, such as `{"genres": "Horror"}`. A list
+                stands for any of its values, and a dict has operators: `{"price": {"<": 20}}`.
 
         Raises:
-            InputError: If `beam` is below `top`, or the features are not the model's.
+            InputError: If `beam` is below `top`, the features are not the model's, or a condition
+                does not fit the attributes.
         """
-        columns = None if features is None else {k: [v] for k, v in features.items()}
         return self.retrieve_batch(
-            [history], columns, top=top, beam=beam, exclude_seen=exclude_seen
+            [history],
+            _one_row(features),
+            top=top,
+            beam=beam,
+            exclude_seen=exclude_seen,
+            allow=allow,
+            exclude=exclude,
+            where=where,
         )[0]
 
     def retrieve_batch(
         self,
-        histories: Iterable[Iterable[Any]],
+        histories: Iterable[Ids],
         features: Any = None,
         *,
         top: int = 200,
         beam: int | None = None,
         exclude_seen: bool = False,
+        allow: Ids | None = None,
+        exclude: Ids | None = None,
+        where: Where | None = None,
     ) -> list[Result]:
-        """Find several users' top items, with the options of `retrieve`.
+        """Find several users' top items, with the options of `retrieve`. All share the filters.
 
         Args:
             histories: A history for each user.
@@ -95,33 +133,115 @@ class Retriever:
         Returns:
             A result for each user, in order.
         """
-        keys = [_history_keys(history) for history in histories]
-        bounds = np.cumsum([0, *map(len, keys)])
-        lists = pa.LargeListArray.from_arrays(bounds, np.concatenate([bounds[:0], *keys]))
-        found = self.search(lists, features, top, beam_width(top, beam), exclude_seen)
+        query = self.query(
+            top,
+            beam,
+            exclude_seen,
+            None if allow is None else _keys(allow, "allow"),
+            None if exclude is None else _keys(exclude, "exclude"),
+            where,
+        )
+        found = self.search(_lists(histories), features, query)
         rows = zip(self._ids[found.leaves], found.scores, (found.leaves >= 0).sum(1), strict=True)
         return [
             Result(ids[:count].tolist(), scores[:count].tolist()) for ids, scores, count in rows
         ]
 
     @torch.no_grad()
-    def search(
-        self, keys: pa.LargeListArray, features: Any, top: int, beam: int, exclude_seen: bool
-    ) -> TopK:
+    def score(self, history: Ids, items: Ids, features: dict[str, Any] | None = None) -> np.ndarray:
+        """Score the given items for one user, as `retrieve` would.
+
+        Returns:
+            A float32 score for each item, in order. It is NaN for an item that the model lacks.
+        """
+        leaves = self.known_items.find(_keys(items, "items"))
+        distinct, places = np.unique(leaves.clip(min=0), return_inverse=True)
+        [(_, recent, user)] = self._encode(_lists([history]), _one_row(features))
+        if not len(leaves):
+            return np.empty(0, np.float32)
+        vectors = self._vectors[send(distinct + self._tree.first_leaf, self.device)]
+        visited = cells_of(recent, distinct, len(distinct), self.device)
+        scores = self._model.scorer.score_items(user, vectors, visited)[0].cpu().numpy()
+        return np.where(leaves >= 0, scores[places], np.nan)
+
+    def item_vectors(self) -> tuple[list[Any], np.ndarray]:
+        """Return the items' ids, and their vectors as float32 [items, dim]."""
+        return self._ids.tolist(), np.array(self.export.item_vectors[: len(self._ids)])
+
+    @torch.no_grad()
+    def user_vectors(self, histories: Iterable[Ids], features: Any = None) -> np.ndarray:
+        """Return float32 [users, dim], for the arguments of `retrieve_batch`.
+
+        The dot product with an item's vector is that item's score, unless the history has the
+        item. So a search by inner product gives the results of `exclude_seen=True`.
+
+        Raises:
+            InputError: If the scorer is `window`, whose score is not a dot product.
+        """
+        if not isinstance(self._model.scorer, DotProductScorer):
+            raise InputError("the window scorer has no user vectors: use retrieve or score")
+        parts = [users for _, _, users in self._encode(_lists(histories), features)]
+        return torch.cat([self._vectors[:0], *parts]).cpu().numpy()
+
+    def query(
+        self,
+        top: int,
+        beam: int | None,
+        exclude_seen: bool,
+        allow: np.ndarray | None,
+        exclude: np.ndarray | None,
+        where: Where | None,
+    ) -> Query:
+        """Check the options of `retrieve`, whose items are keys here, and apply the filters."""
+        if top < 1:
+            raise InputError(f"top must be at least 1, not {top}")
+        if beam is not None and beam < top:
+            raise InputError(f"a beam of {beam} cannot hold the top {top}: widen it, or lower top")
+        allowed, excluded = self._filters.allowed(allow, where), np.empty(0, np.int64)
+        if exclude is not None:
+            excluded = self.export.catalogue.index.find(exclude)
+            excluded = excluded[excluded >= 0]
+        if len(excluded) > _MOST_EXCLUDED_PER_USER:
+            leaves = np.arange(len(self._ids)) if allowed is None else allowed.leaves
+            allowed = LeafSubset(self._tree, leaves[~np.isin(leaves, excluded)])
+            excluded = excluded[:0]
+        return Query(top, beam, exclude_seen, allowed, excluded)
+
+    @torch.no_grad()
+    def search(self, keys: pa.LargeListArray, features: Any, query: Query) -> TopK:
         """As `retrieve_batch`, but from lists of keys to places in the catalogue."""
-        bounds = keys.offsets.to_numpy()
-        leaves = self.known_items.find(keys.flatten().to_numpy())
-        histories = Histories.of(leaves, bounds - bounds[0], None)
+        histories = self._histories(keys)
+        excluded = histories if query.exclude_seen else None
+        if len(query.excluded):
+            excluded = (excluded or histories.latest(0)).extended(query.excluded)
         return search(
             self._model.scorer,
-            self.export.catalogue.tree,
+            self._tree,
             self._vectors,
             histories,
-            self._model.user_features(self._feature_batch(features, len(keys)), self.device),
-            excluded=histories if exclude_seen else None,
-            top=top,
-            beam=beam,
+            self._features(features, len(keys)),
+            excluded=excluded,
+            top=query.top,
+            beam=query.beam,
+            allowed=query.allowed,
         )
+
+    def _encode(
+        self, keys: pa.LargeListArray, features: Any
+    ) -> Iterator[tuple[slice, Histories, Tensor]]:
+        scorer, histories = self._model.scorer, self._histories(keys)
+        encoded = self._features(features, len(keys))
+        return encode(
+            scorer, self._tree, self._vectors, histories, encoded, scorer.users_per_search
+        )
+
+    def _histories(self, keys: pa.LargeListArray) -> Histories:
+        bounds = keys.offsets.to_numpy()
+        leaves = self.known_items.find(keys.flatten().to_numpy())
+        return Histories.of(leaves, bounds - bounds[0], None)
+
+    def _features(self, features: Any, rows: int) -> Tensor | None:
+        return self._model.user_features(self._feature_batch(features, rows), self.device)
 
     def _feature_batch(self, features: Any, rows: int) -> Batch | None:
         schema = self.export.users
@@ -139,23 +259,25 @@ class Retriever:
         return batch
 
 
-def beam_width(top: int, beam: int | None) -> int:
-    """Check `top` and `beam`, and return the beam or its default."""
-    if top < 1:
-        raise InputError(f"top must be at least 1, not {top}")
-    if beam is not None and beam < top:
-        raise InputError(f"a beam of {beam} cannot hold the top {top}: widen it, or lower top")
-    return beam or max(2 * top, _MIN_DEFAULT_BEAM)
+def _one_row(features: dict[str, Any] | None) -> dict[str, list[Any]] | None:
+    return None if features is None else {name: [value] for name, value in features.items()}
 
 
-def _history_keys(history: Any) -> np.ndarray:
-    if isinstance(history, str | bytes) or not isinstance(history, Iterable):
-        raise InputError(f"a history is a list of item ids, not {history!r}")
-    sized = history if hasattr(history, "__getitem__") else list(history)
+def _lists(histories: Iterable[Ids]) -> pa.LargeListArray:
+    keys = [_keys(history, "a history") for history in histories]
+    bounds = np.cumsum([0, *map(len, keys)])
+    return pa.LargeListArray.from_arrays(bounds, np.concatenate([bounds[:0], *keys]))
+
+
+def _keys(ids: Any, what: str) -> np.ndarray:
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        raise InputError(f"{what} is a list of item ids, not {ids!r}")
+    sized = ids if hasattr(ids, "__getitem__") else list(ids)
     if isinstance(sized, list) and set(map(type, sized)) <= {int}:
         with contextlib.suppress(OverflowError):
             return np.array(sized, np.int64)
     keys = to_keys(sized).numpy()
     if keys.ndim != 1:
-        raise InputError("a history is a flat list of item ids. For several, use retrieve_batch")
+        advice = ". For several, use retrieve_batch" if what == "a history" else ""
+        raise InputError(f"{what} is a flat list of item ids{advice}")
     return keys

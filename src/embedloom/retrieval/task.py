@@ -17,7 +17,7 @@ from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.interactions import Histories, NextItemBatch
 from embedloom.retrieval.model import ROW_DEVIATION, TreeModel
 from embedloom.retrieval.sampler import NegativeSampler, SampledLevel
-from embedloom.retrieval.tdm.beam_search import search
+from embedloom.retrieval.search import search
 from embedloom.retrieval.tdm.clustering import cooccurrence_vectors
 from embedloom.training.state import Evaluation
 

@@ -81,6 +81,14 @@ def read_feature_table(
     return _read(table, role, schema, feature_columns(table, schema))[0]
 
 
+def read_item_keys(data: Data, config: InteractionsConfig) -> np.ndarray:
+    """Reads the keys of a list of items, which may be empty and may repeat."""
+    table = InputTable(data, config, may_be_lines=False)
+    column = _id_column(table, "item")
+    chunks = table.read([column], lambda columns: {"key": columns.single_keys(column)})
+    return np.concatenate([np.empty(0, np.int64), *(chunk["key"].to_numpy() for chunk in chunks)])
+
+
 def read_new_items(
     data: Data, config: InteractionsConfig, schema: Schema
 ) -> tuple[FeatureTable, list[list[int]]]:

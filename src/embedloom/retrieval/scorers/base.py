@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from embedloom.retrieval.interactions import Histories
@@ -36,6 +37,8 @@ class Scorer(nn.Module, ABC):
     """How many consecutive targets it can learn from while it reads a history once."""
     users_per_search: int
     """The number of users per search at which it is fastest on the CPU."""
+    items_per_searched_node: int = 1
+    """How many items `score_items` scores in the time that beam search spends on one node."""
 
     @abstractmethod
     def floats_per_user(self, nodes: int) -> int:
@@ -56,3 +59,16 @@ class Scorer(nn.Module, ABC):
     @abstractmethod
     def for_search(self, users: Tensor, vectors: Tensor) -> ScoreLevel:
         """Return a function that gives `forward`'s scores in eval mode for rows of `vectors`."""
+
+    def score_items(self, users: Tensor, items: Tensor, visited: tuple[Tensor, Tensor]) -> Tensor:
+        """Return the scores [users, items] in eval mode.
+
+        Args:
+            users: The result of `encode`.
+            items: A vector for each item.
+            visited: The distinct rows and columns at which the user's history has the item.
+        """
+        nodes = torch.arange(len(items), device=items.device).repeat(len(users), 1)
+        flags = items.new_zeros(nodes.shape)
+        flags[visited] = flags.new_ones(())
+        return self.for_search(users, items)(0, nodes, flags)

@@ -10,11 +10,9 @@ from torch import Tensor
 
 from embedloom.kernels.cpu.jit import kernel
 from embedloom.kernels.transfers import request, send
-from embedloom.retrieval.interactions import Histories, concat_ranges
-from embedloom.retrieval.scorers.base import ScoreLevel, Scorer
-from embedloom.retrieval.tdm.tree import Tree, levels_for
-
-_GPU_FLOATS_AT_ONCE = 1 << 28
+from embedloom.retrieval.interactions import Histories
+from embedloom.retrieval.scorers.base import ScoreLevel
+from embedloom.retrieval.tdm.tree import LeafSubset, Tree, levels_for
 
 
 class TopK(NamedTuple):
@@ -37,47 +35,9 @@ class TopK(NamedTuple):
         )
 
 
-def search(
-    scorer: Scorer,
-    tree: Tree,
-    vectors: Tensor,
-    histories: Histories,
-    features: Tensor | None,
-    *,
-    excluded: Histories | None,
-    top: int,
-    beam: int,
-) -> TopK:
-    """Encode users and find their best leaves, a cache-sized group of users at a time.
-
-    Args:
-        scorer: The network, in eval mode.
-        tree: The tree to search.
-        vectors: A row for each node, and then one for each removed item.
-        histories: Each user's events.
-        features: Each user's encoded features, if the model has any.
-        excluded: The leaves to leave out of each user's results.
-        top: How many leaves to return for each user.
-        beam: How many nodes to keep on each level. The search is exact if all leaves fit.
-    """
-    top, parts, device = min(top, tree.num_leaves), [], vectors.device
-    at_once = _users_at_once(scorer, tree, beam, device)
-    for start in range(0, len(histories), at_once):
-        rows = slice(start, start + at_once)
-        recent = histories[rows].latest(scorer.history)
-        events = vectors.index_select(0, send(recent.leaves + tree.first_leaf, device))
-        users = scorer.encode(events, recent, None if features is None else features[rows])
-        left_out = None if excluded is None else excluded[rows]
-        score = scorer.for_search(users, vectors)
-        parts.append(beam_search(tree, score, recent, left_out, top, beam, device))
-    return TopK.concat(parts, top)
-
-
-def _users_at_once(scorer: Scorer, tree: Tree, beam: int, device: torch.device) -> int:
-    if device.type == "cpu":
-        return scorer.users_per_search
-    widest = max(_device_tree(tree, device).widths(first_level(tree, beam), beam))
-    return max(1, _GPU_FLOATS_AT_ONCE // scorer.floats_per_user(widest))
+def widest_level(tree: Tree, beam: int, device: torch.device) -> int:
+    """The most nodes that a search on a GPU scores at once for one user."""
+    return max(_device_tree(tree, device).widths(first_level(tree, beam), beam))
 
 
 def first_level(tree: Tree, beam: int) -> int:
@@ -93,19 +53,21 @@ def beam_search(
     top: int,
     beam: int,
     device: torch.device | None = None,
+    allowed: LeafSubset | None = None,
 ) -> TopK:
     """Find each user's `top` leaves by `score`, keeping `beam` nodes on each level.
 
-    `score` is told which nodes have one of the user's `visited` leaves under them. A node with
-    only `excluded` leaves takes no place in the beam, so no result is lost to it.
+    `score` is told which nodes have one of the user's `visited` leaves under them. A node whose
+    leaves are all `excluded` or not `allowed` takes no place in the beam.
     """
     start = first_level(tree, beam)
     visits = _LeafSets(tree, visited)
-    exclusions = None if excluded is None else _LeafSets(tree, excluded)
+    exclusions = None if excluded is None else _LeafSets(tree, excluded, allowed)
+    sizes = None if allowed is None else allowed.sizes
     if device is not None and device.type != "cpu":
         left_out = exclusions.pairs if exclusions else None
         found = _device_tree(tree, device).search(
-            score, len(visited), visits.pairs, left_out, start, top, beam
+            score, len(visited), visits.pairs, left_out, sizes, start, top, beam
         )
         receive_leaves, receive_scores = map(request, found)
         scores = receive_scores().numpy()  # The later copy first, so that there is one wait.
@@ -116,9 +78,11 @@ def beam_search(
         seen = visits.count_under(nodes).clamp_(max=1)
         scores = score(height, torch.from_numpy(nodes), seen).numpy()
         usable = nodes >= 0
-        if exclusions is not None:
-            sizes = tree.leaf_stops[nodes] - tree.leaf_starts[nodes] if height else 1
-            usable &= exclusions.count_under(nodes).numpy() < sizes
+        taken = 0 if exclusions is None else exclusions.count_under(nodes).numpy()
+        if sizes is not None:
+            usable &= taken < sizes[nodes]
+        elif exclusions is not None:
+            usable &= taken < (tree.leaf_stops[nodes] - tree.leaf_starts[nodes] if height else 1)
         nodes, scores = _best(nodes, scores, usable, beam if height else top)
         if height:
             nodes = _children(tree, nodes)
@@ -130,11 +94,11 @@ def beam_search(
 class _LeafSets:
     """Each user's distinct leaves, in order. Items that have left the tree are dropped."""
 
-    def __init__(self, tree: Tree, histories: Histories) -> None:
-        lengths = histories.stops - histories.starts
-        leaves = histories.leaves[concat_ranges(histories.starts, lengths)[0]]
+    def __init__(self, tree: Tree, histories: Histories, within: LeafSubset | None = None) -> None:
+        users, leaves = histories.pairs()
+        kept = leaves < tree.num_leaves if within is None else within.contains(leaves)
         firsts = np.arange(len(histories) + 1) * tree.num_leaves
-        pairs = np.sort((np.repeat(firsts[:-1], lengths) + leaves)[leaves < tree.num_leaves])
+        pairs = np.sort((firsts[users] + leaves)[kept])
         pairs = pairs[np.diff(pairs, prepend=-1) > 0]
         self._tree, self.pairs = tree, pairs
         self._leaves, self._bounds = pairs % tree.num_leaves, pairs.searchsorted(firsts)
@@ -252,16 +216,19 @@ class _DeviceTree:
         users: int,
         visited: np.ndarray,
         excluded: np.ndarray | None,
+        allowed: np.ndarray | None,
         start: int,
         top: int,
         beam: int,
     ) -> tuple[Tensor, Tensor]:
         """As `beam_search`, but on the device and without padding to `top`.
 
-        `visited` and `excluded` are ordered, distinct values of user * leaves + leaf.
+        `visited` and `excluded` are ordered, distinct values of user * leaves + leaf. `allowed` is
+        the number of leaves under each node that may be results.
         """
         visits = self._send_pairs(visited, users)
         exclusions = None if excluded is None else self._send_pairs(excluded, users)
+        sizes = None if allowed is None else send(allowed, self.device)
         firsts = torch.arange(users, device=self.device)[:, None] * self._leaves
         nodes = torch.arange(*self._bounds[start : start + 2], device=self.device).repeat(users, 1)
         _, *widths = self.widths(start, beam)
@@ -270,8 +237,8 @@ class _DeviceTree:
             low, high = firsts + self._leaf_starts[real], firsts + self._leaf_stops[real]
             scores = score(height, nodes, (_count_between(visits, low, high) > 0).float())
             usable = (nodes >= 0) & (scores > -torch.inf)
-            if exclusions is not None:
-                usable &= _count_between(exclusions, low, high) < high - low
+            taken = 0 if exclusions is None else _count_between(exclusions, low, high)
+            usable &= (high - low if sizes is None else sizes[real]) > taken
             scores, places = scores.where(usable, -torch.inf).sort(descending=True, stable=True)
             nodes = nodes.where(usable, -1)
             if height:  # The beam stays in order of node, so that ties fall as on the CPU.

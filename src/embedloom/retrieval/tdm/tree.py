@@ -109,6 +109,26 @@ class Tree:
         return sums
 
 
+@dataclass(frozen=True, eq=False)
+class LeafSubset:
+    """Some of a tree's leaves, in order."""
+
+    tree: Tree
+    leaves: np.ndarray
+
+    @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        """For each node, how many of these leaves are under it."""
+        before = np.zeros(self.tree.num_leaves + 1, np.int32)
+        before[self.leaves + 1] = 1
+        before.cumsum(out=before)
+        return before[self.tree.leaf_stops] - before[self.tree.leaf_starts]
+
+    def contains(self, leaves: np.ndarray) -> np.ndarray:
+        """Whether each of `leaves` is one of these."""
+        return self.leaves.searchsorted(leaves, "right") > self.leaves.searchsorted(leaves)
+
+
 def levels_for(leaves: int, children: int) -> int:
     """The depth, at least 1, that a tree needs for so many leaves."""
     depth = 1
