@@ -99,20 +99,33 @@ def history_batch(**columns):
 
 
 def test_tables_may_differ_in_dim():
-    features, batch = Features(HISTORY, TablesConfig(dim=4), 0, dims={"item": 6}), history_batch()
+    features = model_of(HISTORY, "tables.dim=4", "tables.by_name.item.dim=6").features
+    batch = history_batch()
     vectors = features.by_name(batch)
-    assert {name: len(rows.T) for name, rows in vectors.items()} == {
-        "item": 6,
-        "user": 4,
-        "seen": 6,
-    }
+    assert [len(rows.T) for rows in vectors.values()] == [6, 4, 6]
     torch.testing.assert_close(vectors["seen"][2], vectors["item"][0])
     assert torch.equal(features.flat(batch), torch.cat([batch.numbers, *vectors.values()], 1))
+    assert torch.equal(features(batch)[:, 1], torch.cat([vectors["user"], torch.zeros(3, 2)], 1))
     assert DCNv2(features, cross_layers=1, cross_rank=2, top=[3])(batch).shape == (3,)
-    with pytest.raises(InputError, match="differ in dim"):
-        DLRM(features, bottom=[], top=[3])(batch)
-    with pytest.raises(InputError, match="'seen', which no feature uses"):
-        Features(HISTORY, TablesConfig(), 0, dims={"seen": 6})
+    assert DLRM(features, bottom=[], top=[3])(batch).shape == (3,)
+    with pytest.raises(InputError, match="'seen' is none of"):
+        model_of(HISTORY, "tables.by_name.seen.dim=6")
+
+
+def test_weighted_lists_and_vectors_are_features():
+    weighted = Column(name="seen", kind="list", table="item", weight_separator=":")
+    vector = Column(name="title.bert", kind="vector", dim=40)
+    schema = Schema(columns=(*HISTORY.columns[:3], weighted, vector))
+    weights, values = {"seen": torch.tensor([1.0, 2, -3, 4])}, torch.randn(3, 40)
+    batch = history_batch(list_weights=weights, vectors=values, names=schema.batch_names)
+    features, again = (Features(schema, TablesConfig(dim=4), 0) for _ in range(2))
+    (seven, eight, nine), _, seen, title = features(batch).unbind(1)
+    expected = [(nine + 2 * seven - 3 * eight) / 3**0.5, torch.zeros(4), 4 * seven]
+    torch.testing.assert_close(seen, torch.stack(expected))
+    (gradient,) = torch.autograd.grad(title[0, 0], [w for w in features.parameters() if w.numel()])
+    torch.testing.assert_close(gradient[0], values[0] * (4 / 40) ** 0.5)
+    assert torch.equal(again.flat(batch), features.flat(batch))
+    assert features.flat(batch[:0]).shape == (0, features.width) == (0, 17)
 
 
 def test_a_list_can_be_read_in_order_and_trained():
@@ -136,3 +149,10 @@ def test_a_click_counts_for_each_id_of_its_rows_sequence():
     features = Features(HISTORY, TablesConfig(admit_after=3, click_weight=1), 0)
     features.sequence(history_batch(labels=torch.tensor([0.0, 1.0, 1.0])), "seen")
     assert features.tables["item"].keys().tolist() == [7]
+
+
+def test_a_key_of_another_model_is_not_ignored_in_silence(caplog):
+    model_of(HISTORY, "model.name=dcn", "model.cross_layers=5")
+    assert not caplog.text
+    model_of(HISTORY, "model.name=dlrm", "model.cross_layers=5")
+    assert "model.cross_layers has no effect on dlrm" in caplog.text

@@ -54,6 +54,8 @@ class Batch:
     """For each weighted list, a float32 for each of its keys."""
     vectors: Tensor | None = field(default=None, kw_only=True)
     """float32 [rows, sum of schema.vector_dims], standardized. A missing vector is zeros."""
+    shared: frozenset[str] = field(default=frozenset(), kw_only=True)
+    """The lists that are the same in every row. A model may look them up only once."""
     names: BatchNames = field(default=BatchNames(), kw_only=True)
     """The names of the packed columns: `schema.batch_names`."""
 
@@ -75,6 +77,7 @@ class Batch:
             **self._map_lists(lambda bags: _slice_bags(bags, start, stop)),
             kept=None if self.kept is None else self.kept.slice(start, stop - start),
             global_rows=self.global_rows,
+            shared=self.shared,
             names=self.names,
         )
 
@@ -126,6 +129,7 @@ class Batch:
             list_weights={name: change(weights) for name, weights in self.list_weights.items()},
             kept=self.kept,
             global_rows=self.global_rows,
+            shared=self.shared,
             names=self.names,
         )
 

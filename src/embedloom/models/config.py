@@ -14,6 +14,7 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Width = Annotated[int, Field(gt=0, le=65536)]
+Few = Annotated[int, Field(gt=0, le=64)]
 
 
 class Section(BaseModel):
@@ -27,6 +28,8 @@ class Section(BaseModel):
 class TableSettings(Section):
     """What may differ from table to table."""
 
+    dim: Width = 16
+    """The length of a row."""
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     """How rows are stored: fp32, bf16 or fp16."""
     admit_after: Count = 1
@@ -59,8 +62,6 @@ class TableSettings(Section):
 class TablesConfig(TableSettings):
     """The embedding tables. Each limit holds for each table on its own."""
 
-    dim: Annotated[int, Field(gt=0, le=65536)] = 16
-    """The length of a row."""
     init: Literal["normal", "variance_scaling"] = "normal"
     """How a new row starts: normal (with a deviation of 0.01) or variance_scaling."""
     by_name: dict[str, TableSettings] = Field(default={})

@@ -1,13 +1,15 @@
-"""The feature encoder: from a batch's ids and lists to their vectors."""
+"""The feature encoder: from a batch's ids, lists and vectors to a vector for each feature."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear, pad
 
 from embedloom import init
 from embedloom.data import Batch, Schema
+from embedloom.data.batch import Bags
 from embedloom.errors import InputError
 from embedloom.models.config import TablesConfig
 from embedloom.nn import EmbeddingCollection
@@ -28,11 +30,11 @@ class FeatureEncoder(nn.Module):
         **options: Options for all tables.
 
     Attributes:
-        names: The id features, then the list features.
+        names: The id features, then the list features, then the vector features.
         dims: The length of each feature's vector, by feature name.
         num_numbers: The width of `batch.numbers`.
         width: The length of all the vectors and the numbers together.
-        tables: The `EmbeddingCollection`, or None if there are only numbers.
+        tables: The `EmbeddingCollection`, or None if there are no ids or lists.
     """
 
     def __init__(
@@ -49,36 +51,65 @@ class FeatureEncoder(nn.Module):
         tables = {name: prefix + table for name, table in schema.id_features + schema.list_features}
         if unknown := set(dims or ()) - set(tables.values()):
             raise InputError(f"dims names the table {min(unknown)!r}, which no feature uses")
-        self.names = list(tables)
         self.dims = {name: (dims or {}).get(table, dim) for name, table in tables.items()}
-        self.num_numbers = schema.num_numbers
-        self.width = self.num_numbers + sum(self.dims.values())
         self.tables: Any = None
         if tables:
+            weighted = {column.name for column in schema.columns if column.weight_separator}
             self.tables = EmbeddingCollection(
-                self.names,
+                list(tables),
                 self.dims,
                 tables=tables,
-                mode="mean",
+                mode={name: "sum" if name in weighted else "mean" for name in tables},
                 table_options=table_options,
                 **options,
             )
+        random = torch.Generator().manual_seed(options.get("seed") or 0)
+        self._projections = {
+            name: _Projection(length, dim, random) for name, length in schema.vector_dims.items()
+        }
+        for name, projection in self._projections.items():
+            self.add_module(f"{name} projection".replace(".", "%2E"), projection)
+        self.dims = self.dims | dict.fromkeys(self._projections, dim)
+        self.names = list(self.dims)
+        self.num_numbers = schema.num_numbers
+        self.width = self.num_numbers + sum(self.dims.values())
+        self._id_names = [feature.name for feature in schema.id_features]
         self._counts_clicks = any(own.get("click_weight") for own in (table_options or {}).values())
 
-    def by_name(self, batch: Batch, names: Iterable[str] | None = None) -> dict[str, Tensor]:
+    def by_name(
+        self, batch: Batch, names: Iterable[str] | None = None, *, unpooled: Collection[str] = ()
+    ) -> dict[str, Tensor]:
         """Look up features in one call.
 
         Args:
             batch: The rows, on the tables' device.
             names: The features to look up. By default, all of them.
+            unpooled: Lists that give [ids, dim]: a vector for each id of `bags(batch, name)`.
 
         Returns:
             [rows, dim] for each feature, in the order of `names`. A list gives the mean of its ids'
-            vectors, or zeros if it is empty.
+            vectors, or zeros if it is empty. A weighted list gives their weighted sum over the root
+            of its length, and a vector feature a trained linear map of its values.
         """
-        ids = dict(zip(self.names, batch.ids.unbind(1), strict=False)) | batch.lists
-        wanted = {name: ids[name] for name in (self.names if names is None else names)}
-        return self.tables(wanted, clicks=self._clicks(batch)) if wanted else {}
+        names = self.names if names is None else list(names)
+        ids: dict[str, Any] = dict(zip(self._id_names, batch.ids.unbind(1), strict=True))
+        ids |= {name: _pooled(batch, name) for name in batch.lists if name not in unpooled}
+        wanted = {n: ids[n] for n in names if n not in self._projections and n not in unpooled}
+        apart = {name: bags(batch, name)[0] for name in unpooled}
+        found: dict[str, Tensor] = {}
+        if (clicks := self._clicks(batch)) is None:
+            wanted |= apart
+        else:  # Such a list has a click for each id, and the others one for each row.
+            for name, keys in apart.items():
+                each = clicks.repeat_interleave(lengths(batch.lists[name]), output_size=len(keys))
+                found |= self.tables({name: keys}, clicks=each)
+        found |= self.tables(wanted, clicks=clicks) if wanted else {}
+        for name in names:
+            if name in self._projections:
+                found[name] = self._projections[name](batch.vector(name))
+            elif name in batch.shared and name not in unpooled:
+                found[name] = found[name].expand(len(batch), -1)
+        return {name: found[name] for name in names}
 
     def sequence(self, batch: Batch, name: str) -> tuple[Tensor, Tensor]:
         """Look up a list feature without pooling it.
@@ -87,15 +118,13 @@ class FeatureEncoder(nn.Module):
             Each row's vectors in the list's order, padded with zeros to [rows, longest list, dim],
             and a mask of shape [rows, longest list] that is true where there is an id.
         """
-        keys, offsets = batch.lists[name]
-        lengths = offsets.diff(append=offsets.new_full((1,), len(keys)))
-        longest = int(lengths.max()) if len(lengths) else 0
-        mask = torch.arange(longest, device=keys.device) < lengths[:, None]
-        clicks = self._clicks(batch)
-        clicks = None if clicks is None else clicks.repeat_interleave(lengths)
-        vectors = self.tables({name: keys}, clicks=clicks)[name]
+        vectors = self.by_name(batch, [name], unpooled=[name])[name]
+        sizes = lengths(bags(batch, name))
+        longest = int(sizes.max()) if len(sizes) else 0
+        mask = torch.arange(longest, device=vectors.device) < sizes[:, None]
         padded = vectors.new_zeros(*mask.shape, self.dims[name])
-        return padded.masked_scatter(mask[..., None], vectors), mask
+        padded = padded.masked_scatter(mask[..., None], vectors)
+        return padded.expand(len(batch), -1, -1), mask.expand(len(batch), -1)
 
     def _clicks(self, batch: Batch) -> Tensor | None:
         """The first label, which `click_weight` counts toward admission."""
@@ -107,53 +136,89 @@ class FeatureEncoder(nn.Module):
 class Features(FeatureEncoder):
     """The tables of a ranking model. Calling it on a batch gives [rows, len(names), dim].
 
-    Each id gives its vector, and each list the mean of its ids' vectors. `by_name`, `sequence` and
-    `flat` give other views of the features, and work for tables of different dims too.
+    Each feature gives the vector that `by_name` describes. If tables differ in dim, the shorter
+    vectors are padded with zeros. `by_name`, `sequence` and `flat` give them unpadded.
 
     Args:
         schema: Says which features there are, and which of them share a table.
         config: The `[tables]` section of the config.
         seed: Decides the values of new rows.
-        dims: Other lengths than `config.dim` for some tables, by table name.
 
     Attributes:
-        dim: `config.dim`.
-        num_outputs: The number of logits that the model returns for a row: one per label.
+        dim: The length of the longest vector.
+        labels: `schema.label_columns`.
+        num_outputs: The number of outputs that the model returns for a row: one per label.
+        histories: `schema.histories`.
+        losses: Where a forward pass may leave losses of its own, by name, each summed over the
+            rows. Training minimizes them too, but reports only the labels' loss.
 
     Raises:
         InputError: If the schema has nothing to look up.
     """
 
-    def __init__(
-        self,
-        schema: Schema,
-        config: TablesConfig,
-        seed: int,
-        *,
-        dims: Mapping[str, int] | None = None,
-    ) -> None:
+    def __init__(self, schema: Schema, config: TablesConfig, seed: int) -> None:
         tables = [feature.table for feature in schema.id_features + schema.list_features]
         if not tables:
             raise InputError("the data has no ids, lists or bucketed numbers to look up")
         start = init.Normal(std=0.01) if config.init == "normal" else init.VarianceScaling()
         options: dict[str, Any] = config.by_table(dict.fromkeys(tables))
+        dims = {table: own.pop("dim") for table, own in options.items()}
         for own in options.values():
             own["dtype"] = _DTYPES[own["dtype"]]
         super().__init__(
             schema, config.dim, dims=dims, table_options=options, seed=seed, init=start
         )
-        self.dim = config.dim
-        self.num_outputs = max(len(schema.labels), 1)
-        self._one_dim = set(self.dims.values()) == {self.dim}
+        self.dim = max(self.dims.values())
+        self.labels, self.histories = schema.label_columns, schema.histories
+        self.losses: dict[str, Tensor] = {}
+        self.num_outputs = max(len(self.labels), 1)
+        self._is_matrix = self.names == self._id_names and min(self.dims.values()) == self.dim
 
     def forward(self, batch: Batch) -> Tensor:
-        if not self._one_dim:
-            raise InputError("the tables differ in dim: use features.by_name or features.flat")
-        if not batch.lists:
+        if self._is_matrix:
             return self.tables(batch.ids, clicks=self._clicks(batch))
-        return torch.stack(list(self.by_name(batch).values()), dim=1)
+        vectors = self.by_name(batch).values()
+        padded = [pad(v, (0, more)) if (more := self.dim - v.shape[1]) else v for v in vectors]
+        return torch.stack(padded, dim=1)
 
     def flat(self, batch: Batch) -> Tensor:
         """Return [rows, width]: the numbers, then each feature's vector."""
-        vectors = [self(batch).flatten(1)] if self._one_dim else self.by_name(batch).values()
+        vectors = [self(batch).flatten(1)] if self._is_matrix else self.by_name(batch).values()
         return torch.cat([batch.numbers, *vectors], dim=1)
+
+
+class _Projection(nn.Module):
+    """Maps standardized values to a feature's vector, which starts small as a new row does."""
+
+    def __init__(self, length: int, dim: int, random: torch.Generator) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(dim, length, generator=random) * 0.1 / dim**0.5)
+        # Or else a step would move a long vector's output far more than a short one's.
+        self._scale = min((dim / length) ** 0.5, 1.0)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self._scale * linear(values, self.weight).float()
+
+
+def bags(batch: Batch, name: str) -> Bags:
+    """Return a list's keys and offsets: of one row only, if all rows share the list."""
+    keys, offsets = batch.lists[name]
+    if name in batch.shared and len(offsets):
+        return keys[: len(keys) // len(offsets)], offsets[:1]
+    return keys, offsets
+
+
+def lengths(lists: Bags) -> Tensor:
+    """Return the number of keys in each row."""
+    keys, offsets = lists
+    return offsets.diff(append=offsets.new_full((1,), len(keys)))
+
+
+def _pooled(batch: Batch, name: str) -> tuple[Tensor, ...]:
+    """A list as `EmbeddingCollection` takes it."""
+    keys, offsets = bags(batch, name)
+    if name not in batch.list_weights:
+        return keys, offsets
+    sizes = lengths((keys, offsets))
+    scales = sizes.rsqrt().repeat_interleave(sizes, output_size=len(keys))
+    return keys, offsets, batch.list_weights[name][: len(keys)] * scales

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import logging
 import pkgutil
 import re
 import sys
@@ -16,6 +17,8 @@ from embedloom.data import Schema
 from embedloom.errors import InputError
 from embedloom.models.config import Section
 from embedloom.models.features import Features
+
+log = logging.getLogger(__name__)
 
 ModelClass = TypeVar("ModelClass", bound=type[nn.Module])
 
@@ -85,6 +88,8 @@ class ModelChoice(Section):
             InputError: If the class is not the trusted one, cannot be imported, or does not take
                 `model.options`.
         """
+        for key in self._idle_keys():
+            log.warning("model.%s has no effect on %s", key, self.name)
         if (architecture := self.architecture) is not None:
             return _MODELS[self.name][0](features, **dict(architecture))
         if self.name != trusted_class:
@@ -101,6 +106,12 @@ class ModelChoice(Section):
                 f"{self.name} must take (features, **model.options): {error}"
             ) from None
         return own_class(features, **self.options)
+
+    def _idle_keys(self) -> list[str]:
+        """The keys of other models that have been changed. A stored config lists them all."""
+        own = {*ModelChoice.model_fields, *dict(self.architecture or {})}
+        defaults = [item for _, config in _MODELS.values() for item in config()]
+        return [key for key, value in self if key not in own and (key, value) not in defaults]
 
     @model_validator(mode="before")
     @classmethod

@@ -58,6 +58,7 @@ class RankingTask:
     ) -> None:
         self.model = build_model(schema, config, trusted_class=trusted_class)
         self.heads = build_heads(schema, config.data)
+        self._features = [own for own in self.model.modules() if isinstance(own, Features)]
         first, *others = self.heads
         self.objective, self.higher_is_better = first.objective, first.higher_is_better
         self.score_names = [f"score_{head.label}" for head in self.heads] if others else ["score"]
@@ -72,6 +73,10 @@ class RankingTask:
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         first, *others = (head.loss(output, batch) for head, output in self._outputs(model, batch))
+        for features in self._features:
+            # Only their gradients count, so that the loss stays comparable with an evaluation's.
+            others += [loss - loss.detach() for loss in features.losses.values()]
+            features.losses.clear()
         return sum(others, first)
 
     def new_metrics(self) -> LabelMetrics:

@@ -1,0 +1,63 @@
+"""MMoE, the multi-gate mixture of experts (Ma et al., 2018)."""
+
+from collections.abc import Sequence
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from embedloom.data import Batch
+from embedloom.models.config import Few, Width
+from embedloom.models.features import Features
+from embedloom.models.multitask import Experts, Gate, Towers
+from embedloom.models.registry import Architecture, register
+
+
+class MMoEConfig(Architecture):
+    experts: Few = 4
+    """MMoE and PLE: the number of experts that all labels share."""
+    expert: list[Width] = Field(default=[128, 64], min_length=1)
+    """MMoE and PLE: the layers of an expert."""
+    tower: list[Width] = Field(default=[64])
+    """Several labels: the hidden layers that each has to itself."""
+
+
+class MixtureOfExperts(nn.Module):
+    """For each label k it gives f_k(x) = Σᵢ g_k(x)ᵢ fᵢ(x): its own mix of the same experts.
+
+    Args:
+        widths: The width of x, then those of an expert's layers.
+        experts: The number of experts.
+        labels: The number of labels.
+    """
+
+    def __init__(self, widths: Sequence[int], experts: int, labels: int) -> None:
+        super().__init__()
+        self.experts = Experts(experts, widths)
+        self.gates = nn.ModuleList(Gate(widths[0], experts) for _ in range(labels))
+
+    def forward(self, inputs: Tensor) -> list[Tensor]:
+        outputs = self.experts(inputs)
+        return [gate(inputs, outputs) for gate in self.gates]
+
+
+@register("mmoe", MMoEConfig)
+class MMoE(nn.Module):
+    """A mixture of experts reads all features, and each label's tower reads that label's mix.
+
+    Args:
+        features: The tables.
+        experts: The number of experts.
+        expert: The widths of an expert.
+        tower: The hidden widths of each tower.
+    """
+
+    def __init__(
+        self, features: Features, *, experts: int, expert: Sequence[int], tower: Sequence[int]
+    ) -> None:
+        super().__init__()
+        self.features = features
+        self.mixture = MixtureOfExperts([features.width, *expert], experts, len(features.labels))
+        self.towers = Towers([expert[-1], *tower], features.labels)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.towers(self.mixture(self.features.flat(batch)))
