@@ -5,9 +5,7 @@ import json
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from importlib import resources
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jinja2
@@ -17,6 +15,7 @@ from embedloom.compare.options import STAGES
 from embedloom.compare.result import CHECKPOINT, Comparison, StageResult, counted, problem
 from embedloom.compare.settings import UNSET, SettingDiff
 from embedloom.errors import printable
+from embedloom.pages import line_chart, load_template
 
 _MOST_SETTINGS = 40
 _HEADER = ["verdict", "values", "unequal", "off", "max abs", "max rel", "max ULP", "worst"]
@@ -24,9 +23,6 @@ _DECADES = 8
 """The heat map's colours run from a relative error of 1e-8 to one of 1."""
 _MOST_DETAILED = 300
 _MOST_ROWS = 12
-# The size of a chart, and the edges of its plot area.
-WIDTH, HEIGHT = 520, 230
-LEFT, RIGHT, TOP, BOTTOM = 58, 508, 10, 192
 
 
 def headline(result: Comparison) -> str:
@@ -170,56 +166,6 @@ def _aligned(rows: list[list[str]], numeric: range) -> Iterator[str]:
         )
 
 
-@dataclass(frozen=True)
-class Chart:
-    """The coordinates of a line chart, which the template draws."""
-
-    lines: dict[str, list[tuple[float, float]]]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
-
-
-def line_chart(series: Mapping[str, Mapping[int, float]], *, logarithmic: bool) -> Chart | None:
-    """Chart values by step, without those that the axis cannot show. None if none is left."""
-    points = {
-        name: [
-            (step, math.log10(value) if logarithmic else value)
-            for step, value in sorted(values.items())
-            if abs(value) < 1e300 and (value > 0 or not logarithmic)
-        ]
-        for name, values in series.items()
-    }
-    if not any(points.values()):
-        return None
-    steps = [step for values in series.values() for step in values]
-    heights = [height for line in points.values() for _, height in line]
-    first, last = min(steps), max(steps)
-    levels = _ticks(min(heights), max(heights), least=1 if logarithmic else 0, count=4)
-
-    def x(step: float) -> float:
-        share = (step - first) / (last - first) if last > first else 0.5
-        return round(LEFT + 10 + share * (RIGHT - LEFT - 20), 1)
-
-    def y(height: float) -> float:
-        return round(BOTTOM - (height - levels[0]) / (levels[-1] - levels[0]) * (BOTTOM - TOP), 1)
-
-    marks = [step for step in _ticks(first, last, least=1, count=10) if first <= step <= last]
-    return Chart(
-        {name: [(x(s), y(h)) for s, h in line] for name, line in points.items() if line},
-        [(x(step), f"{step:.0f}") for step in marks],
-        [(y(level), f"1e{level:.0f}" if logarithmic else f"{level:.5g}") for level in levels],
-    )
-
-
-def _ticks(low: float, high: float, least: float, count: int) -> list[float]:
-    """Round numbers that span the range: two at least, and about `count` intervals."""
-    rough = max((high - low) / count, least, abs(high) * 1e-4 * (not least), 1e-30)
-    unit = 10.0 ** math.floor(math.log10(rough))
-    interval = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
-    start, stop = math.floor(low / interval), math.ceil(high / interval)
-    return [number * interval for number in range(start, max(stop, start + 1) + 1)]
-
-
 def as_html(result: Comparison) -> str:
     """The report as one page, with no script and nothing to fetch."""
     is_checkpoint = result.cells[0].stage == CHECKPOINT
@@ -262,21 +208,8 @@ def _brief(number: float, digits: int = 1) -> str:
     return f"{number:.{digits}e}".replace("e-0", "e-").replace("e+00", "") if number else "0"
 
 
-def _as_text(value: Any) -> Any:
-    """What the template prints. Autoescaping then keeps it from being markup."""
-    return printable(value) if type(value) is str else value
-
-
 @functools.cache
 def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        autoescape=True,
-        finalize=_as_text,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"brief": _brief, "count": "{:,}".format, "heat": _heat, "id": id}
-    environment.globals |= {"problem": problem, "report": sys.modules[__name__]}
-    source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    return environment.from_string(source)
+    filters = {"brief": _brief, "heat": _heat, "id": id}
+    names = {"problem": problem, "report": sys.modules[__name__]}
+    return load_template("compare/report.html", filters, names)
