@@ -26,7 +26,7 @@ def test_a_plain_step_waits_once_and_copies_a_few_numbers(device):
 def test_every_option_fits_into_the_one_wait(device, training):
     model = Mixed(admit_after=2, fallback=True, max_keys=8).to(device).train(training)
     for table in tables_of(model).values():
-        table.store.track_changes("a delta's base")
+        table.store.track_changes("checkpoint", "a delta's base")
     for ids in some_ids(2, 12).to(device):
         with watch() as traffic, torch.no_grad():
             model(ids)

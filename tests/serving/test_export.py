@@ -118,7 +118,7 @@ def test_a_table_as_parquet(command, run, tmp_path, request, source):
         (["--out", "t.parquet", "--table", "item"], "no table 'item'; its tables are: 'item_id'"),
         (["--out", "t.parquet", "--table", "tags", "--dtype", "int8"], "does not go with --dtype"),
         (["--out", "t.parquet"], "add --table"),
-        (["--out", "s3://bucket/export"], "not to a URL"),
+        (["--out", "ftp://127.0.0.1/export"], "not under ftp://"),
         (["--out", "."], "name a new folder"),
     ],
 )
@@ -166,8 +166,8 @@ def test_a_damaged_checkpoint_is_not_exported(command, run, tmp_path):
 
 def test_other_versions_and_kinds_are_refused(run, copy, tmp_path):
     manifest = copy / "export.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
-    with pytest.raises(el.InputError, match=r"version 2.*upgrade"):
+    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 3'))
+    with pytest.raises(el.InputError, match=r"version 3.*upgrade"):
         el.Predictor(copy)
     write_export(tmp_path / "tree", Checkpoint(run), kind="tree", dtype="fp32", texts={})
     with pytest.raises(el.InputError, match="'tree' model, not a click model"):

@@ -66,7 +66,7 @@ class TableAndOracle(RuleBasedStateMachine):
 
     @rule()
     def mark(self):
-        self.table.table.store.track_changes("mark")
+        self.table.table.store.track_changes("test", "mark")
         self.marked = self.snapshot()
 
     def snapshot(self):
@@ -81,7 +81,7 @@ class TableAndOracle(RuleBasedStateMachine):
     @invariant()
     def changes_lead_from_the_mark_to_the_present(self):
         if self.marked is not None:
-            changes, present = self.table.table.store.changes, self.snapshot()
+            changes, present = self.table.table.store.changes["test"], self.snapshot()
             left = set(changes.left().tolist())
             assert left <= self.marked.keys()
             changed = self.table.keys()[changes.mask(self.table.num_keys)].tolist()

@@ -27,6 +27,8 @@ from embedloom.kernels.layout import NO_ROW
 from embedloom.storage import CHUNK_BYTES, File, explained, verify_checksums
 from embedloom.tables import HashTable, PagedColumn, Table
 
+PURPOSE = "checkpoint"
+"""The name of the change tracker that delta checkpoints use."""
 Chain = list[tuple[Path, Manifest]]
 """Folders and their manifests, from a checkpoint back to a full save."""
 Stored = TypeVar("Stored", bound=StoredColumns)
@@ -126,17 +128,18 @@ class RowChanges:
 def track_changes(table: Table, save_id: str) -> None:
     """Start tracking changes to a table that now equals the save `save_id`."""
     for store in table.stores:
-        store.track_changes(_label(save_id, table.buckets))
+        store.track_changes(PURPOSE, _label(save_id, table.buckets))
 
 
 def changes_since(
     store: HashTable, columns: Mapping[str, PagedColumn], base: TableReader, save_id: str
 ) -> RowChanges:
     """Return the changes that `store` has tracked since that save, or else compare with `base`."""
-    if store.changes is None or store.changes.label != _label(save_id, base.buckets):
+    tracker = store.changes.get(PURPOSE)
+    if tracker is None or tracker.label != _label(save_id, base.buckets):
         return _compare(store, columns, base)
-    changed = store.changes.mask(len(store))
-    left = store.changes.left()
+    changed = tracker.mask(len(store))
+    left = tracker.left()
     return RowChanges(changed, left[store.find(left) == NO_ROW])
 
 

@@ -309,6 +309,12 @@ def find_altered_copies(index: RunIndex) -> list[str]:
     return faults
 
 
+def fetched_run(path: PathLike) -> Path:
+    """As `storage.fetched`. For a folder in a run's checkpoints, the whole run is fetched."""
+    run, inside = storage.split_url(path, CHECKPOINTS)
+    return storage.fetched(run) / inside
+
+
 def resolve(path: PathLike) -> Path:
     """Return the checkpoint that a path stands for.
 

@@ -126,7 +126,8 @@ def save(
         shares = ranks.run_and_gather(write_share)
         save_id = ranks.run_on_first(commit)
         for table in tables.values():
-            if base or table.store.changes:  # A program without deltas does not pay for tracking.
+            # A program without deltas does not pay for tracking.
+            if base or delta.PURPOSE in table.store.changes:
                 delta.track_changes(table, save_id)
 
 

@@ -10,7 +10,19 @@ from typing import Annotated
 import typer
 
 from embedloom import __version__
-from embedloom.cli import checkpoint, compare, demo, evaluate, export, init, predict, train, tree
+from embedloom.cli import (
+    checkpoint,
+    compare,
+    demo,
+    evaluate,
+    export,
+    init,
+    predict,
+    publish,
+    rollback,
+    train,
+    tree,
+)
 from embedloom.errors import InputError
 from embedloom.signals import Stopped
 
@@ -28,6 +40,8 @@ app.command()(train.train)
 app.command("eval")(evaluate.evaluate)
 app.command()(predict.predict)
 app.command()(export.export)
+app.command()(publish.publish)
+app.command()(rollback.rollback)
 app.command()(compare.compare)
 app.add_typer(tree.app, name="tree")
 app.add_typer(checkpoint.app, name="checkpoint")

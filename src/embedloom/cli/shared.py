@@ -14,7 +14,7 @@ from embedloom.errors import InputError
 PATH_HELP = "A file, folder or glob. May be repeated."
 
 TrainedModel = Annotated[
-    Path, typer.Argument(metavar="RUN", help="A run, one of its checkpoints, or an export.")
+    Path, typer.Argument(metavar="RUN", help="A run, one of its checkpoints, an export or a store.")
 ]
 DataPaths = Annotated[list[str], typer.Option(metavar="PATH", help=PATH_HELP)]
 Best = Annotated[

@@ -12,8 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
+from torch import nn
 
-from embedloom.checkpoint.export import Checkpoint, Export, Weights, is_export
+from embedloom.checkpoint.export import Checkpoint, Export, RowType, Weights, is_export
+from embedloom.checkpoint.export.live import Publisher
+from embedloom.checkpoint.export.publishing import Contents
+from embedloom.checkpoint.history import fetched_run
 from embedloom.data import Data, Schema
 from embedloom.data.joining import given_tables, read_side_tables
 from embedloom.data.sides import SideTables
@@ -22,6 +26,7 @@ from embedloom.errors import InputError
 from embedloom.models.config import TableSettings
 from embedloom.ranking.config import RankingConfig, given_keys, named_class
 from embedloom.ranking.task import RankingTask
+from embedloom.storage import PathLike
 from embedloom.training.devices import ON_THE_CPU, Replica, open_replica, take_device
 from embedloom.training.run_folder import RunFolder, SavedModel, open_model
 from embedloom.training.settings import load_config
@@ -71,15 +76,33 @@ class TrainedModel:
 
     def texts(self) -> dict[str, str | Iterable[Any]]:
         """Return the config, the schema and the side tables as an export holds them, by name."""
-        settings = _without_tiers(self.config).model_dump(
-            mode="json", include=_EXPORTED_SETTINGS, exclude_none=True
-        )
-        texts = {"config.toml": tomli_w.dumps(settings), SCHEMA_FILE: self.schema.to_json()}
-        return {**texts, **self.sides.texts(), **self.sides.files()}
+        return export_texts(self.config, self.sides)
+
+
+def export_texts(config: RankingConfig, sides: SideTables) -> dict[str, str | Iterable[Any]]:
+    """Return a model's config, schema and side tables as an export holds them, by name."""
+    settings = _without_tiers(config).model_dump(
+        mode="json", include=_EXPORTED_SETTINGS, exclude_none=True
+    )
+    texts = {"config.toml": tomli_w.dumps(settings), SCHEMA_FILE: sides.schema.to_json()}
+    return {**texts, **sides.texts(), **sides.files()}
+
+
+def open_publisher(
+    store: PathLike,
+    model: nn.Module,
+    config: RankingConfig,
+    sides: SideTables,
+    run: Path,
+    *,
+    dtype: RowType | None = None,
+) -> Publisher:
+    """Return the `Publisher` of a model that is training in the folder `run`. Collective."""
+    return Publisher(store, model, Contents(KIND, export_texts(config, sides)), run, dtype=dtype)
 
 
 def open_trained(
-    path: Path,
+    path: PathLike | Export,
     overrides: Sequence[str] = (),
     *,
     best: bool = False,
@@ -89,7 +112,7 @@ def open_trained(
     """Open a model without reading its rows or importing its class.
 
     Args:
-        path: A run, one of its checkpoints, or an export.
+        path: A run, one of its checkpoints, an export or a store. It may be an S3 URL.
         overrides: The caller's `KEY=VALUE` settings. The device is the CPU unless they set it.
         best: Take the run's best checkpoint.
         users: A newer table of users, in place of the stored one.
@@ -100,15 +123,18 @@ def open_trained(
     """
     weights: Weights
     source: RunFolder | SavedModel
-    _refuse_tree(path)
-    if is_export(path):
+    if isinstance(path, Export) or is_export(path):
         if best:
             raise InputError(f"{path} is an export, which has one set of weights: drop --best")
-        source, weights = RunFolder(path), Export(path)
+        weights = path if isinstance(path, Export) else Export(path)
+        _refuse_tree(weights.root, path)
         if weights.kind != KIND:
             raise InputError(f"{path} holds a {weights.kind!r} model, not a click model")
+        source = RunFolder(weights.root)
     else:
-        _refuse_tree(RunFolder.containing(path).path)
+        given, path = path, fetched_run(path)
+        _refuse_tree(path, given)
+        _refuse_tree(RunFolder.containing(path).path, given)
         source = open_model(path, best=best)
         weights = Checkpoint(source.checkpoint)
     config = load_config(RankingConfig, [source.config_layer()], [ON_THE_CPU, *overrides])
@@ -151,9 +177,9 @@ def _with_tables(
     return config.model_copy(update={"tables": tables})
 
 
-def _refuse_tree(path: Path) -> None:
-    """Raise `InputError` if `path` is the run or the export of a retrieval model."""
-    if (path / "tree.parquet").exists():
+def _refuse_tree(folder: Path, path: object) -> None:
+    """Raise `InputError` if the folder of `path` is the run or the export of a retrieval model."""
+    if (folder / "tree.parquet").exists():
         raise InputError(
             f"{path} holds a tree model, not a click model: use embedloom tree retrieve"
         )

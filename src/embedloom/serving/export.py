@@ -42,12 +42,12 @@ def export(
     if Path(out).suffix.lower() == ".parquet":
         raise InputError(f"an export is a folder; to write a table to {out}, add --table NAME")
     trained = open_trained(run, best=best, users=users, items=items)
-    write_export(out, trained.weights, kind=KIND, dtype=dtype, texts=trained.texts())
+    size = write_export(out, trained.weights, kind=KIND, dtype=dtype, texts=trained.texts())
     sources = trained.weights.sources.values()
     return {
         "tables": len(sources),
         "keys": sum(source.num_keys for source in sources),
-        "bytes": sum(file.stat().st_size for file in Path(out).iterdir()),
+        "bytes": size,
     }
 
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,8 @@ class Predictor:
     """Scores rows with a trained click model. Threads may share a predictor.
 
     Args:
-        path: An export, whose rows stay on disk, or a run or checkpoint, which is loaded whole.
+        path: An export or a store, whose rows stay on disk, or a run or checkpoint, which is loaded
+            whole. It may be an S3 URL.
         model: Your own class as `package.module:Class`, if the model is one. A class that only the
             folder names is never imported.
         verify: Check all of an export's rows against their checksums now, instead of each when it
@@ -36,7 +36,7 @@ class Predictor:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | Export,
         *,
         model: str | None = None,
         verify: bool = False,
@@ -46,7 +46,7 @@ class Predictor:
     ) -> None:
         self._device = checked_device(device)
         trained = open_trained(
-            Path(path), [f"model.name={model}"] if model else [], users=users, items=items
+            path, [f"model.name={model}"] if model else [], users=users, items=items
         )
         self._task = trained.new_task()
         if verify and isinstance(trained.weights, Export):

@@ -13,7 +13,6 @@ from embedloom.kernels import CPU, layout, memory
 from embedloom.kernels.transfers import send
 
 _PAGE_BYTES = 16 << 20
-_BLOCK = 1 << 20
 
 SAME, CHANGED, NEW = 0.0, 1.0, 2.0
 """The states of a row in a `ChangeTracker`."""
@@ -154,7 +153,7 @@ def _as_rows(rows: Tensor) -> Tensor:
 
 
 class ChangeTracker:
-    """Which keys of a hash table have changed or left since a mark, for delta checkpoints.
+    """Which keys of a hash table have changed or left since a mark, for deltas.
 
     Removing `left()` from the table as it was, and writing the rows of `mask()`, gives the table
     as it is. A key that came after the mark is not listed when it leaves, so the list never
@@ -170,11 +169,17 @@ class ChangeTracker:
 
     def mask(self, size: int) -> np.ndarray:
         """Return which of the `size` rows are new, or have changed in any column."""
-        mask = np.full(size, self._all_changed)
-        for start in range(0, size, _BLOCK):
-            stop = min(start + _BLOCK, size)
-            mask[start:stop] |= self._states.read(start, stop).numpy() != SAME
+        mask, start = np.ones(size, bool), 0
+        for page in () if self._all_changed else self._states.pages.views(0, size):
+            states = page.view(torch.float32).cpu().numpy()
+            np.not_equal(states, SAME, out=mask[start : start + len(states)])
+            start += len(states)
         return mask
+
+    def move_mark(self, label: str, changed: Tensor) -> None:
+        """Move the mark to the present, given the numbers of the rows under `mask()`."""
+        self._states.scatter(changed, torch.full((len(changed),), SAME, device=changed.device))
+        self.label, self._left, self._all_changed = label, [self._left[0].new_empty(0)], False
 
     def left(self) -> Tensor:
         """Return the keys that were there at the mark and were removed. Some may be back."""
@@ -195,3 +200,19 @@ class ChangeTracker:
         old = rows[self._states.gather(rows) != NEW]
         if len(old):
             self._left.append(self._keys.gather(old))
+
+
+class ChangeTrackers(dict[str, ChangeTracker]):
+    """A hash table's trackers, by purpose: checkpoints and a store each keep their own mark."""
+
+    def note_changed(self, rows: Tensor) -> None:
+        for tracker in self.values():
+            tracker.note_changed(rows)
+
+    def note_all_changed(self) -> None:
+        for tracker in self.values():
+            tracker.note_all_changed()
+
+    def note_leaving(self, rows: Tensor) -> None:
+        for tracker in self.values():
+            tracker.note_leaving(rows)

@@ -15,7 +15,7 @@ from embedloom.kernels import CPU, layout, memory
 from embedloom.kernels.layout import NO_ROW
 from embedloom.kernels.plans import NO_COUNTS, KeySet, Screening, Selection, offsets_to_lengths
 from embedloom.kernels.transfers import Download, send
-from embedloom.tables.columns import NEW, ChangeTracker, PagedColumn, Pages
+from embedloom.tables.columns import NEW, ChangeTracker, ChangeTrackers, PagedColumn, Pages
 from embedloom.tables.initializers import Constant, Distribution
 
 ENCODINGS = {
@@ -151,7 +151,7 @@ class HashTable:
         self.synchronize()
         self.size = self.room = self.header["clean_from"] = 0
         self.queues.clear()
-        self.changes: ChangeTracker | None = None
+        self.changes = ChangeTrackers()
         self.version += 1
         for pages in self._row_pages():
             pages.clear()
@@ -214,12 +214,12 @@ class HashTable:
         self.note_all_changed()
         return column
 
-    def track_changes(self, label: str) -> None:
-        """Set a mark, in place of any earlier one. Tracking takes 4 bytes per key."""
+    def track_changes(self, purpose: str, label: str) -> None:
+        """Set a mark, in place of any earlier one for this purpose. Each takes 4 bytes per key."""
         self.synchronize()
-        self.changes = None
+        self.changes.pop(purpose, None)
         states = self._follow(PagedColumn(Pages(4, NEW, self.device), torch.float32))
-        self.changes = ChangeTracker(states, self.columns["key"], label)
+        self.changes[purpose] = ChangeTracker(states, self.columns["key"], label)
 
     def note_all_changed(self) -> None:
         """Have the next delta hold every row."""

@@ -5,6 +5,7 @@ Nothing here knows what kind of model an export holds.
 
 from embedloom.checkpoint.export.folder import Checkpoint, Export, Weights, is_export, write_export
 from embedloom.checkpoint.export.layout import RowType, TableSource
+from embedloom.checkpoint.export.store import Store, is_store
 from embedloom.checkpoint.export.tables import ExportedTables
 
 __all__ = [
@@ -12,8 +13,10 @@ __all__ = [
     "Export",
     "ExportedTables",
     "RowType",
+    "Store",
     "TableSource",
     "Weights",
     "is_export",
+    "is_store",
     "write_export",
 ]

@@ -5,7 +5,7 @@ first row of each slot. Fewer of those bits pick a block: the slots that share o
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
@@ -16,7 +16,7 @@ import xxhash
 from torch import Tensor
 
 from embedloom.checkpoint.tensors import SafetensorsHeader, TensorSpec
-from embedloom.errors import InputError
+from embedloom.errors import Diverged, InputError
 from embedloom.kernels.cpu.stored import hash_keys
 from embedloom.kernels.layout import BUCKET_BITS
 from embedloom.storage import write_scattered
@@ -48,17 +48,23 @@ def row_spec(dim: int, dtype: RowType) -> TensorSpec:
     return TensorSpec(_ROW_DTYPES[dtype], (dim + _SCALE_BYTES if dtype == "int8" else dim,))
 
 
+def dtype_for(name: str, dtype: RowType) -> RowType:
+    """Return how a table is stored when `dtype` is asked for. Counts are never rounded."""
+    return "fp32" if name.endswith(".counts") else dtype
+
+
 @dataclass(frozen=True)
 class TableShape:
-    """One table, as the manifest lists it."""
+    """One table, as the manifest lists it. Without a `dtype` of its own, it has the file's."""
 
     num_keys: int
     dim: int
     slot_bits: int
     block_bits: int
+    dtype: RowType | None = None
 
     def __post_init__(self) -> None:
-        sized = self.num_keys >= 0 and 0 < self.dim < 2**31
+        sized = self.num_keys >= 0 and 0 <= self.dim < 2**31
         if not (sized and 0 < self.block_bits <= self.slot_bits < 63):
             raise ValueError(f"impossible table: {self}")
 
@@ -67,7 +73,7 @@ class TableShape:
         """Choose the numbers of slots and blocks for a table of this size."""
         blocks = num_keys * (8 + row_spec(dim, dtype).nbytes) // _BLOCK_BYTES
         slot_bits = max(1, (num_keys // _KEYS_PER_SLOT).bit_length())
-        return cls(num_keys, dim, slot_bits, min(max(1, blocks.bit_length()), slot_bits))
+        return cls(num_keys, dim, slot_bits, min(max(1, blocks.bit_length()), slot_bits), dtype)
 
     @property
     def slots_per_block(self) -> int:
@@ -89,15 +95,16 @@ class ExportLayout:
     def __init__(self, id: str, dtype: RowType, shapes: Mapping[str, TableShape]) -> None:
         self.id, self.dtype, self.shapes = id, dtype, dict(shapes)
         self._seed = xxhash.xxh3_64_intdigest(id.encode())
-        specs = {}
+        self.dtypes = {name: shape.dtype or dtype for name, shape in shapes.items()}
+        specs, self.row_bytes = {}, {}
         for name, shape in shapes.items():
-            row = row_spec(shape.dim, dtype)
+            row = row_spec(shape.dim, self.dtypes[name])
+            self.row_bytes[name] = row.nbytes
             specs[f"{name}/keys"] = TensorSpec(torch.int64, (shape.num_keys,))
             specs[f"{name}/rows"] = TensorSpec(row.dtype, (shape.num_keys, *row.shape))
             specs[f"{name}/directory"] = TensorSpec(torch.int64, ((1 << shape.slot_bits) + 1,))
             specs[f"{name}/checksums"] = TensorSpec(torch.uint64, (1 << shape.block_bits,))
         self.header = SafetensorsHeader(specs, {"id": id})
-        self.row_bytes = {name: row_spec(s.dim, dtype).nbytes for name, s in shapes.items()}
         self.offsets = {
             name: TableOffsets(*(self.header.offsets[f"{name}/{t}"] for t in TableOffsets._fields))
             for name in shapes
@@ -111,32 +118,60 @@ class ExportLayout:
         return digest.intdigest()
 
 
-class _EncodedRows(NamedTuple):
+class EncodedRows(NamedTuple):
+    """Keys with their hashes, and with their rows as they are stored: uint8 [keys, row bytes]."""
+
     hashes: np.ndarray
     keys: np.ndarray
     encoded: np.ndarray
-    """uint8 [keys, row bytes]."""
+
+    @classmethod
+    def of(cls, keys: np.ndarray, encoded: np.ndarray | None = None) -> Self:
+        """Hash the keys. Removed keys have rows of no bytes."""
+        hashes = np.empty(len(keys), np.uint64)
+        hash_keys(keys, hashes)
+        return cls(hashes, keys, np.empty((len(keys), 0), np.uint8) if encoded is None else encoded)
+
+    @classmethod
+    def joined(cls, pieces: Sequence["EncodedRows"], row_bytes: int) -> Self:
+        """Concatenate any number of pieces."""
+        none = np.empty(0, np.uint64), np.empty(0, np.int64), np.empty((0, row_bytes), np.uint8)
+        return cls(*map(np.concatenate, zip(none, *pieces, strict=True)))
+
+    def take(self, places: np.ndarray) -> "EncodedRows":
+        """Return the rows at these places."""
+        return EncodedRows(*(part.take(places, axis=0) for part in self))
+
+    def in_order(self) -> "EncodedRows":
+        """Return the rows in order of hash."""
+        return self.take(self.hashes.argsort())
 
 
-def write_tables(path: Path, layout: ExportLayout, sources: Mapping[str, TableSource]) -> None:
+def write_tables(
+    path: Path, layout: ExportLayout, sources: Mapping[str, Iterable[EncodedRows]]
+) -> None:
     """Write the file of tables, holding little more than a bucket's rows at a time.
 
+    Args:
+        path: A new file.
+        layout: Its tables.
+        sources: Each table's rows, in order of bucket.
+
     Raises:
-        InputError: A row is not finite in the layout's dtype, or a source is not as it claims.
+        InputError: A source is not as the layout claims.
     """
     tables = (_table_pieces(layout, name, sources[name]) for name in layout.shapes)
     write_scattered(path, itertools.chain([(0, layout.header.encoded)], *tables))
 
 
 def _table_pieces(
-    layout: ExportLayout, name: str, source: TableSource
+    layout: ExportLayout, name: str, source: Iterable[EncodedRows]
 ) -> Iterator[tuple[int, memoryview]]:
     shape, offsets = layout.shapes[name], layout.offsets[name]
     width, step = layout.row_bytes[name], shape.slots_per_block
     written = 0
-    for blocks, rows in _whole_blocks(name, source, layout):
-        order = rows.hashes.argsort()
-        keys, encoded = rows.keys[order], rows.encoded.take(order, axis=0)
+    for blocks, rows in whole_blocks(name, source, shape.block_bits, width):
+        keys, encoded = rows.keys, rows.encoded
         slots = (rows.hashes >> (64 - shape.slot_bits)).view(np.int64) - blocks.start * step
         starts = np.zeros(len(blocks) * step + 1, np.int64)
         np.bincount(slots, minlength=len(starts) - 1).cumsum(out=starts[1:])
@@ -155,44 +190,48 @@ def _table_pieces(
         raise InputError(f"table {name!r} has {written:,} keys, but lists {shape.num_keys:,}")
 
 
-def _whole_blocks(
-    name: str, source: TableSource, layout: ExportLayout
-) -> Iterator[tuple[range, _EncodedRows]]:
-    """Consecutive ranges that cover all blocks, each with its rows in any order."""
-    block_bits = layout.shapes[name].block_bits
+def whole_blocks(
+    name: str, source: Iterable[EncodedRows], block_bits: int, row_bytes: int
+) -> Iterator[tuple[range, EncodedRows]]:
+    """Yield consecutive ranges that cover all blocks, each with its rows in order of hash."""
     # The source is in order of a hash's first bits only, so those are all that it can be cut by.
     bits = min(block_bits, BUCKET_BITS)
-    no_rows = torch.empty(0, dtype=torch.int64), torch.empty(0, source.dim)
-    waiting, done, latest = [_encode(name, *no_rows, layout.dtype)], 0, 0
-    for keys, vectors in source.batches():
-        if not len(keys):
+    waiting: list[EncodedRows] = []
+    done = latest = 0
+    for rows in source:
+        if not len(rows.keys):
             continue
-        rows = _encode(name, keys, vectors, layout.dtype)
         groups = (rows.hashes >> (64 - bits)).view(np.int64)
         if (np.diff(groups, prepend=latest) < 0).any():
             raise InputError(f"table {name!r}: its keys are not stored in order of bucket")
         latest = int(groups[-1])
         cut, reached = int(groups.searchsorted(latest)), latest << (block_bits - bits)
         if reached > done:
-            head = _EncodedRows(*(part[:cut] for part in rows))
-            yield range(done, reached), _joined([*waiting, head])
+            head = EncodedRows(*(part[:cut] for part in rows))
+            yield range(done, reached), EncodedRows.joined([*waiting, head], row_bytes).in_order()
             waiting, done = [], reached
-        waiting.append(_EncodedRows(*(part[cut:] for part in rows)))
-    yield range(done, 1 << block_bits), _joined(waiting)
+        waiting.append(EncodedRows(*(part[cut:] for part in rows)))
+    yield range(done, 1 << block_bits), EncodedRows.joined(waiting, row_bytes).in_order()
 
 
-def _joined(pieces: list[_EncodedRows]) -> _EncodedRows:
-    return _EncodedRows(*map(np.concatenate, zip(*pieces, strict=True)))
+def encoded_batches(name: str, source: TableSource, dtype: RowType) -> Iterator[EncodedRows]:
+    """Yield a source's batches as `encode` stores them."""
+    return (encode(name, keys, vectors, dtype) for keys, vectors in source.batches())
 
 
-def _encode(name: str, keys: Tensor, vectors: Tensor, dtype: RowType) -> _EncodedRows:
+def encode(name: str, keys: Tensor, vectors: Tensor, dtype: RowType) -> EncodedRows:
+    """Return rows of the table `name` as they are stored.
+
+    Raises:
+        InputError: A row is not finite as `dtype`.
+    """
     vectors = vectors.float()
     peaks = vectors.abs().amax(dim=1, keepdim=True)
     fitting = (peaks.half() if dtype == "fp16" else peaks).isfinite()
     if not fitting.all():
         row = int(fitting.byte().argmin())
         advice = "export it as fp32 or int8" if peaks[row].isfinite() else "training has diverged"
-        raise InputError(
+        raise (InputError if peaks[row].isfinite() else Diverged)(
             f"table {name!r}: the row of key {int(keys[row])} holds {float(peaks[row]):g}, "
             f"which cannot be served as {dtype}: {advice}"
         )
@@ -202,6 +241,4 @@ def _encode(name: str, keys: Tensor, vectors: Tensor, dtype: RowType) -> _Encode
         stored = np.hstack([steps.to(torch.int8).numpy(), scales.numpy().view(np.int8)])
     else:
         stored = (vectors.half() if dtype == "fp16" else vectors).contiguous().numpy()
-    hashes = np.empty(len(keys), np.uint64)
-    hash_keys(keys.numpy(), hashes)
-    return _EncodedRows(hashes, keys.numpy(), stored.view(np.uint8))
+    return EncodedRows.of(keys.numpy(), stored.view(np.uint8))

@@ -1,18 +1,13 @@
-"""An export's tables, read in place from a mapped file, and the backend that serves them.
-
-Opening reads the header and nothing else. A block is checked against its checksum the first time
-that a lookup needs it, so no damaged byte is ever used.
-"""
+"""An export's tables, read in place from mapped files, and the backend that serves them."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from embedloom.checkpoint.export.layout import ExportLayout
+from embedloom.checkpoint.export.layers import Layer, merged_batches
 from embedloom.checkpoint.format import table_named
 from embedloom.errors import InputError
 from embedloom.kernels import CPU
@@ -21,7 +16,6 @@ from embedloom.kernels.cpu.stored import EXPORTED_TABLE, expand_int8, find_expor
 from embedloom.kernels.layout import FLOAT16, FLOAT32, NO_ROW
 from embedloom.kernels.plans import KeySet, lengths_to_offsets
 from embedloom.kernels.transfers import send
-from embedloom.storage import File, FileReader, explained, verify_checksums
 from embedloom.tables import (
     STALE,
     Backend,
@@ -33,46 +27,44 @@ from embedloom.tables import (
     copy_vectors,
 )
 
-_BATCH_BYTES = 8 << 20
-_TO_READ = "read the export"
+_ENCODINGS = {"fp32": FLOAT32, "fp16": FLOAT16}
 
 
 class ExportedTables:
     """Read-only tables. Threads and forked processes may share them.
 
-    Any method raises `InputError` if a part of the file that it needs is damaged.
+    Any method raises `InputError` if a part of a file that it needs is damaged.
+
+    Args:
+        layers: A base with every table, and then any changes to it, oldest first.
 
     Attributes:
-        encoding: The rows' encoding, or None if the kernels of live tables cannot read them.
+        path: The base's file.
+        layout: The base's layout, whose dims and dtypes hold for all layers.
+        encodings: Each table's encoding, or None if the kernels of live tables cannot read it.
+        default_address: Where the row is that unknown keys read.
     """
 
-    def __init__(self, path: Path, layout: ExportLayout) -> None:
-        self.path, self.layout, header = path, layout, layout.header
-        self.encoding = {"fp32": FLOAT32, "fp16": FLOAT16}.get(layout.dtype)
-        verify_checksums(path.parent, [File(path.name, header.file_size, "")], contents=False)
-        with explained(_TO_READ):
-            # Passes over the whole file go through this and not the map, so they take no memory.
-            self._file = FileReader(path)
-            if self._file.read(0, len(header.encoded)) != header.encoded:
-                raise InputError(f"{path} was altered, or is from another export")
-            self._bytes = np.frombuffer(self._file.map(header.file_size), np.uint8)
-
-        self._names = list(layout.shapes)
-        self._numbers = {name: number for number, name in enumerate(self._names)}
-        shapes = layout.shapes.values()
-        self._first_blocks = lengths_to_offsets([1 << shape.block_bits for shape in shapes])
-        self._checked = np.zeros(self._first_blocks[-1], np.bool_)
-        self._records = np.array([self._record(name) for name in self._names], EXPORTED_TABLE)
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self.layers, self.path, self.layout = layers, layers[0].path, layers[0].layout
+        self.encodings = {name: _ENCODINGS.get(own) for name, own in self.layout.dtypes.items()}
+        self._numbers = {name: number for number, name in enumerate(self.layout.shapes)}
+        self._first_blocks = lengths_to_offsets([len(layer.checked) for layer in layers])
+        self._records = np.zeros((len(self._numbers), len(layers)), EXPORTED_TABLE)
+        for depth, layer in enumerate(layers):
+            for name in layer.layout.shapes:
+                record = layer.record(name, self._first_blocks[depth])
+                self._records[self._numbers[name], -1 - depth] = record
         # Zeros are a row of zeros in every encoding.
-        self._default_row = np.zeros(self._records["row_bytes"].max(initial=0), np.uint8)
-        self._default_address = self._default_row.ctypes.data
+        self._default_row = np.zeros(max(self.layout.row_bytes.values(), default=0), np.uint8)
+        self.default_address = self._default_row.ctypes.data
 
     def lookup(self, name: str, keys: Any) -> Tensor:
         """Return float32 rows `[..., dim]` for keys of any shape. An unknown key gives zeros."""
         keys, dim = as_keys(keys), table_named(name, self.layout.shapes, self.path).dim
         bounds = np.array([0, keys.numel()])
         addresses = self.find([name], keys.reshape(-1).contiguous(), bounds)
-        return self.decode(addresses, bounds, [dim]).view(*keys.shape, dim)
+        return self.decode([name], addresses, bounds).view(*keys.shape, dim)
 
     def contains(self, name: str, keys: Any) -> Tensor:
         """Return whether each key has a row in the table `name`."""
@@ -83,90 +75,61 @@ class ExportedTables:
         )
         return self.known(addresses).view(keys.shape).to(keys.device)
 
+    def records(self, names: Sequence[str]) -> np.ndarray:
+        """Return an `EXPORTED_TABLE` for each of these tables and each layer, the newest first."""
+        return self._records[[self._numbers[name] for name in names]]
+
     def find(self, names: Sequence[str], keys: Tensor, bounds: np.ndarray) -> Tensor:
         """Return each key's row address. Table `names[t]` has `keys[bounds[t]:bounds[t + 1]]`."""
-        records = self._records[[self._numbers[name] for name in names]]
-        addresses = memory.empty(len(keys), dtype=torch.int64)
+        records, addresses = self.records(names), memory.empty(len(keys), dtype=torch.int64)
         found = addresses.numpy()
         while True:
-            find_exported(bounds, records, keys, self._checked, self._default_address, found)
+            find_exported(bounds, records, keys, self.default_address, found)
             if found.min(initial=0) >= 0:
                 return addresses
-            self._check(np.unique(~found[found < 0]))
+            self.check(found)
+
+    def check(self, found: np.ndarray) -> None:
+        """Check the blocks that a kernel has asked for in place of addresses."""
+        blocks = np.unique(~found[found < 0])
+        parts = np.split(blocks, blocks.searchsorted(self._first_blocks[1:-1]))
+        for layer, first, own in zip(self.layers, self._first_blocks, parts, strict=False):
+            layer.check(own - first)
 
     def known(self, addresses: Tensor) -> Tensor:
         """Return whether each address from `find` is of a stored row."""
-        return torch.from_numpy(addresses.numpy() != self._default_address)
+        return torch.from_numpy(addresses.numpy() != self.default_address)
 
-    def decode(self, addresses: Tensor, bounds: np.ndarray, dims: list[int]) -> Tensor:
-        """Return the rows at `addresses` as float32, end to end."""
+    def decode(self, names: Sequence[str], addresses: Tensor, bounds: np.ndarray) -> Tensor:
+        """Return the rows at the `addresses` from `find` as float32, end to end."""
+        dims = [self.layout.shapes[name].dim for name in names]
+        encodings: list[Any] = [self.encodings[name] for name in names]
         starts = lengths_to_offsets(np.diff(bounds) * dims)
         vectors = memory.empty(int(starts[-1]))
         targets = vectors.data_ptr() + 4 * starts[:-1]
-        if self.encoding is None:
-            expand_int8(bounds, bounds, np.array(dims), addresses, targets)
-        else:
-            copy_vectors(addresses, bounds, dims, [self.encoding] * len(dims), targets)
+        if None not in encodings:
+            copy_vectors(addresses, bounds, dims, encodings, targets)
+            return vectors
+        is_int8 = np.array([encoding is None for encoding in encodings])
+        expand_int8(bounds, bounds, np.array(dims) * is_int8, addresses, targets)
+        for t in np.flatnonzero(~is_int8).tolist():
+            own = addresses[bounds[t] : bounds[t + 1]]
+            copy_vectors(own, np.array([0, len(own)]), [dims[t]], [encodings[t]], targets[t:])
         return vectors
 
     def batches(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield all keys of a table and their float32 rows, in order of hash."""
-        shape, offsets = self.layout.shapes[name], self.layout.offsets[name]
-        number, width, read = self._numbers[name], self.layout.row_bytes[name], self._file.read
-        self._check(np.arange(*self._first_blocks[number : number + 2]))
-        step = max(1, _BATCH_BYTES // (4 * shape.dim))
-        for start in range(0, shape.num_keys, step):
-            count = min(step, shape.num_keys - start)
-            with explained(_TO_READ):
-                keys = np.frombuffer(read(offsets.keys + 8 * start, 8 * count), np.int64)
-                rows = np.frombuffer(read(offsets.rows + width * start, width * count), np.uint8)
-            addresses = torch.arange(count) * width + rows.ctypes.data
-            vectors = self.decode(addresses, np.array([0, count]), [shape.dim])
-            yield torch.tensor(keys), vectors.view(count, shape.dim)
+        width, dim = self.layout.row_bytes[name], self.layout.shapes[name].dim
+        for rows, _ in merged_batches(self.layers, name, width):
+            if count := len(rows.keys):
+                addresses = torch.arange(count) * width + rows.encoded.ctypes.data
+                vectors = self.decode([name], addresses, np.array([0, count]))
+                yield torch.from_numpy(rows.keys), vectors.view(count, dim)
 
     def verify(self) -> None:
         """Check every block now."""
-        self._check(np.flatnonzero(~self._checked))
-
-    def _check(self, blocks: np.ndarray) -> None:
-        numbers = self._first_blocks.searchsorted(blocks, side="right") - 1
-        own_blocks = blocks - self._first_blocks[numbers]
-        with explained(_TO_READ):
-            for number, block in zip(numbers.tolist(), own_blocks.tolist(), strict=True):
-                if not self._is_intact(name := self._names[number], block):
-                    raise InputError(
-                        f"{self.path} was altered: table {name!r} does not match its checksum"
-                    )
-        self._checked[blocks] = True
-
-    def _is_intact(self, name: str, block: int) -> bool:
-        shape, offsets = self.layout.shapes[name], self.layout.offsets[name]
-        width, slots, read = self.layout.row_bytes[name], shape.slots_per_block, self._file.read
-        directory = read(offsets.directory + 8 * slots * block, 8 * slots + 8)
-        start, stop = _word(directory[:8]), _word(directory[-8:])
-        if not start <= stop <= shape.num_keys:
-            return False
-        keys = read(offsets.keys + 8 * start, 8 * (stop - start))
-        rows = read(offsets.rows + width * start, width * (stop - start))
-        expected = _word(read(offsets.checksums + 8 * block, 8))
-        return self.layout.checksum(directory, keys, rows) == expected
-
-    def _record(self, name: str) -> tuple[int, ...]:
-        shape, offsets = self.layout.shapes[name], self.layout.offsets[name]
-        base = self._bytes.ctypes.data
-        return (
-            base + offsets.directory,
-            base + offsets.keys,
-            base + offsets.rows,
-            shape.num_keys,
-            self.layout.row_bytes[name],
-            64 - shape.slot_bits,
-            shape.slot_bits - shape.block_bits,
-            self._first_blocks[self._numbers[name]],
-        )
-
-    def __getstate__(self) -> None:
-        raise TypeError(f"{self.path} is mapped and cannot be copied: open the export again")
+        for layer in self.layers:
+            layer.verify()
 
 
 class ExportedBackend(Backend):
@@ -187,21 +150,18 @@ class ExportedBackend(Backend):
         if len(wanted.counts):
             raise InputError(f"{exported.path} is for inference only: call model.eval()")
         addresses = exported.find(group.names, wanted.keys.cpu(), bounds)
-        known, encoding, copy = exported.known(addresses), exported.encoding, None
-        if encoding is None or device != CPU:
-            dims, sizes, encoding = group.dims, np.diff(bounds), FLOAT32
-            copy = send(exported.decode(addresses, bounds, dims), device)
+        encodings: list[Any] = [exported.encodings[name] for name in group.names]
+        known, copy = exported.known(addresses), None
+        if None in encodings or device != CPU:
+            dims, sizes, encodings = group.dims, np.diff(bounds), [FLOAT32] * len(encodings)
+            copy = send(exported.decode(group.names, addresses, bounds), device)
             starts = copy.data_ptr() + 4 * lengths_to_offsets(sizes * dims)[:-1]
             addresses = addresses_in(starts, sizes, np.array(dims), device)
         return FetchedRows(
             addresses=addresses,
-            encodings=[encoding] * len(group.names),
+            encodings=encodings,
             numbers=send(np.where(known.numpy(), 0, NO_ROW), device),
             versions=[STALE] * len(group.names),
             known=send(known, device),
             copy=copy,
         )
-
-
-def _word(data: bytes) -> int:
-    return int.from_bytes(data, "little")

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba.core import types
 
 from embedloom.kernels.cpu.hashing import mix64
-from embedloom.kernels.cpu.jit import kernel
+from embedloom.kernels.cpu.jit import helper, kernel
 from embedloom.kernels.cpu.lanes import FLOATS, WIDTH, emit_load, lanes, repeat, store
 from embedloom.kernels.cpu.pointers import instruction, int64s, prefetch, prefetch_bytes, rows_ahead
 from embedloom.kernels.cpu.threads import parallel
@@ -17,12 +17,13 @@ EXPORTED_TABLE = np.dtype(
     [
         ("directory", "i8"),  # an address, as are `keys` and `rows`
         ("keys", "i8"),
-        ("rows", "i8"),
+        ("rows", "i8"),  # 0 in a layer of removed keys
         ("num_keys", "i8"),
         ("row_bytes", "i8"),
         ("slot_shift", "u8"),  # from a hash to its slot
         ("block_shift", "i8"),  # from a slot to its block
-        ("first_block", "i8"),  # among the blocks of all tables
+        ("first_block", "i8"),  # among the blocks of all tables and layers
+        ("checked", "i8"),  # the address of an int64 for each of its blocks
     ]
 )
 
@@ -60,32 +61,48 @@ def find_exported(
     stop: int,
     tables: np.ndarray,
     keys: np.ndarray,
-    checked: np.ndarray,
     default_row: int,
     found: np.ndarray,
 ) -> None:
     """The address of each key's row; or `~block`, if its block has not been checked yet.
 
-    Each pass prefetches what the next one reads. Row numbers are clamped, so that no content of
-    the file leads outside it.
+    `tables` has a row of layers for each table, the newest first.
     """
-    table = tables[number]
-    directory, stored, num_keys = int64s(table.directory), int64s(table.keys), table.num_keys
+    find_in_layers(tables[number], keys, start, stop, default_row, found)
+
+
+@helper
+def find_in_layers(
+    layers: np.ndarray, keys: np.ndarray, start: int, stop: int, default_row: int, found: np.ndarray
+) -> None:
+    """Each pass prefetches what the next one reads.
+
+    Row numbers are clamped, so that no content of a file leads outside it.
+    """
     for i in range(start, stop):
-        found[i] = mix64(keys[i]) >> table.slot_shift
-        prefetch(table.directory + 8 * found[i])
-    for i in range(start, stop):
-        prefetch(table.keys + 8 * directory[found[i]])
-    for i in range(start, stop):
-        slot, key, address = found[i], keys[i], default_row
-        block = table.first_block + (slot >> table.block_shift)
-        if checked[block]:
+        found[i] = 0
+    for depth in range(len(layers)):
+        layer = layers[depth]
+        if not layer.directory:
+            continue
+        directory, stored, num_keys = int64s(layer.directory), int64s(layer.keys), layer.num_keys
+        for i in range(start, stop):
+            prefetch(layer.directory + 8 * np.int64(mix64(keys[i]) >> layer.slot_shift))
+        for i in range(start, stop):
+            prefetch(layer.keys + 8 * directory[mix64(keys[i]) >> layer.slot_shift])
+        for i in range(start, stop):
+            if found[i]:
+                continue
+            slot = np.int64(mix64(keys[i]) >> layer.slot_shift)
+            if not int64s(layer.checked)[slot >> layer.block_shift]:
+                found[i] = ~(layer.first_block + (slot >> layer.block_shift))
+                continue
             for row in range(max(directory[slot], 0), min(directory[slot + 1], num_keys)):
-                if stored[row] == key:
-                    address = table.rows + row * table.row_bytes
-        else:
-            address = ~block
-        found[i] = address
+                if stored[row] == keys[i]:
+                    found[i] = layer.rows + row * layer.row_bytes if layer.rows else default_row
+    for i in range(start, stop):
+        if not found[i]:
+            found[i] = default_row
 
 
 @instruction(lanes(types.int64, types.int64, types.int64))

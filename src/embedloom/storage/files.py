@@ -452,7 +452,17 @@ def read_sealed(path: Path, kind: str, newest_version: int) -> dict[str, Any]:
         InputError: It cannot be read, or has another format or a newer version.
     """
     with explained(f"read the {kind}"):
-        text = path.read_bytes()
+        return parse_sealed(path.read_bytes(), path, kind, newest_version)
+
+
+def is_sealed(path: Path) -> bool:
+    """Whether a file starts as a manifest does."""
+    with path.open("rb") as stream:
+        return stream.read(8) == seal(b"")[:8]
+
+
+def parse_sealed(text: bytes, path: PathLike, kind: str, newest_version: int) -> dict[str, Any]:
+    """As `read_sealed`, for the contents of the file that messages call `path`."""
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError):
@@ -465,7 +475,7 @@ def read_sealed(path: Path, kind: str, newest_version: int) -> dict[str, Any]:
     return fields
 
 
-def refuse_newer(path: Path, version: object, newest_version: int) -> None:
+def refuse_newer(path: PathLike, version: object, newest_version: int) -> None:
     """Raise `InputError` if a later Embedloom wrote the file."""
     if isinstance(version, int) and version > newest_version:
         raise InputError(
