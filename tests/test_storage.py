@@ -101,3 +101,22 @@ def test_a_file_system_without_locks_can_be_written(tmp_path, monkeypatch):
     monkeypatch.setattr("fcntl.flock", unsupported)
     storage.write_bytes(tmp_path / "file", b"whole")
     assert contents(tmp_path) == {"file": "whole"}
+
+
+def test_a_replaced_file_keeps_its_permissions(tmp_path):
+    (path := tmp_path / "scores.csv").write_text("old")
+    for mode in 0o600, 0o664, 0o400:
+        path.chmod(mode)
+        with storage.atomic_file(path) as staged:
+            staged.write_text("new")
+            assert staged.parent.stat().st_mode & 0o077 == 0
+        assert (path.stat().st_mode & 0o777, path.read_text()) == (mode, "new")
+
+
+def test_a_deleted_working_folder_is_refused(tmp_path, monkeypatch):
+    (gone := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    for folder in ".", "run":
+        with pytest.raises(InputError, match="cannot write to"), storage.locked(Path(folder)):
+            pass

@@ -32,6 +32,7 @@ LOCK_FILE = ".embedloom-lock"
 CHUNK_BYTES = 1 << 19
 
 _LOCK_FLAGS = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+_LOCK_ATTEMPTS = 100
 _READ_THREADS = 8
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -94,16 +95,24 @@ def _acquire(folder: Path, wait: bool) -> int:
     """Locks a file and not the folder, since NFS shares only the locks of files between hosts."""
     while True:
         with contextlib.ExitStack() as on_failure:
-            make_folder(folder)
+            descriptor = _open_lock(folder)
             try:
-                descriptor = os.open(folder / LOCK_FILE, _LOCK_FLAGS, 0o666)
                 on_failure.callback(os.close, descriptor)
                 _flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
                 if os.path.samestat(os.fstat(descriptor), (folder / LOCK_FILE).stat()):
                     on_failure.pop_all()
                     return descriptor
             except FileNotFoundError:
-                pass  # The last holder has just removed the file or the folder.
+                pass  # The last holder has just removed the file.
+
+
+def _open_lock(folder: Path) -> int:
+    # The last holder may remove the folder in between, but a deleted working folder fails always.
+    for _ in range(_LOCK_ATTEMPTS - 1):
+        with contextlib.suppress(FileNotFoundError):
+            make_folder(folder)
+            return os.open(folder / LOCK_FILE, _LOCK_FLAGS, 0o666)
+    return os.open(folder / LOCK_FILE, _LOCK_FLAGS, 0o666)
 
 
 def _flock(descriptor: int, operation: int) -> None:
@@ -160,7 +169,8 @@ def write_bytes(path: Path, data: bytes) -> None:
 def atomic_file(path: Path, *, wait: bool = False) -> Iterator[Path]:
     """Yield a path to write a file at, which replaces `path` if the block ends without an error.
 
-    `path` is locked for the whole block, so checks made inside it hold.
+    `path` is locked for the whole block, so checks made inside it hold. A replaced file's
+    permissions are kept.
 
     Raises:
         InputError: Another process is writing `path` and `wait` is false, or the system refuses.
@@ -169,9 +179,12 @@ def atomic_file(path: Path, *, wait: bool = False) -> Iterator[Path]:
     if target.exists() and not target.is_file():
         raise InputError(f"{path} is a {'folder' if target.is_dir() else 'device'}, not a file")
     with _staging(path, wait) as staged:
-        yield staged
+        with explained(f"write {path}"):
+            staged.mkdir(0o700)  # No one else can read the file before it has its permissions.
+        yield (staged := staged / "new")
         with explained(f"write {path}"):
             sync(staged)
+            _copy_permissions(target, staged)
             staged.replace(target)
             sync(target.parent)
 
@@ -208,8 +221,7 @@ def atomic_folder(
                     f"{path} is in use as a mount or working folder: name a new folder in it"
                 )
             staged.mkdir()
-            if target.exists():
-                shutil.copymode(target, staged)
+            _copy_permissions(target, staged)
         yield staged
         with explained(f"write {path}"):
             if occupied:
@@ -222,6 +234,15 @@ def atomic_folder(
             else:
                 staged.rename(target)
             sync(target.parent)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    if old.exists():
+        stat = old.stat()
+        for owner, group in (-1, stat.st_gid), (stat.st_uid, -1):
+            with contextlib.suppress(OSError):  # Only root may give a file away.
+                os.chown(new, owner, group)
+        shutil.copymode(old, new)
 
 
 def recover_folder(path: Path) -> None:
