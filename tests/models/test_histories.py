@@ -1,5 +1,6 @@
 """Attention to the candidate, held against loops over each row."""
 
+import contextlib
 import dataclasses
 import math
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
+from torch.autograd import forward_ad
 from torch.nn.functional import cosine_similarity, softplus
 
 from embedloom import optim
@@ -48,6 +50,14 @@ def features_of(schema, dim=5, **settings):
     return features, rows.requires_grad_()
 
 
+@pytest.fixture(params=["kernels", "torch"])
+def operators(request):
+    """Under forward-mode differentiation, layers use torch's operators as on a GPU."""
+    with forward_ad.dual_level() if request.param == "torch" else contextlib.nullcontext():
+        yield
+
+
+@pytest.mark.usefixtures("operators")
 @pytest.mark.parametrize(("weighted", "dim"), [(False, 16), (True, 5), (False, 37)])
 def test_attention_its_loss_and_their_gradients_match_loops(weighted, dim):
     features, rows = features_of(schema_of(weight_separator=":" if weighted else None), dim)
@@ -89,6 +99,7 @@ def test_attention_its_loss_and_their_gradients_match_loops(weighted, dim):
     torch.testing.assert_close(after, rows - rows.grad, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.usefixtures("operators")
 @pytest.mark.parametrize("history", [[], [7, 99, 9, 7]])
 @pytest.mark.parametrize("name", ["din", "dlrm"])
 def test_a_list_that_all_rows_share_is_looked_up_once_and_scores_the_same(name, history):
@@ -137,3 +148,10 @@ def test_histories_teach_which_items_are_alike():
 def test_din_needs_a_history():
     with pytest.raises(InputError, match=r"data\.columns\.LIST\.candidate"):
         RankingTask(schema_of(candidate=None), load_config(RankingConfig, [], ["model.name=din"]))
+
+
+def test_a_history_and_its_candidate_need_one_dim():
+    seen = Column(name="seen", kind="list", candidate="item")
+    schema = Schema(columns=(Column(name="item", kind="id"), seen))
+    with pytest.raises(InputError, match="'seen' and its candidate 'item' differ in dim"):
+        Features(schema, TablesConfig(by_name={"seen": {"dim": 4}}), 0)

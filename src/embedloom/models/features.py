@@ -153,7 +153,7 @@ class Features(FeatureEncoder):
             rows. Training minimizes them too, but reports only the labels' loss.
 
     Raises:
-        InputError: If the schema has nothing to look up.
+        InputError: If the schema has nothing to look up, or a history's dim is not its candidate's.
     """
 
     def __init__(self, schema: Schema, config: TablesConfig, seed: int) -> None:
@@ -170,6 +170,11 @@ class Features(FeatureEncoder):
         )
         self.dim = max(self.dims.values())
         self.labels, self.histories = schema.label_columns, schema.histories
+        for history, candidate in self.histories.items():
+            if self.dims[history] != self.dims[candidate]:
+                raise InputError(
+                    f"the history {history!r} and its candidate {candidate!r} differ in dim"
+                )
         self.losses: dict[str, Tensor] = {}
         self.num_outputs = max(len(self.labels), 1)
         self._is_matrix = self.names == self._id_names and min(self.dims.values()) == self.dim

@@ -3,20 +3,20 @@
 The lists are never padded, so the work follows the number of ids and not the longest list.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
 from embedloom.data import Batch
-from embedloom.data.batch import Bags
-from embedloom.models.features import Features, bags, lengths
+from embedloom.kernels.dense import attention
+from embedloom.kernels.dense.attention import SHARPNESS, SUMMARY_WIDTH, TINY_SQUARE, Histories
+from embedloom.models.features import Features, bags
 from embedloom.models.heads import targets
+from embedloom.nn.dense import fused_dtype
 
-SUMMARY_WIDTH = 7
-"""How many numbers `attend` gives for each history."""
-
-_SHARPNESS = 4.0
-_TINY_SQUARE = 1e-6
+__all__ = ["SUMMARY_WIDTH", "attend"]
 
 
 def attend(
@@ -40,44 +40,26 @@ def attend(
         What `features.by_name` gives, and the summaries, [rows, SUMMARY_WIDTH · histories].
     """
     vectors = features.by_name(batch, unpooled=features.histories)
-    summaries = [batch.numbers.new_empty(len(batch), 0)]
-    learning = history_loss and features.training and torch.is_grad_enabled()
-    with torch.autocast(batch.ids.device.type, enabled=False):
-        for name, candidate in features.histories.items():
-            history = (_Shared if name in batch.shared else _Ragged)(bags(batch, name))
-            own, query = _unit(vectors[name]), _unit(vectors[candidate])
-            cosines = history.dots(own, query)
-            weights = batch.list_weights.get(name, own.new_ones(1))[: len(own)]
-
-            attention = (_SHARPNESS * cosines).exp()
-            total = 1 + history.sum(attention)  # The 1 is the choice of no id at all.
-            vectors[name] = history.pool(vectors[name], attention * weights) / total[:, None]
-
-            sizes, recency = history.lengths.expand(len(batch)), 1 / (1 + history.ages)
-            matches = (history.keys == history.spread(batch.id(candidate))).float()
-            summary = [
-                history.sum(matches).clamp(max=1),
-                history.sum(matches * weights).asinh(),
-                history.sum(matches * recency.sqrt()).log1p(),
-                (total / (1 + sizes)).log(),
-                _SHARPNESS * history.sum(cosines * weights) / sizes.clamp(min=1),
-                history.sum(cosines * recency),
-                sizes.log1p() / 2,
-            ]
-            summaries.append(torch.stack(summary, dim=1))
-            if learning and batch.labels is not None and name not in batch.shared:
-                losses = _similarity_losses(history, own, cosines) * _turned_down(features, batch)
-                features.losses[name] = history_loss * losses.sum()
+    summaries, loss_weights = [batch.numbers.new_empty(len(batch), 0)], None
+    learning = features.training and torch.is_grad_enabled() and batch.labels is not None
+    if learning and history_loss and features.histories:
+        loss_weights = history_loss * _turned_down(features, batch)
+    for name, candidate in features.histories.items():
+        own, queries = vectors[name], vectors[candidate]
+        fused = fused_dtype(own, queries) is not None
+        keys, offsets = bags(batch, name)
+        if len(offsets) < len(batch) and (own.requires_grad or not fused):
+            own, (keys, offsets) = own.repeat(len(batch), 1), batch.lists[name]
+        bounds = torch.cat([offsets, offsets.new_full((1,), len(keys))])
+        parts = keys, bounds, batch.list_weights.get(name), batch.id(candidate), loss_weights
+        histories = Histories(*(part if part is None else part.contiguous() for part in parts))
+        with torch.autocast(own.device.type, enabled=False):
+            layer = _FusedAttention.apply if fused else _plain_attention
+            vectors[name], summary, losses = layer(own.float(), queries.float(), histories)
+        summaries.append(summary)
+        if loss_weights is not None:
+            features.losses[name] = losses.sum()
     return vectors, torch.cat(summaries, dim=1)
-
-
-def _similarity_losses(history: "_Ragged", own: Tensor, cosines: Tensor) -> Tensor:
-    """For each row, BPR's loss of its history's ids against its candidate, averaged over them."""
-    sizes = history.lengths.clamp(min=1)
-    to_all = history.dots(own, history.pool(own, own.new_ones(1)))
-    to_rest = (to_all - 1) / history.spread(sizes - 1).clamp(min=1)
-    margins = to_rest - history.spread(history.sum(cosines) / sizes)
-    return history.sum(softplus(-_SHARPNESS * margins)) / sizes * (sizes > 1)
 
 
 def _turned_down(features: Features, batch: Batch) -> Tensor:
@@ -85,58 +67,64 @@ def _turned_down(features: Features, batch: Batch) -> Tensor:
     assert batch.labels is not None
     values, known = targets(features.labels, batch.labels)
     chosen = known[:, 0] & (values[:, 0] <= 0)
-    return chosen if batch.weights is None else chosen * batch.weights
+    return chosen.float() if batch.weights is None else chosen * batch.weights
+
+
+def _plain_attention(vectors: Tensor, queries: Tensor, histories: Histories) -> tuple[Tensor, ...]:
+    """Return each row's pooled vector, summary and similarity loss, by torch's own operators."""
+    keys, bounds, weights, candidates, loss_weights = histories
+    rows = torch.repeat_interleave(bounds.diff(), output_size=len(keys))
+    sizes, weights = bounds.diff().float(), vectors.new_ones(1) if weights is None else weights
+
+    def spread(by_row: Tensor) -> Tensor:
+        return by_row.index_select(0, rows)
+
+    def sums(by_id: Tensor) -> Tensor:
+        return by_id.new_zeros(len(sizes), *by_id.shape[1:]).index_add(0, rows, by_id)
+
+    units = _unit(vectors)
+    cosines = (units * spread(_unit(queries))).sum(dim=1)
+    relevance = (SHARPNESS * cosines).exp()
+    total = 1 + sums(relevance)  # The 1 is the choice of no id at all.
+    pooled = sums(vectors * (relevance * weights)[:, None]) / total[:, None]
+
+    recency = 1 / (spread(bounds[1:]) - torch.arange(len(keys), device=keys.device))
+    matches = (keys == spread(candidates)).float()
+    summary = [
+        sums(matches).clamp(max=1),
+        sums(matches * weights).asinh(),
+        sums(matches * recency.sqrt()).log1p(),
+        (total / (1 + sizes)).log(),
+        SHARPNESS * sums(cosines * weights) / sizes.clamp(min=1),
+        sums(cosines * recency),
+        sizes.log1p() / 2,
+    ]
+    losses = torch.zeros_like(sizes)
+    if loss_weights is not None:  # BPR's loss of each id against the candidate
+        to_rest = ((units * spread(sums(units))).sum(dim=1) - 1) / spread(sizes - 1).clamp(min=1)
+        margins = to_rest - spread(sums(cosines)) / spread(sizes)
+        losses = sums(softplus(-SHARPNESS * margins) / spread(sizes)) * (sizes > 1) * loss_weights
+    return pooled, torch.stack(summary, dim=1), losses
 
 
 def _unit(vectors: Tensor) -> Tensor:
-    """An id without a row stays zeros."""
-    return vectors * (vectors.square().sum(dim=1, keepdim=True) + _TINY_SQUARE).rsqrt()
+    return vectors * (vectors.square().sum(dim=1, keepdim=True) + TINY_SQUARE).rsqrt()
 
 
-class _Ragged:
-    """A history for each row. A value for each id is [ids], and a vector for each is [ids, dim].
+class _FusedAttention(torch.autograd.Function):
+    """`_plain_attention` on the CPU. It also takes one history for all rows, without gradients."""
 
-    Attributes:
-        ages: For each id, how many come after it in its history.
-    """
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, queries: Tensor, histories: Histories) -> Any:
+        inputs = vectors.contiguous(), queries.contiguous()
+        results = attention.forward(*inputs, histories)
+        ctx.histories = histories
+        ctx.save_for_backward(*inputs, *results)
+        return results[:3]
 
-    def __init__(self, lists: Bags) -> None:
-        self.keys, offsets = lists
-        sizes = lengths(lists)
-        self._rows = torch.repeat_interleave(sizes, output_size=len(self.keys))
-        places = torch.arange(len(self.keys), device=offsets.device)
-        self.ages = ((offsets + sizes - 1).index_select(0, self._rows) - places).float()
-        self.lengths = sizes.float()
-
-    def spread(self, by_row: Tensor) -> Tensor:
-        """Give each id its row's value."""
-        return by_row.index_select(0, self._rows)
-
-    def sum(self, by_id: Tensor) -> Tensor:
-        """Add up the values of each row's ids."""
-        sums = by_id.new_zeros(len(self.lengths), *by_id.shape[1:])
-        return sums.index_add_(0, self._rows, by_id)
-
-    def dots(self, vectors: Tensor, queries: Tensor) -> Tensor:
-        """Return the dot product of each id's vector with its row's query."""
-        return (vectors * self.spread(queries)).sum(dim=1)
-
-    def pool(self, vectors: Tensor, weights: Tensor) -> Tensor:
-        """Return the weighted sum of each row's vectors."""
-        return self.sum(vectors * weights[:, None])
-
-
-class _Shared(_Ragged):
-    """One history for all rows, held once. A value for each id is [rows, ids]."""
-
-    def spread(self, by_row: Tensor) -> Tensor:
-        return by_row[:, None]
-
-    def sum(self, by_id: Tensor) -> Tensor:
-        return by_id.sum(dim=1)
-
-    def dots(self, vectors: Tensor, queries: Tensor) -> Tensor:
-        return queries @ vectors.T
-
-    def pool(self, vectors: Tensor, weights: Tensor) -> Tensor:
-        return weights @ vectors
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        vectors, queries, *results = ctx.saved_tensors
+        given = tuple(gradient.contiguous() for gradient in upstream)
+        return *attention.backward(vectors, queries, ctx.histories, tuple(results), given), None

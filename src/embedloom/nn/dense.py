@@ -31,10 +31,10 @@ class FusedMLP(nn.Sequential):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if (dtype := _fused_dtype(input)) and input.ndim == 2:
+        if (dtype := fused_dtype(input)) and input.ndim == 2:
             form, weights = self._unpacked(input.shape[1])
             terms = len(input) * sum(weight.numel() for weight in weights)
-            if weights and is_faster_than_torch(terms, dtype) and _fused_dtype(*weights):
+            if weights and is_faster_than_torch(terms, dtype) and fused_dtype(*weights):
                 return _FusedLinears.apply(form, dtype, input, *weights)
         return super().forward(input)
 
@@ -140,7 +140,7 @@ class DotInteraction(nn.Module):
         self.num_pairs = num_vectors * (num_vectors + 1) // 2
 
     def forward(self, dense: Tensor, vectors: Tensor) -> Tensor:
-        if _fused_dtype(dense, vectors) and vectors.ndim == 3 and dense.shape == vectors.shape[::2]:
+        if fused_dtype(dense, vectors) and vectors.ndim == 3 and dense.shape == vectors.shape[::2]:
             return _FusedDots.apply(dense, vectors)
         return _plain_dots(dense, vectors)
 
@@ -188,7 +188,7 @@ class CrossNetwork(nn.ModuleList):
 
 def _multiply_add(base: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """`base + left * right`, for tensors of one shape."""
-    if base.numel() >= _FEWEST_FUSED_VALUES and _fused_dtype(base, left, right) == torch.float32:
+    if base.numel() >= _FEWEST_FUSED_VALUES and fused_dtype(base, left, right) == torch.float32:
         return _FusedMultiplyAdd.apply(base, left, right)
     return torch.addcmul(base, left, right)
 
@@ -211,7 +211,7 @@ class _FusedMultiplyAdd(torch.autograd.Function):
         )
 
 
-def _fused_dtype(*tensors: Tensor) -> torch.dtype | None:
+def fused_dtype(*tensors: Tensor) -> torch.dtype | None:
     """The precision for kernels to work in, or None if only torch's own operators will do."""
     if (
         torch.compiler.is_compiling()
