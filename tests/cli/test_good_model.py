@@ -196,8 +196,9 @@ def test_a_shipped_delta_applies_to_an_earlier_copy_of_the_run(daily, scores, tm
     daily(day(tmp_path / "monday.csv", 1), "train.checkpoint_deltas=9", held_out=True)
     shutil.copytree(run, copy)
     daily(day(tmp_path / "tuesday.csv", 2), held_out=True)
-    assert saved_steps(run) == [40, 80]
-    shutil.copytree(run / "checkpoints/step-00000080", copy / "checkpoints/step-00000080")
+    assert saved_steps(run) == [40, 50, 90, 100]
+    for name in ("checkpoints/step-00000090", "checkpoints/step-00000100"):
+        shutil.copytree(run / name, copy / name)
     assert scores(copy) == scores(run)
 
 

@@ -7,9 +7,10 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 import embedloom as el
-from embedloom.training.trainer import Trainer
+from embedloom.ranking import DCNv2
 from tests import processes
 from tests.cli.conftest import command as command
 from tests.cli.runs import OWN_MODEL, assert_same_bits, records, train_arguments, weights, write_log
@@ -59,19 +60,18 @@ def test_compare_finds_no_difference_but_the_device(command, on_gpu, on_cpu):
     assert_same_run(on_gpu, on_cpu)
 
 
-def test_a_step_waits_only_for_its_lookup_and_its_loss(logs, tmp_path, device, monkeypatch):
-    epoch, seen = Trainer._train_epoch, []
+def test_a_step_waits_only_for_its_lookup_and_its_loss(logs, tmp_path, device):
+    starts = []
 
-    def watched(loop):
-        with watch() as traffic:
-            epoch(loop)
-        seen.append(traffic)
+    def note_start(module, _):
+        if isinstance(module, DCNv2) and module.training:
+            starts.append(traffic.waits)
 
-    monkeypatch.setattr(Trainer, "_train_epoch", watched)
-    monkeypatch.setattr(Trainer, "_do_what_is_due", lambda loop: None)
-    settings = "record.steps=", "train.precision=bf16", "model.name=dcn"
-    train(logs, tmp_path / "run", f"device={device.type}", *settings)
-    assert seen[0].waits <= 2 * 2, str(seen[0])
+    settings = "record.steps=", "train.checkpoint_every=", "train.precision=bf16", "model.name=dcn"
+    with watch() as traffic, register_module_forward_pre_hook(note_start):
+        train(logs, tmp_path / "run", f"device={device.type}", "train.batch_size=8", *settings)
+    assert len(starts) == 3
+    assert 0 < starts[2] - starts[0] <= 2 * 2, traffic.stacks[starts[0] : starts[2]]
 
 
 @pytest.mark.parametrize("first", ["on_cpu", "on_gpu"])
@@ -137,13 +137,13 @@ def test_a_gpus_run_on_a_machine_without_one(command, logs, tmp_path, on_gpu, si
     assert "--set device=cpu" in message
 
 
-def test_a_full_gpu_gets_one_message(command, logs, tmp_path, device, monkeypatch):
+def test_a_full_gpu_gets_one_message(command, logs, tmp_path, device):
     def too_much(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Trainer, "_step", too_much)
     line = train_arguments(logs, tmp_path / "run", f"device={device.type}")
-    assert "set tables.gpu_budget" in command(*line, status=2)
+    with register_module_forward_pre_hook(too_much):
+        assert "set tables.gpu_budget" in command(*line, status=2)
 
 
 def on_gpus(*lines):

@@ -164,6 +164,37 @@ def warm_start(
     return list(sources)
 
 
+def restore_tables(
+    path: Path, model: nn.Module, optimizers: Sequence[Optimizer], names: Collection[str]
+) -> None:
+    """Put some tables back to a checkpoint of the same run, with their slots and clocks.
+
+    One that the checkpoint lacks is emptied. If parallelized, all ranks call this.
+
+    Raises:
+        InputError: As for `load`.
+    """
+    ranks = ranks_of(model)
+    root, manifest = _open_on_all_ranks(path, ranks)
+    own, plan = tables_of(model), _LoadPlan(root, model)
+    stored = {name: manifest.tables[name] for name in names if name in manifest.tables}
+
+    @explained(f"load {root}")
+    def prepare() -> None:
+        slots = slot_columns(own, optimizers)
+        for name, table in stored.items():
+            plan.add_table(own[name], table, slots[name])
+        plan.verify()
+
+    ranks.run(prepare)
+    plan.apply(ranks)
+    for name in names:
+        if name in stored:
+            own[name].restore_clocks(stored[name].clock, stored[name].now)
+        else:
+            own[name].clear()
+
+
 def open_checkpoint(path: PathLike) -> tuple[Path, Manifest]:
     """Return a checkpoint's folder and its manifest, linked to its bases if it is a delta."""
     root = resolve(path)

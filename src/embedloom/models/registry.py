@@ -7,7 +7,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from pydantic import Field, create_model, field_validator, model_validator
 from torch import nn
@@ -38,6 +38,9 @@ class MemoryNeed(NamedTuple):
 class Architecture(Section):
     """The base of a model's config: its keys in `[model]`, which are its keyword arguments too."""
 
+    adaptive: ClassVar[bool] = False
+    """Whether the model is trained with the settings that `ranking/defaults.py` chooses."""
+
     def memory_need(self, schema: Schema) -> MemoryNeed | None:
         """Override this if the model can outgrow memory on wide data, to be refused up front."""
         return None
@@ -58,6 +61,12 @@ def register(name: str, config: type[Architecture]) -> Callable[[ModelClass], Mo
         return model
 
     return decorate
+
+
+def is_adaptive(name: object) -> bool:
+    """Return whether a `model.name`, or with None the default, has its settings chosen for it."""
+    model = _MODELS.get(str(name or _DEFAULT))
+    return model is not None and model[1].adaptive
 
 
 class ModelChoice(Section):

@@ -9,13 +9,14 @@ from typing import Any
 from embedloom.data import Data, Dataset
 from embedloom.data.joining import given_tables
 from embedloom.ranking.columns import open_columns, store_sides, warn_of_unused_sides
-from embedloom.ranking.config import RankingConfig, check_model_fits, named_class
+from embedloom.ranking.config import check_model_fits, named_class
+from embedloom.ranking.defaults import Settings
 from embedloom.ranking.task import RankingTask
 from embedloom.ranking.trained import SCHEMA_FILE, open_trained
 from embedloom.training import metrics
 from embedloom.training.devices import take_device
-from embedloom.training.run_folder import Resume, RunFolder
-from embedloom.training.settings import Toml, load_config
+from embedloom.training.run_folder import Resume, RunFolder, SavedModel
+from embedloom.training.settings import Toml
 from embedloom.training.trainer import fit
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,8 @@ def train(
 
     Args:
         train_path: The training files, or a DataFrame or an Arrow table.
-        eval_path: The evaluation files. With None, the end of the training files is held out.
+        eval_path: The evaluation files. With None, the latest training rows are held out, and
+            trained on once they have been measured.
         out: The run's folder.
         users: A table with a row for each user, which is joined by key. A resumed run keeps its own
             unless a newer one is given.
@@ -75,25 +77,33 @@ def _train(
     start: Path | None,
 ) -> dict[str, Any]:
     given = Toml.read(Path(config_file)) if config_file else None
-    layers = [folder.config_layer() if start else None, given]
-    config = load_config(RankingConfig, [layer for layer in layers if layer], overrides)
+    settings = Settings(given, overrides, start and SavedModel(folder, start))
+    config = settings.config
     take_device(config.device)  # before any data is read
 
     sides = open_columns(folder, start, train_path, config.data, tables)
     schema = sides.schema
-    train_data = Dataset(train_path, schema, config.data, sides=sides)
-    check_model_fits(train_data, config)
-    task = RankingTask(schema, config, trusted_class=named_class(given, overrides))
-    if eval_path is not None and not (isinstance(eval_path, Sequence) and not eval_path):
+    train_data, eval_data = Dataset(train_path, schema, config.data, sides=sides), None
+    has_eval = eval_path is not None and not (isinstance(eval_path, Sequence) and not eval_path)
+    if eval_path is not None and has_eval:
         eval_data = Dataset(eval_path, schema, config.data, sides=sides)
-    else:
+    elif config.data.holdout:
         train_data, eval_data = train_data.hold_out()
         log.info("No --eval: the last %g%% of the rows are held out", 100 * config.data.holdout)
 
-    kept = {SCHEMA_FILE: schema.to_json(), **sides.texts()}
-    store = functools.partial(store_sides, folder, sides)
+    config, chosen = settings.for_data(train_data)
+    check_model_fits(train_data, config)
+    task = RankingTask(schema, config, trusted_class=named_class(given, overrides))
     result = fit(
-        task, config, train_data, eval_data, folder, files=kept, resume=resume, prepare=store
+        task,
+        config,
+        train_data,
+        eval_data,
+        folder,
+        files={SCHEMA_FILE: schema.to_json(), **chosen, **sides.texts()},
+        resume=resume,
+        prepare=functools.partial(store_sides, folder, sides),
+        held_out=not has_eval,
     )
     warn_of_unused_sides(folder, sides)
     return result

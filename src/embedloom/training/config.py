@@ -53,6 +53,8 @@ class OptimizerConfig(Section):
     """The shape of the decay: 1 is linear."""
     decay_rebound: bool = False
     """As in RecSDK, decay towards 0 and then jump up to `lr / decay_steps`."""
+    anneal: bool = False
+    """The rate falls in a straight line to almost 0 within each pass over the data."""
 
     def options(self) -> dict[str, object]:
         """The optimizer's arguments beside `lr`."""
@@ -95,7 +97,11 @@ class TrainConfig(Section):
     """How long to train, and what to keep."""
 
     epochs: Count | None = None
-    """Passes over the data. Unset: one pass, or as many as `steps` takes."""
+    """Passes over the data. Unset: up to `max_epochs`, or as many as `steps` takes."""
+    max_epochs: Count = 1
+    """Without `epochs` or `steps`: the most passes over a run's first files, while they help."""
+    rewind_tables: bool = False
+    """Start each epoch with the tables as they were before the first, so none is memorized."""
     steps: Count | None = None
     """Stop after this many steps, counted from the start of the run."""
     batch_size: Annotated[int, Field(gt=0, le=2**24)] = 256

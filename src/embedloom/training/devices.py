@@ -8,7 +8,7 @@ import resource
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -134,6 +134,15 @@ class Replica:
                 self.backend = shard_tables(model, ordered=True)
             else:
                 self.model = parallelize(model)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[Self]:
+        """Put the model in eval mode for the block, and then in training mode."""
+        self.model.eval()
+        try:
+            yield self
+        finally:
+            self.model.train()
 
     def share(self, global_rows: int) -> tuple[int, int]:
         """Return the range of a global batch's rows that this rank computes."""

@@ -14,7 +14,7 @@ _DIVERGED_LOSS = 4.0
 _RISEN_LOSS = 1.1
 
 
-@dataclass(frozen=True)
+@dataclass
 class Judge:
     """Keeps the `best`, `good`, `sound` and `fault` of a run's state."""
 
@@ -22,6 +22,8 @@ class Judge:
     state: RunState
     keep_best: bool
     """The good model is the best one, and not the last."""
+    rewinds: bool = False
+    """Each epoch starts with the tables as they were before the first."""
 
     def has_diverged(self, loss: float | None) -> bool:
         """Whether a training loss is far above that of the untrained model."""
@@ -66,6 +68,24 @@ class Judge:
             state.good = state.latest.model_copy(update={"checkpoint": name})
         state.sound, state.trial_start, state.baseline = name, None, None
 
+    def chosen(self) -> Evaluation | None:
+        """Return the evaluation of the model that the epochs so far stand for."""
+        best = self.state.best
+        return best if self.keep_best and best and best.checkpoint else self.state.latest
+
+    def conclude_held_out(self, measured: Evaluation, name: str, accept_worse: bool) -> None:
+        """End the pass over the held-out rows, whose checkpoint is about to be saved.
+
+        No rows are left to evaluate on, so the model keeps the metrics of the one it started from.
+        """
+        state = self.state
+        loss = state.evaluation({}).train_loss
+        if self.has_diverged(loss) and not accept_worse:
+            state.fault = f"its training loss on the held-out rows rose to {loss:.4g}"
+        self.conclude(name)
+        if not state.fault:
+            state.good = measured.model_copy(update={"step": state.step, "checkpoint": name})
+
     def _find_fault(self, evaluation: Evaluation) -> str | None:
         state = self.state
         if not evaluation.metrics:
@@ -93,6 +113,7 @@ class Judge:
         before = state.best or (None if state.trial_start else state.good)
         if before is None or evaluation.train_loss is None:
             return False
-        if before.train_loss is None:  # Embedloom 0.1 did not store it.
+        # Embedloom 0.1 did not store the loss, and after a rewind it starts high again.
+        if before.train_loss is None or (self.rewinds and not sees_new_rows):
             return not self.has_diverged(evaluation.train_loss)
         return evaluation.train_loss <= _RISEN_LOSS * before.train_loss

@@ -39,14 +39,10 @@ def evaluate(
         batch_size = max(batch_size, _MIN_EVAL_BATCH_SIZE)
     own_metrics, rows = task.new_metrics(), 0
     counts_before, started = _id_counts(task.model), time.perf_counter()
-    replica.model.eval()
-    try:
-        with data.batches(batch_size, share=replica.share) as batches:
-            for batch in synchronized(itertools.islice(batches, limit), stop):
-                replica.infer(lambda model, part: task.eval_step(model, part, own_metrics), batch)
-                rows += batch.global_rows
-    finally:
-        replica.model.train()
+    with replica.evaluating(), data.batches(batch_size, share=replica.share) as batches:
+        for batch in synchronized(itertools.islice(batches, limit), stop):
+            replica.infer(lambda model, part: task.eval_step(model, part, own_metrics), batch)
+            rows += batch.global_rows
     if not rows:
         raise InputError("the evaluation data has no rows")
 

@@ -39,11 +39,11 @@ _SPARSE: dict[str, Any] = {
 
 
 class _Scheduled:
-    """The rate is a function of the step alone, so a resumed run has no schedule to restore."""
+    """The rate is a function of the run's state, so a resumed run has no schedule to restore."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, config: OptimizerConfig) -> None:
         self.optimizer = optimizer
-        self._peak = config.lr
+        self._peak, self._anneals = config.lr, config.anneal
         self._factor = WarmupDecay(
             warmup_steps=config.warmup_steps,
             decay_start=config.decay_start,
@@ -52,12 +52,12 @@ class _Scheduled:
             decay_rebound=config.decay_rebound,
         )
 
-    def rate(self, steps_done: int) -> float:
-        return self._peak * self._factor(steps_done)
+    def rate(self, steps_done: int, annealing: float) -> float:
+        return self._peak * self._factor(steps_done) * (annealing if self._anneals else 1.0)
 
-    def step(self, steps_done: int) -> None:
+    def step(self, steps_done: int, annealing: float) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = self.rate(steps_done)
+            group["lr"] = self.rate(steps_done, annealing)
         self.optimizer.step()
 
 
@@ -79,17 +79,22 @@ class Optimizers:
         )
         self.both = [self._dense.optimizer, self._sparse.optimizer]
 
-    def rates(self, steps_done: int) -> dict[str, float]:
+    def rates(self, steps_done: int, annealing: float = 1.0) -> dict[str, float]:
         """Return the learning rates of the step that follows `steps_done` steps."""
         return {
-            "dense_lr": self._dense.rate(steps_done),
-            "sparse_lr": self._sparse.rate(steps_done),
+            "dense_lr": self._dense.rate(steps_done, annealing),
+            "sparse_lr": self._sparse.rate(steps_done, annealing),
         }
 
-    def step(self, steps_done: int) -> None:
-        """Clip the gradients if the config asks, update all weights, and clear the gradients."""
+    def step(self, steps_done: int, annealing: float = 1.0) -> None:
+        """Clip the gradients if the config asks, update all weights, and clear the gradients.
+
+        Args:
+            steps_done: The steps before this one.
+            annealing: The factor on the rate of an optimizer with `anneal`.
+        """
         if self._clip_norm is not None:
             clip_grad_norm_(self._model, self._clip_norm)
-        self._sparse.step(steps_done)
-        self._dense.step(steps_done)
+        self._sparse.step(steps_done, annealing)
+        self._dense.step(steps_done, annealing)
         self._dense.optimizer.zero_grad()

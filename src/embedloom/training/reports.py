@@ -100,7 +100,7 @@ class _TensorBoard:
 
 
 class _Terminal:
-    def __init__(self, last_step: int) -> None:
+    def __init__(self, last_step: int | None) -> None:
         self._progress = Progress("step {:,}", last_step)
 
     def write(self, record: Record) -> None:
@@ -123,7 +123,7 @@ def check_reports(config: TrainConfig) -> None:
 
 @contextlib.contextmanager
 def open_reports(
-    folder: RunFolder, config: TrainConfig, step: int, last_step: int
+    folder: RunFolder, config: TrainConfig, step: int, last_step: int | None
 ) -> Iterator[Report]:
     """Yield a function that reports the records after `step`. It does nothing but on rank 0."""
     sinks: list[_Sink] = []

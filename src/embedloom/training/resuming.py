@@ -3,6 +3,7 @@
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from embedloom.checkpoint.history import parse_name
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.training.config import RunConfig
@@ -37,6 +38,7 @@ _FREE = [
     "*.lr",
     "*.warmup_steps",
     "*.decay_*",
+    "*.anneal",
     "data.skip_bad_rows",
     "data.separator",
     "data.decimal",
@@ -70,29 +72,61 @@ def starting_state(
         return fresh, None
 
     saved = SavedModel(folder, path)
-    state = saved.state
+    state, went_back = saved.state, resume.from_step is not None
     new_files = not train_data.matches(state.train_data)
     new_eval = not (eval_data.matches(state.eval_data) if eval_data else not state.eval_data)
     _check_config(folder, config, [*_FREE, *_DATA_ORDER, *resume.free_keys])
     if new_files:
         _check_new_files(folder, config, state, resume)
+        if resume.from_step is None:
+            path = _whole_model(saved, config)
+        state.origin, state.held_out = path.name, None
         state.epoch = state.batch = state.train_rows = state.unevaluated_rows = 0
         state.train_label_sum = state.unevaluated_loss = 0.0
     else:
         _check_data_order(saved, config)
+        if (measured := _before_held_out_rows(saved, config)) is not None:
+            path, state, went_back = measured.checkpoint, measured.state, True
     _take_good_model(state, folder, path)
     if new_files or new_eval:
         state.best = state.baseline = state.fault = None
         state.evaluations_since_best = 0
-    if state.good and (new_files or new_eval or resume.from_step is not None):
+    if state.good and (new_files or new_eval or went_back):
         state.trial_start = state.trial_start or path.name
     if state.rejected:  # The user asked for it, so it is judged again.
         state.fault = state.latest = None
+        state.concluded = False
     state.train_data, state.eval_data = fresh.train_data, fresh.eval_data
     for evaluation in filter(None, [state.latest, state.best, state.good, state.baseline]):
         if eval_data and eval_data.matches(evaluation.eval_data):
             evaluation.eval_data = state.eval_data  # An earlier release's fingerprint may differ.
     return state, path
+
+
+def _whole_model(saved: SavedModel, config: RunConfig) -> Path:
+    """The checkpoint for new files to go on from. An epoch that was to no avail is undone."""
+    state, index = saved.state, saved.folder.index()
+    best = state.best
+    if not config.train.rewind_tables or state.held_out or best is None or not best.epochs:
+        return saved.checkpoint
+    return index.path(best.checkpoint) if best.checkpoint in index.kept() else saved.checkpoint
+
+
+def _before_held_out_rows(saved: SavedModel, config: RunConfig) -> SavedModel | None:
+    """Where further epochs go on from, if any are wanted: a model must not know what tests it."""
+    state, index = saved.state, saved.folder.index()
+    if state.held_out is None:
+        return None
+    if state.model_copy(update={"step": parse_name(state.held_out.after)[0]}).epochs_are_over(
+        config
+    ):
+        return None
+    if state.held_out.after not in index.kept():
+        raise InputError(
+            f"{saved.checkpoint} was trained on its held-out rows, and further epochs would go on "
+            f"from {state.held_out.after}, which is no longer there"
+        )
+    return SavedModel(saved.folder, index.path(state.held_out.after))
 
 
 def _take_good_model(state: RunState, folder: RunFolder, path: Path) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -178,6 +179,8 @@ class RunFolder:
         index = self.index()
         texts = {**index.texts, **texts}
         with storage.explained(f"write to {self.path}"):
+            for name in (*texts, RUN_INDEX, self.metrics.name):
+                _replace_link(self.path / name)
             copies = {
                 name: (self.path / name).read_bytes().decode()
                 for name in texts
@@ -209,16 +212,27 @@ class RunFolder:
             file.truncate(kept)
 
 
+def _replace_link(path: Path) -> None:
+    """Put a copy in a link's place, so that writing to the run changes no file outside it."""
+    if path.is_symlink() and not path.is_file():
+        path.unlink()
+    elif path.is_symlink() or (path.is_file() and path.stat().st_nlink > 1):
+        storage.remove(staged := path.with_name(f".{path.name}.copy"))
+        shutil.copyfile(path, staged)
+        storage.sync(staged)
+        staged.replace(path)
+
+
 class SavedModel:
     """One of a run's checkpoints, with the state, config and schema that were saved with it."""
 
     def __init__(self, folder: RunFolder, path: Path) -> None:
         self.folder, self.checkpoint = folder, path
-        self.state, self._texts = RunState.read(path)
+        self.state, self.texts = RunState.read(path)
 
     def read_text(self, name: str) -> str:
         """Return the config or a schema. A checkpoint of Embedloom 0.1 has only its run's."""
-        return self._texts[name] if name in self._texts else self.folder.read_text(name)
+        return self.texts[name] if name in self.texts else self.folder.read_text(name)
 
     def config_layer(self) -> Toml:
         """Return the settings that the checkpoint was trained with, for `load_config`."""

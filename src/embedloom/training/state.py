@@ -1,5 +1,6 @@
 """How far a run has come, and which of its models is the good one. Checkpoints store this."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -9,6 +10,10 @@ from pydantic import BaseModel, ValidationError
 
 from embedloom import checkpoint
 from embedloom.errors import InputError
+from embedloom.training.config import RunConfig
+
+# One epoch that is no better may be the noise of a small evaluation.
+_EPOCHS_WITHOUT_GAIN = 2
 
 
 class Evaluation(BaseModel):
@@ -31,6 +36,17 @@ class Evaluation(BaseModel):
     """Whole passes over those files."""
 
 
+class HeldOutPass(BaseModel):
+    """How far the model has come on the held-out rows, which follow the last evaluation."""
+
+    after: str
+    """The checkpoint at the end of the epochs. Further epochs go on from there."""
+    measured: Evaluation
+    """That of the model that this pass started from."""
+    batch: int = 0
+    done: bool = False
+
+
 class RunState(BaseModel):
     """Every rank holds the same state, and makes the same decisions from it."""
 
@@ -49,6 +65,13 @@ class RunState(BaseModel):
     train_label_sum: float = 0.0
     skipped_rows: int = 0
     """Bad rows in the latest pass over the training files."""
+    origin: str | None = None
+    """The checkpoint at which these files were begun. None for a run's first files."""
+    held_out: HeldOutPass | None = None
+    pass_steps: int = 0
+    """The steps that the present pass was expected to take, if rates are annealed."""
+    annealing: float = 1.0
+    """The factor on the annealed rates of the latest step."""
 
     first_loss: float | None = None
     """The first step's loss, which shows the scale of a sane one."""
@@ -80,6 +103,21 @@ class RunState(BaseModel):
     def rejected(self) -> bool:
         """Whether training ended at this step with a model that is unfit for use."""
         return self.concluded and self.fault is not None
+
+    def most_epochs(self, config: RunConfig) -> float:
+        """Return the limit on passes over the present files, which may be infinite."""
+        train = config.train
+        return train.epochs or (math.inf if train.steps else 1 if self.origin else train.max_epochs)
+
+    def epochs_are_over(self, config: RunConfig) -> bool:
+        """Return whether a limit is reached, or the evaluations have stopped improving."""
+        train, since_best = config.train, self.epoch - (self.best.epochs if self.best else 0)
+        return (
+            self.epoch >= self.most_epochs(config)
+            or self.step >= (train.steps or math.inf)
+            or self.evaluations_since_best >= (config.eval.patience or math.inf)
+            or (not train.epochs and not train.steps and since_best >= _EPOCHS_WITHOUT_GAIN)
+        )
 
     def note_step(self, loss: float, rows: int, label_sum: float) -> None:
         """Count a step, given its mean loss and its totals over all ranks."""

@@ -1,8 +1,4 @@
-"""The one training loop, which also evaluates and saves.
-
-Every rank holds the same `RunState` and makes the same decisions from it, so all of them reach
-each evaluation and each save together.
-"""
+"""The training loop over files: epochs with their evaluations, and then the held-out rows."""
 
 import contextlib
 import logging
@@ -10,34 +6,33 @@ import math
 import time
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from embedloom import checkpoint, compare
-from embedloom.checkpoint.history import can_be_base, parse_name
+from embedloom import checkpoint
+from embedloom.checkpoint.loading import restore_tables
 from embedloom.distributed.collectives import world
-from embedloom.errors import Diverged, InputError
-from embedloom.signals import Stopped, StopRequest
+from embedloom.errors import InputError
+from embedloom.nn import tables_of
+from embedloom.signals import Stopped
 from embedloom.training.config import RunConfig
-from embedloom.training.devices import DevicePrefetcher, PrefetchedBatch
-from embedloom.training.good_model import Judge
+from embedloom.training.devices import PrefetchedBatch, Replica
 from embedloom.training.inference import UnreadableData
-from embedloom.training.metrics import Throughput, evaluate, sizes, table_statistics
-from embedloom.training.optimizers import Optimizers
+from embedloom.training.learner import Learner, counting_tables, warm_start
+from embedloom.training.metrics import evaluate
 from embedloom.training.progress import shows_bar
-from embedloom.training.reports import Report, check_reports, open_reports
+from embedloom.training.reports import check_reports
 from embedloom.training.resuming import starting_state
-from embedloom.training.run_folder import CONFIG_FILE, Resume, RunFolder, refuse_export
-from embedloom.training.settings import config_values, to_toml
-from embedloom.training.state import Evaluation, RunState
-from embedloom.training.step import TrainStep, open_step
+from embedloom.training.run_folder import Resume, RunFolder
+from embedloom.training.state import Evaluation, HeldOutPass, RunState
 from embedloom.training.task import Source, Task
 
 log = logging.getLogger(__name__)
 
-# A record with every table's figures is too long to write with each loss.
-_STEPS_BETWEEN_TABLE_RECORDS = 1000
-_LOWER_THE_RATES = "Lower dense.lr or sparse.lr, or set train.clip_norm"
+Measured = Callable[[Replica, Evaluation], None]
+
+# The length of a pass is an estimate, and the rows beyond it must still be learned from.
+_LEAST_ANNEALING = 0.02
+_HELD_OUT_ANNEALING = 0.5
 
 
 def fit(
@@ -50,6 +45,9 @@ def fit(
     files: Mapping[str, str],
     resume: Resume | None = None,
     prepare: Callable[[], None] | None = None,
+    saving: Callable[[], None] | None = None,
+    held_out: bool = False,
+    measured: Measured | None = None,
 ) -> dict[str, Any]:
     """Train from where the folder's run stands. All ranks call it, inside `folder.claimed()`.
 
@@ -62,6 +60,12 @@ def fit(
         files: Texts that give the weights meaning, by name. Each checkpoint carries them.
         resume: How to take up the run.
         prepare: Called on every rank once the model is sharded and restored.
+        saving: Called on every rank before each checkpoint is written.
+        held_out: `eval_data` was held out of the training files. After the last evaluation, the
+            best model is trained on it too.
+        measured: Called on every rank with the model whose metrics are reported, in eval mode and
+            before it learns any held-out row, and with that evaluation. A run that is rejected or
+            has no evaluation data never calls it.
 
     Returns:
         The good model's metrics, and figures about the training.
@@ -77,112 +81,83 @@ def fit(
         with eval_data.batches(1) as batches:
             if next(batches, None) is None:
                 raise InputError("the evaluation data has no rows")
-    texts = {CONFIG_FILE: to_toml(config), **files}
-    with open_step(task, config) as step, contextlib.ExitStack() as stack:
-        optimizers = Optimizers(task.model, config)
-        _restore(task, config, optimizers, start)
-        if prepare is not None:
-            prepare()
-        last_step = _expected_last_step(config, state, train_data) if shows_bar() else 0
-        world().run_on_first(lambda: folder.write_texts(texts))
-        report = stack.enter_context(open_reports(folder, config.train, state.step, last_step))
-        if config.record.steps is not None:
-            recording = compare.record(
-                folder.path / compare.RECORDING,
-                task.model,
-                optimizers.both,
-                steps=config.record.steps,
-                first_step=state.step + 1,
-                config=config_values(config),
-            )
-            stack.enter_context(recording)
-        return Trainer(
-            task=task,
-            config=config,
-            train_data=train_data,
-            eval_data=eval_data,
-            train_step=step,
-            optimizers=optimizers,
-            folder=folder,
-            texts=texts,
-            resume=resume,
-            report=report,
-            stop=stack.enter_context(StopRequest()),
-            state=state,
-            last_saved=start,
-        ).run()
+    held = eval_data if held_out else None
+    with Trainer.opened(
+        task,
+        config,
+        folder,
+        state,
+        start,
+        files=files,
+        resume=resume,
+        last_step=_expected_last_step(config, state, train_data, held) if shows_bar() else None,
+        prepare=prepare,
+        saving=saving,
+        train_data=train_data,
+        eval_data=eval_data,
+        held_out_data=held,
+        measured=measured,
+    ) as trainer:
+        return trainer.run()
 
 
-def _restore(task: Task, config: RunConfig, optimizers: Optimizers, start: Path | None) -> None:
-    if start is not None:
-        checkpoint.load(start, task.model, optimizers.both, rng=False)
-        log.info("Resuming from %s", start)
-    elif source := config.train.warm_start:
-        refuse_export(Path(source))
-        pairs = [entry.partition("=") for entry in config.train.warm_tables or ()]
-        tables = {ours: theirs or ours for ours, _, theirs in pairs} or None
-        taken = checkpoint.warm_start(source, task.model, optimizers.both, tables=tables)
-        log.info("Took from %s the tables %s", source, ", ".join(taken))
+def _steps_in(data: Source, config: RunConfig) -> int:
+    return max(1, math.ceil(data.estimate_rows(training=True) / config.train.batch_size))
 
 
-def _expected_last_step(config: RunConfig, state: RunState, data: Source) -> int:
-    """For the progress bar only, since it takes a pass over the data."""
+def _expected_last_step(
+    config: RunConfig, state: RunState, data: Source, held_out: Source | None
+) -> int:
+    """For the progress bar."""
     train = config.train
     if train.steps and not train.epochs:
         return train.steps
-    per_epoch = math.ceil(data.estimate_rows(training=True) / train.batch_size)
-    expected = state.step - state.batch + ((train.epochs or 1) - state.epoch) * per_epoch
-    return min(expected, train.steps or expected)
+    epochs_left = 0 if state.held_out else max(0, state.most_epochs(config) - state.epoch)
+    expected = state.step - state.batch + epochs_left * _steps_in(data, config)
+    if held_out is not None:
+        expected += _steps_in(held_out, config) - (state.held_out.batch if state.held_out else 0)
+    return int(min(expected, train.steps or expected))
 
 
 @dataclass(kw_only=True)
-class Trainer:
+class Trainer(Learner):
     """The loop, over the parts that `fit` has set up."""
 
-    task: Task
-    config: RunConfig
     train_data: Source
     eval_data: Source | None
-    train_step: TrainStep
-    optimizers: Optimizers
-    folder: RunFolder
-    texts: Mapping[str, str]
-    resume: Resume
-    report: Report
-    stop: StopRequest
-    state: RunState
-    last_saved: Path | None
-    """The checkpoint that was last saved or loaded."""
+    held_out_data: Source | None
+    """`eval_data` again, if it is to be trained on at the end."""
+    measured: Measured | None
 
     def __post_init__(self) -> None:
-        self._prefetch = DevicePrefetcher(self.train_step.replica.device)
-        self._throughput = Throughput()
-        self._index = self.folder.index()
-        self._judge = Judge(self.task, self.state, self.config.train.keep_best)
-        # Going back changes which model is the newest, even if no step follows.
-        self._unsaved = self.resume.from_step is not None
-        self._unproven = self.last_saved
+        super().__post_init__()
+        everything = list(tables_of(self.task.model))
+        # No row may see its own label, so counts of labels are always rewound.
+        rewinds_all = self.config.train.rewind_tables
+        self._rewound = everything if rewinds_all else counting_tables(self.task)
+        self._judge.rewinds = bool(self._rewound)
 
     def run(self) -> dict[str, Any]:
         """Train to the end, and return the figures that `fit` does."""
-        try:
+        if self.state.held_out is None:
             if self.state.step:
                 self._catch_up()
             while not self._finished():
                 self._train_epoch()
-        except Stopped:
-            self._save()
-            log.info("Stopped and saved at step %d. Go on with --resume", self.state.step)
-            raise
-        except Diverged as error:
-            self._reject(f"{error}. {_LOWER_THE_RATES}")
+            if self._held_out_rows_follow():
+                self._begin_held_out_pass()
+        if self.state.held_out is not None:
+            self._train_on_held_out_rows(self.state.held_out)
         self._prune()  # A kill may have cut the last pruning short.
         if self.state.rejected:
             self._reject(
                 f"training ended with a model that is unfit for use: {self.state.fault}. "
                 "To use it anyway, repeat the command with --resume --accept-worse"
             )
-        return self._summary()
+        summary = self._summary()
+        if self.measured and self.eval_data is not None and self.state.held_out is None:
+            self._show(self._load_chosen())
+        return summary
 
     def _catch_up(self) -> None:
         """Do what a stop cut short, or see how the resumed model does on other evaluation files."""
@@ -195,13 +170,19 @@ class Trainer:
             state.latest = state.baseline = self._evaluate()
             self._report_evaluation(state.latest)
         elif self._finished() and (self._unsaved or not state.concluded):
-            self._unsaved = True
+            self._unsaved |= not self._held_out_rows_follow()
             self._do_what_is_due()
 
     def _train_epoch(self) -> None:
-        with contextlib.closing(self._batches()) as batches:
+        state = self.state
+        if state.epoch and not state.batch and self._rewound:
+            self._rewind_tables()
+        self._plan_pass(self.train_data, state.batch)
+        batches = self._batches(self.train_data, state.epoch, state.batch)
+        with contextlib.closing(batches):
             started = time.perf_counter()
             for batch, ends_epoch in batches:
+                self._anneal(state.batch)
                 signal = self._step(batch)
                 self._advance(ends_epoch)
                 self._throughput.add(batch.on_host.global_rows, time.perf_counter() - started)
@@ -212,46 +193,57 @@ class Trainer:
                     raise Stopped(signal)
                 started = time.perf_counter()
 
-    def _batches(self) -> Generator[tuple[PrefetchedBatch, bool]]:
-        """The rest of this epoch's batches, each with whether it is the last.
+    def _rewind_tables(self) -> None:
+        """Put the tables back to what they were before these files, so that no row is memorized."""
+        model, origin = self.task.model, self.state.origin
+        tables = tables_of(model)
+        if origin is not None:
+            restore_tables(self._index.path(origin), model, self.optimizers.both, self._rewound)
+            return
+        for name in self._rewound:
+            tables[name].clear()
+        if self.config.train.rewind_tables:
+            warm_start(self.task, self.config, self.optimizers)
+
+    def _plan_pass(self, data: Source, batches_done: int) -> None:
+        """Fix the steps that the rates fall over. A resumed pass keeps the number that it had."""
+        state, config = self.state, self.config
+        if not (config.dense.anneal or config.sparse.anneal):
+            state.pass_steps = 0
+        elif not (batches_done and state.pass_steps):
+            state.pass_steps = world().run_on_first(lambda: _steps_in(data, config))
+
+    def _anneal(self, batches_done: int, peak: float = 1.0) -> None:
+        state, limit = self.state, self.config.train.steps
+        if state.pass_steps:
+            steps = min(state.pass_steps, limit - state.step + batches_done if limit else math.inf)
+            state.annealing = max(peak * (1 - batches_done / steps), _LEAST_ANNEALING)
+
+    def _batches(
+        self, data: Source, epoch: int, start: int
+    ) -> Generator[tuple[PrefetchedBatch, bool]]:
+        """The rest of a pass's batches, each with whether it is the last.
 
         The batch after it has been read by then, and is on its way to the device.
         """
-        with self.train_data.batches(
+        with data.batches(
             self.config.train.batch_size,
-            epoch=self.state.epoch,
+            epoch=epoch,
             seed=self.config.seed,
-            start=self.state.batch,
+            start=start,
             training=True,
             share=self.train_step.replica.share,
         ) as on_host:
             batches = map(self._prefetch, on_host)
             batch = next(batches, None)
-            if batch is None:
+            if batch is None and data is self.train_data:
                 raise InputError("the training data has no rows")
             for following in batches:
+                assert batch is not None
                 yield batch, False
                 batch = following
-            yield batch, True
-
-    def _step(self, prefetched: PrefetchedBatch) -> int:
-        """Train on the batch. Returns the stop signal that any rank has had, or 0."""
-        state, batch = self.state, prefetched.on_host
-        self.task.begin_step(batch)
-        own_loss = self.train_step.backward(prefetched.on_device(), state.step)
-        own = [own_loss, self.task.label_sum(batch), self.stop.signal]
-        losses, label_sums, signals = world().all_gather_floats(own)
-        if not math.isfinite(loss := sum(losses)):
-            raise Diverged(
-                f"the loss at step {state.step + 1} is {loss}, so that update was not made"
-            )
-        state.first_loss = state.first_loss or loss
-        if self._unproven and not self._judge.has_diverged(loss):
-            state.sound, self._unproven = self._unproven.name, None
-        self.optimizers.step(state.step)
-        state.note_step(loss, batch.global_rows, sum(label_sums))
-        self._unsaved = True
-        return int(max(signals))
+            if batch is not None:
+                yield batch, True
 
     def _advance(self, ends_epoch: bool) -> None:
         state = self.state
@@ -264,56 +256,84 @@ class Trainer:
                 log.warning("Skipped %s bad rows of the training data", f"{state.skipped_rows:,}")
 
     def _finished(self) -> bool:
-        train, state = self.config.train, self.state
-        epochs = train.epochs or (math.inf if train.steps else 1)
-        return (
-            state.epoch >= epochs
-            or state.step >= (train.steps or math.inf)
-            or state.evaluations_since_best >= (self.config.eval.patience or math.inf)
-        )
+        return self.state.epochs_are_over(self.config)
 
     def _do_what_is_due(self) -> None:
-        train, state = self.config.train, self.state
-
-        def every(steps: int | None) -> bool:
-            return steps is not None and state.step % steps == 0
-
-        eval_every = self.config.eval.every
-        evaluating = self._finished() or (every(eval_every) if eval_every else state.batch == 0)
-        with_tables = evaluating or every(_STEPS_BETWEEN_TABLE_RECORDS)
-        if state.unlogged_rows and (with_tables or every(train.log_every)):
-            self._log()
-            if with_tables:
-                tables = table_statistics(self.task.model)
-                self.report({"kind": "tables", "step": state.step, "tables": tables})
+        train, state, eval_every = self.config.train, self.state, self.config.eval.every
+        # Rewound tables are whole only at the end of an epoch.
+        each_epoch = not eval_every or bool(self._rewound)
+        evaluating = self._finished() or self._every(eval_every) or (each_epoch and not state.batch)
+        self._log_if_due(evaluating)
         is_best = False
         if evaluating and not (state.latest and state.latest.step == state.step):
             evaluation, self._unsaved = self._evaluate(), True
             name = self._index.name_for(state.step)
             is_best = self._judge.note(evaluation, name, self.resume.accept_worse)
             self._report_evaluation(evaluation)
-        if self._finished():
+        if self._finished() and not self._held_out_rows_follow():
             self._judge.conclude(self._index.name_for(state.step))
-        if self._finished() or (is_best and train.keep_best) or every(train.checkpoint_every):
+        if self._finished() or (is_best and train.keep_best) or self._every(train.checkpoint_every):
             self._save()
 
-    def _log(self) -> None:
+    def _held_out_rows_follow(self) -> bool:
         state = self.state
-        self.report(
-            {
-                "kind": "train",
-                "step": state.step,
-                "epoch": state.epoch + (state.batch > 0),
-                "loss": state.unlogged_loss / state.unlogged_rows,
-                **self.optimizers.rates(state.step - 1),
-                "rows_per_second": self._throughput.since_last_asked(),
-                **sizes(self.task.model),
-            }
-        )
-        state.unlogged_loss, state.unlogged_rows = 0.0, 0
+        has_ended = state.concluded or state.fault or self._out_of_steps()
+        return self.held_out_data is not None and not has_ended
+
+    def _begin_held_out_pass(self) -> None:
+        """It starts from the model whose metrics are reported, which may not be the last."""
+        assert self.last_saved is not None
+        after, chosen = self.last_saved.name, self._load_chosen()
+        self._show(chosen)
+        self.state.held_out = HeldOutPass(after=after, measured=chosen)
+        log.info("Training the model of step %d on the held-out rows too", chosen.step)
+
+    def _load_chosen(self) -> Evaluation:
+        """Make the model the one that the epochs stand for, and return its evaluation."""
+        chosen = self._judge.chosen()
+        assert chosen is not None
+        if chosen.checkpoint and chosen.step != self.state.step:
+            self.last_saved = self._unproven = self._index.path(chosen.checkpoint)
+            checkpoint.load(self.last_saved, self.task.model, self.optimizers.both, rng=False)
+        return chosen
+
+    def _show(self, evaluation: Evaluation) -> None:
+        if self.measured is not None:
+            with self.train_step.replica.evaluating() as replica:
+                self.measured(replica, evaluation)
+
+    def _train_on_held_out_rows(self, held_out: HeldOutPass) -> None:
+        state, data = self.state, self.held_out_data
+        if data is not None and not held_out.done and not self._out_of_steps():
+            self._plan_pass(data, held_out.batch)
+            with contextlib.closing(self._batches(data, 0, held_out.batch)) as batches:
+                started = time.perf_counter()
+                for batch, is_last in batches:
+                    self._anneal(held_out.batch, _HELD_OUT_ANNEALING)
+                    signal = self._step(batch)
+                    held_out.batch += 1
+                    self._throughput.add(batch.on_host.global_rows, time.perf_counter() - started)
+                    if is_last or self._out_of_steps():
+                        held_out.done = is_last
+                        break
+                    self._log_if_due(False)
+                    if self._every(self.config.train.checkpoint_every):
+                        self._save()
+                    if signal:
+                        raise Stopped(signal)
+                    started = time.perf_counter()
+                else:  # Downsampling may leave none of the rows.
+                    held_out.done = True
+        if self._unsaved or not state.concluded:
+            self._log_if_due(True)
+            self._check_last_update()
+            name, self._unsaved = self._index.name_for(state.step), True
+            self._judge.conclude_held_out(held_out.measured, name, self.resume.accept_worse)
+            self._save()
 
     def _evaluate(self) -> Evaluation:
         if self.eval_data is None:
+            self._check_last_update()
             return self.state.evaluation({})
         try:
             replica = self.train_step.replica
@@ -335,40 +355,14 @@ class Trainer:
                 "Stopping early: the best evaluation was at step %s", self._best()["best_step"]
             )
 
-    def _save(self) -> None:
-        """Write a new checkpoint, if anything has happened since the last, and prune."""
-        if not self._unsaved:
-            return
-        train, state, index, base = self.config.train, self.state, self._index, self.last_saved
-        path = index.path(index.name_for(state.step))
-        checkpoint.save(
-            path,
-            self.task.model,
-            self.optimizers.both,
-            state=state.stored(self.texts),
-            rng=False,  # Every step is seeded, so there is no random state worth keeping.
-            since=base if base and can_be_base(base, train.checkpoint_deltas) else None,
-        )
-        self.last_saved, self._unproven, self._unsaved = path, path, False
-        index.add(path.name)
-        index.good = state.good.checkpoint if state.good else None
-        if state.rejected:
-            index.reject_after(state.sound)
-        self._prune()
-
-    def _prune(self) -> None:
-        train, state, index = self.config.train, self.state, self._index
-        keep = [state.best.checkpoint if state.best else None, state.sound, state.trial_start]
-        world().run_on_first(lambda: index.prune(train.keep_last, keep, train.keep_every_hours))
-
-    def _reject(self, cause: str) -> NoReturn:
-        """No collective is called, since only some ranks may have seen the divergence."""
-        if world().rank == 0:
-            self.folder.reject_after(self.state.sound)
-        good, sound = self.state.good, self.state.sound
-        kept = f". The run's model is still that of step {good.step}" if good else ""
-        start = f"step {parse_name(sound)[0]} and its rates" if sound else "the beginning"
-        raise InputError(f"{cause}{kept}. A plain --resume goes on from {start}") from None
+    def _needed_checkpoints(self) -> list[str | None]:
+        state = self.state
+        return [
+            *super()._needed_checkpoints(),
+            state.best.checkpoint if state.best else None,
+            state.held_out.after if state.held_out else None,
+            state.origin if self._rewound else None,
+        ]
 
     def _best(self) -> dict[str, Any]:
         best, objective = self.state.best, self.task.objective
@@ -384,11 +378,6 @@ class Trainer:
         )
         if shown and shown.step != state.step:
             log.info("The run's model is that of step %d, the best evaluation", shown.step)
-        return {
-            **(shown.metrics if shown else {}),
-            **self._best(),
-            "steps": state.step,
-            "keys": sizes(self.task.model)["keys"],
-            "skipped_training_rows": state.skipped_rows,
-            "rows_per_second": self._throughput.overall(),
-        }
+        if self.held_out_data is not None and not (state.held_out and state.held_out.done):
+            log.info("The run has ended without training on all of the held-out rows")
+        return {**(shown.metrics if shown else {}), **self._best(), **self._totals()}
