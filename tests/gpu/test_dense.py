@@ -7,13 +7,16 @@ import pytest
 import torch
 from torch import nn
 
+from embedloom import optim
 from embedloom.data import Batch
+from embedloom.models.histories import attend
 from embedloom.ranking import DLRM, DCNv2
 from embedloom.retrieval.config import ScorerConfig
 from embedloom.retrieval.scorers import Candidates, build_scorer
 from embedloom.retrieval.scorers.recurrent_kernels import scan
 from embedloom.training.devices import DevicePrefetcher
 from tests.gpu.simulator import watch
+from tests.models.test_histories import HISTORIES, ITEMS, batch_of, features_of, schema_of
 from tests.retrieval.support import histories_of
 
 
@@ -87,3 +90,17 @@ def test_scorers_in_training(device, kind):
         found = run(*moved)
     assert_close(found, run(scorer, *inputs), 1e-3)
     assert not traffic.waits, traffic
+
+
+def test_attention_to_a_history(device):
+    batch, found = batch_of(ITEMS, HISTORIES, [0, 0, 0, 1]), []
+    for where in "cpu", device:
+        features = features_of(schema_of())[0].to(where)
+        optimizer, moved = optim.SGD(features, lr=1.0), batch.to(where)
+        with watch() as traffic:
+            vectors, summary = attend(features, moved, 3.0)
+            (vectors["seen"].sum() + summary.sum() + features.losses["seen"]).backward()
+        optimizer.step()
+        found.append((vectors, summary, features.eval()(moved)))
+    assert_close(*found)
+    assert traffic.waits <= 1, traffic  # for the lookup

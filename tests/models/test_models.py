@@ -10,8 +10,9 @@ from embedloom.errors import InputError
 from embedloom.models.config import TablesConfig
 from embedloom.nn.dense import DotInteraction
 from embedloom.ranking import DLRM, DCNv2, Features, RankingConfig
+from embedloom.ranking.config import commented_config
 from embedloom.ranking.task import build_model
-from embedloom.training.settings import load_config
+from embedloom.training.settings import Toml, config_values, load_config
 
 
 def schema_of(**kinds):
@@ -154,5 +155,32 @@ def test_a_click_counts_for_each_id_of_its_rows_sequence():
 def test_a_key_of_another_model_is_not_ignored_in_silence(caplog):
     model_of(HISTORY, "model.name=dcn", "model.cross_layers=5")
     assert not caplog.text
-    model_of(HISTORY, "model.name=dlrm", "model.cross_layers=5")
-    assert "model.cross_layers has no effect on dlrm" in caplog.text
+    model_of(HISTORY, "model.name=mmoe", "model.cross_layers=2", "model.top=256,128")
+    assert caplog.messages == [f"model.{k} has no effect on mmoe" for k in ("cross_layers", "top")]
+
+
+def test_a_stored_config_has_only_its_models_keys_and_warns_of_none(caplog):
+    config = load_config(RankingConfig, [], ["model.name=esmm", "model.levels=3"])
+    assert config_values(config)["model"] == {"name": "esmm", "options": {}, "tower": [256, 128]}
+    released = ["bottom=[64]", "top=[256,128]", "cross_layers=2", "cross_rank=64"]
+    for name in "dlrm", "dcn":
+        model_of(HISTORY, f"model.name={name}", *(f"model.{key}" for key in released))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("key", "name"), [("bottom=[8]", "dlrm"), ("levels=1", "ple"), ("experts=2", None)]
+)
+def test_a_key_that_only_one_model_has_chooses_it(key, name):
+    default = load_config(RankingConfig, []).model.name
+    assert load_config(RankingConfig, [], [f"model.{key}"]).model.name == (name or default)
+
+
+def test_the_template_gives_the_config_that_it_was_written_from():
+    settings = ["model.name=mmoe", "model.tower=256,128", "data.users.key=user"]
+    config = load_config(RankingConfig, [], settings)
+    again = load_config(RankingConfig, [Toml(commented_config(config, HISTORY), "init")])
+    assert (config_values(again.model), again.data.users) == (
+        config_values(config.model),
+        config.data.users,
+    )

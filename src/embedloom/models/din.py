@@ -16,6 +16,8 @@ from embedloom.models.registry import Architecture, register
 
 
 class DINConfig(Architecture):
+    adaptive = True
+
     top: list[Width] = Field(default=[200, 80])
     """The hidden layers before the output."""
     history_loss: NonNegative = 3.0

@@ -14,6 +14,8 @@ from embedloom.models.registry import Architecture, register
 
 
 class ESMMConfig(Architecture):
+    adaptive = True
+
     tower: list[Width] = Field(default=[256, 128])
     """Several labels: the hidden layers that each has to itself."""
 

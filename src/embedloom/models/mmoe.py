@@ -13,6 +13,8 @@ from embedloom.models.registry import Architecture, register
 
 
 class MMoEConfig(Architecture):
+    adaptive = True
+
     experts: Few = 4
     """MMoE and PLE: the number of experts that all labels share."""
     expert: list[Width] = Field(default=[128, 64], min_length=1)

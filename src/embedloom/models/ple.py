@@ -13,6 +13,8 @@ from embedloom.models.registry import Architecture, register
 
 
 class PLEConfig(Architecture):
+    adaptive = True
+
     experts: Few = 2
     """MMoE and PLE: the number of experts that all labels share."""
     own_experts: Few = 1

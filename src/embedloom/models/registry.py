@@ -6,10 +6,10 @@ import logging
 import pkgutil
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
-from pydantic import Field, create_model, field_validator, model_validator
+from pydantic import Field, create_model, field_validator, model_serializer, model_validator
 from torch import nn
 
 from embedloom import models
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 ModelClass = TypeVar("ModelClass", bound=type[nn.Module])
 
 _DEFAULT = "dlrm"
+_ALWAYS_STORED_BY_0_1 = {"bottom": [64], "top": [256, 128], "cross_layers": 2, "cross_rank": 64}
 
 
 class MemoryNeed(NamedTuple):
@@ -63,17 +64,29 @@ def register(name: str, config: type[Architecture]) -> Callable[[ModelClass], Mo
     return decorate
 
 
-def is_adaptive(name: object) -> bool:
-    """Return whether a `model.name`, or with None the default, has its settings chosen for it."""
-    model = _MODELS.get(str(name or _DEFAULT))
+def is_adaptive(keys: Mapping[str, Any]) -> bool:
+    """Return whether a config with these dotted keys has its training settings chosen for it."""
+    section = {key.split(".")[1]: value for key, value in keys.items() if key.startswith("model.")}
+    model = _MODELS.get(str(_chosen_name(section)))
     return model is not None and model[1].adaptive
+
+
+def _chosen_name(section: Mapping[str, Any]) -> Any:
+    """Return the `model.name` that the keys given in `[model]` stand for.
+
+    Without a name that is the default model, unless it lacks one of the keys and exactly one other
+    model has them all.
+    """
+    keys = section.keys() - ModelChoice.model_fields.keys()
+    fitting = [name for name, (_, config) in _MODELS.items() if keys <= config.model_fields.keys()]
+    return section.get("name", fitting[0] if len(fitting) == 1 else _DEFAULT)
 
 
 class ModelChoice(Section):
     """The keys of `[model]` that belong to no one model."""
 
     name: str = _DEFAULT
-    """A built-in model, such as dlrm or dcn (DCN-v2), or your own class as package.module:Class."""
+    """A built-in model, such as dlrm, din or mmoe, or your own class as package.module:Class."""
     options: dict[str, Any] = Field(default={})
     """Keyword arguments for your own class."""
 
@@ -97,7 +110,9 @@ class ModelChoice(Section):
             InputError: If the class is not the trusted one, cannot be imported, or does not take
                 `model.options`.
         """
-        for key in self._idle_keys():
+        if "name" not in self.model_fields_set and self.name != _DEFAULT:
+            log.info("The model is %s, since no other has the model keys that are set", self.name)
+        for key in self._unused_keys():
             log.warning("model.%s has no effect on %s", key, self.name)
         if (architecture := self.architecture) is not None:
             return _MODELS[self.name][0](features, **dict(architecture))
@@ -116,19 +131,31 @@ class ModelChoice(Section):
             ) from None
         return own_class(features, **self.options)
 
-    def _idle_keys(self) -> list[str]:
-        """The keys of other models that have been changed. A stored config lists them all."""
-        own = {*ModelChoice.model_fields, *dict(self.architecture or {})}
-        defaults = [item for _, config in _MODELS.values() for item in config()]
-        return [key for key, value in self if key not in own and (key, value) not in defaults]
+    def _own_keys(self) -> set[str]:
+        return {*ModelChoice.model_fields, *dict(self.architecture or {})}
 
-    @model_validator(mode="before")
+    def _unused_keys(self) -> list[str]:
+        """The keys of other models that were set."""
+        keys = self.model_fields_set - self._own_keys()
+        if self.model_fields_set >= _ALWAYS_STORED_BY_0_1.keys():
+            keys -= {k for k, value in _ALWAYS_STORED_BY_0_1.items() if getattr(self, k) == value}
+        return sorted(keys)
+
+    @model_serializer(mode="wrap")
+    def _with_own_keys_only(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        own = self._own_keys()
+        return {key: value for key, value in serialize(self).items() if key in own}
+
+    @model_validator(mode="wrap")
     @classmethod
-    def _with_own_defaults(cls, values: Any) -> Any:
-        name = values.get("name", _DEFAULT) if isinstance(values, dict) else None
-        if isinstance(name, str) and name in _MODELS:
-            return dict(_MODELS[name][1]()) | values
-        return values
+    def _with_own_defaults(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+        if not isinstance(values, dict):
+            return validate(values)
+        name = _chosen_name(values)
+        defaults = dict(_MODELS[name][1]()) if isinstance(name, str) and name in _MODELS else {}
+        section = validate(defaults | {"name": name} | values)
+        section.model_fields_set.intersection_update(values)
+        return section
 
     @field_validator("name")
     @classmethod

@@ -14,6 +14,8 @@ from embedloom.models.registry import Architecture, register
 
 
 class SharedBottomConfig(Architecture):
+    adaptive = True
+
     shared: list[Width] = Field(default=[256, 128], min_length=1)
     """Several labels: the hidden layers that they share."""
     tower: list[Width] = Field(default=[64])

@@ -85,12 +85,16 @@ def commented_config(config: RankingConfig, schema: Schema) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _section(section: BaseModel) -> Iterator[str]:
-    plain = section.model_dump(mode="json")
-    for name, field in type(section).model_fields.items():
-        value = getattr(section, name)
+def _section(section: BaseModel, prefix: str = "") -> Iterator[str]:
+    plain, fields = section.model_dump(mode="json"), type(section).model_fields
+    if isinstance(section, ModelChoice):  # the chosen model's keys, with its own defaults
+        own = section.architecture
+        fields = ModelChoice.model_fields | (type(own).model_fields if own else {})
+    for name in sorted(fields, key=lambda name: isinstance(getattr(section, name), BaseModel)):
+        field, value = fields[name], getattr(section, name)
         if isinstance(value, BaseModel):
-            yield from ["", *_comment(inspect.getdoc(value)), f"[{name}]", *_section(value)]
+            yield from ["", *_comment(inspect.getdoc(value)), f"[{prefix}{name}]"]
+            yield from _section(value, f"{prefix}{name}.")
         elif name != "columns":
             yield from _comment(field.description)
             line = f"{name} = {_toml(plain[name])}".rstrip()

@@ -109,7 +109,7 @@ class Settings:
                 own[section].pop(name, None)
             self._layers.insert(0, Toml(tomli_w.dumps(own), stored.origin))
             self._set = flatten(own) | self._set
-        self._adapts = is_adaptive(self._set.get("model.name"))
+        self._adapts = is_adaptive(self._set)
         self.config = self._with(self._choose(0).settings if self._adapts else {})
 
     def for_data(self, data: Dataset) -> tuple[RankingConfig, dict[str, str]]:
