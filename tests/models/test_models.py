@@ -161,7 +161,7 @@ def test_a_key_of_another_model_is_not_ignored_in_silence(caplog):
 
 def test_a_stored_config_has_only_its_models_keys_and_warns_of_none(caplog):
     config = load_config(RankingConfig, [], ["model.name=esmm", "model.levels=3"])
-    assert config_values(config)["model"] == {"name": "esmm", "options": {}, "tower": [256, 128]}
+    assert config_values(config)["model"].keys() == {"name", "options", "history_loss", "tower"}
     released = ["bottom=[64]", "top=[256,128]", "cross_layers=2", "cross_rank=64"]
     for name in "dlrm", "dcn":
         model_of(HISTORY, f"model.name={name}", *(f"model.{key}" for key in released))

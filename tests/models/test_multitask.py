@@ -1,5 +1,7 @@
 """The models for several labels, held against their papers' formulas."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from embedloom import optim
 from embedloom.data import Batch, Column, Label, Schema
 from embedloom.errors import InputError
 from embedloom.models.heads import priors
+from embedloom.models.histories import attended_input
 from embedloom.models.multitask import EntireSpace
 from tests.models.test_models import model_of, schema_of
 
@@ -21,7 +24,7 @@ BATCH = Batch(torch.randn(5, 1), torch.arange(5)[:, None])
 
 
 def mix(gate, x, experts):
-    shares = (x @ gate.logits.weight.T).softmax(1)
+    shares = (x @ gate.logits[0].weight.T).softmax(1)
     return sum(share[:, None] * expert for share, expert in zip(shares.T, experts, strict=True))
 
 
@@ -67,6 +70,22 @@ def test_every_weight_gets_a_gradient_as_ddp_needs(name, rows):
     outputs.sum().backward()
     optimizer.step()
     assert all(weight.grad is not None for weight in model.parameters() if weight.numel())
+
+
+@pytest.mark.parametrize("settings", [["shared_bottom"], ["mmoe"], ["ple"], ["esmm", "tower=[]"]])
+def test_one_users_features_are_multiplied_once_and_score_the_same(settings):
+    seen = Column(name="seen", kind="list", table="item", candidate="item")
+    schema = Schema(columns=(*SCHEMA.columns, Column(name="a_user", kind="id"), seen))
+    keys = ["tables.dim=64", f"model.name={settings[0]}", *(f"model.{k}" for k in settings[1:])]
+    model, items = model_of(schema, *keys), torch.arange(300)
+    for table in "a_user", "item":
+        model.features.tables[table].assign(items, torch.randn(300, 64))
+    ids, lists = torch.stack([items * 0, items], 1), {"seen": (items.repeat(2) % 2, items * 2)}
+    batch = Batch(torch.randn(300, 1), ids, lists, names=schema.batch_names)
+    shared = dataclasses.replace(batch, shared=frozenset({"a_user", "seen"}))
+    with torch.no_grad():
+        torch.testing.assert_close(model.eval()(shared), model(batch))
+        assert attended_input(model.features, shared, 0).own.shape == (300, 1 + 2 * 64 + 7)
 
 
 def test_esmm_needs_a_label_that_implies_another():

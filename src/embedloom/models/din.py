@@ -2,26 +2,22 @@
 
 from collections.abc import Sequence
 
-import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from embedloom.data import Batch
 from embedloom.errors import InputError
-from embedloom.models.config import NonNegative, Width
+from embedloom.models.config import Width
 from embedloom.models.features import Features
-from embedloom.models.histories import SUMMARY_WIDTH, attend
+from embedloom.models.histories import AttentionConfig, attended_input, attended_width
+from embedloom.models.layers import mlp
 from embedloom.models.multitask import Towers
-from embedloom.models.registry import Architecture, register
+from embedloom.models.registry import register
 
 
-class DINConfig(Architecture):
-    adaptive = True
-
+class DINConfig(AttentionConfig):
     top: list[Width] = Field(default=[200, 80])
     """The hidden layers before the output."""
-    history_loss: NonNegative = 3.0
-    """The weight of the loss that makes the ids of a history alike. 0: learn from labels only."""
 
 
 @register("din", DINConfig)
@@ -33,7 +29,7 @@ class DIN(nn.Module):
 
     Args:
         features: The tables.
-        top: The widths of the MLP, of which each label has one.
+        top: The widths of the MLP.
         history_loss: As for `attend`.
 
     Raises:
@@ -48,9 +44,8 @@ class DIN(nn.Module):
                 "found, set data.columns.LIST.candidate=COLUMN"
             )
         self.features, self.history_loss = features, history_loss
-        width = features.width + SUMMARY_WIDTH * len(features.histories)
-        self.towers = Towers([width, *top], features.labels)
+        widths = [attended_width(features), *top]
+        self.top, self.outputs = mlp(widths), Towers(widths[-1:], features.labels)
 
     def forward(self, batch: Batch) -> Tensor:
-        vectors, summaries = attend(self.features, batch, self.history_loss)
-        return self.towers(torch.cat([batch.numbers, summaries, *vectors.values()], dim=1))
+        return self.outputs(self.top(attended_input(self.features, batch, self.history_loss)))

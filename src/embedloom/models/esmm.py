@@ -9,13 +9,12 @@ from embedloom.data import Batch
 from embedloom.errors import InputError
 from embedloom.models.config import Width
 from embedloom.models.features import Features
+from embedloom.models.histories import AttentionConfig, attended_input, attended_width
 from embedloom.models.multitask import EntireSpace, Towers
-from embedloom.models.registry import Architecture, register
+from embedloom.models.registry import register
 
 
-class ESMMConfig(Architecture):
-    adaptive = True
-
+class ESMMConfig(AttentionConfig):
     tower: list[Width] = Field(default=[256, 128])
     """Several labels: the hidden layers that each has to itself."""
 
@@ -30,15 +29,16 @@ class ESMM(nn.Module):
     Args:
         features: The tables.
         tower: The hidden widths of each tower.
+        history_loss: As for `attend`.
 
     Raises:
         InputError: If no label implies another.
     """
 
-    def __init__(self, features: Features, *, tower: Sequence[int]) -> None:
+    def __init__(self, features: Features, *, tower: Sequence[int], history_loss: float) -> None:
         super().__init__()
-        self.features = features
-        self.towers = Towers([features.width, *tower], features.labels)
+        self.features, self.history_loss = features, history_loss
+        self.towers = Towers([attended_width(features), *tower], features.labels)
         self.entire_space = EntireSpace(features.labels)
         if not self.entire_space.links:
             raise InputError(
@@ -47,4 +47,5 @@ class ESMM(nn.Module):
             )
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.entire_space(self.towers(self.features.flat(batch)))
+        inputs = attended_input(self.features, batch, self.history_loss)
+        return self.entire_space(self.towers(inputs))

@@ -12,11 +12,39 @@ from torch.nn.functional import softplus
 from embedloom.data import Batch
 from embedloom.kernels.dense import attention
 from embedloom.kernels.dense.attention import SHARPNESS, SUMMARY_WIDTH, TINY_SQUARE, Histories
+from embedloom.models.config import NonNegative
 from embedloom.models.features import Features, bags
 from embedloom.models.heads import targets
-from embedloom.nn.dense import fused_dtype
+from embedloom.models.registry import Architecture
+from embedloom.nn.dense import Factored, fused_dtype, join
 
-__all__ = ["SUMMARY_WIDTH", "attend"]
+__all__ = ["SUMMARY_WIDTH", "AttentionConfig", "attend", "attended_input", "attended_width"]
+
+
+class AttentionConfig(Architecture):
+    """The base of the config of a model that reads `attended_input`."""
+
+    adaptive = True
+
+    history_loss: NonNegative = 3.0
+    """The weight of the loss that makes the ids of a history alike. 0: learn from labels only."""
+
+
+def attended_width(features: Features) -> int:
+    """Return the width of `attended_input`."""
+    return features.width + SUMMARY_WIDTH * len(features.histories)
+
+
+def attended_input(features: Features, batch: Batch, history_loss: float) -> Tensor | Factored:
+    """Return an MLP's input: the numbers, then the vectors and the summaries that `attend` gives.
+
+    The features in `batch.shared` are factored out, so that the MLP multiplies them only once.
+    """
+    if not (features.histories or batch.shared):
+        return features.flat(batch)
+    vectors, summaries = attend(features, batch, history_loss)
+    shared = [name in batch.shared and name not in features.histories for name in vectors]
+    return join([batch.numbers, *vectors.values(), summaries], [False, *shared, False])
 
 
 def attend(

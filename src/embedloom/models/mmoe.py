@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from embedloom.data import Batch
 from embedloom.models.config import Few, Width
 from embedloom.models.features import Features
+from embedloom.models.histories import AttentionConfig, attended_input, attended_width
 from embedloom.models.multitask import Experts, Gate, Towers
-from embedloom.models.registry import Architecture, register
+from embedloom.models.registry import register
+from embedloom.nn.dense import Factored
 
 
-class MMoEConfig(Architecture):
-    adaptive = True
-
+class MMoEConfig(AttentionConfig):
     experts: Few = 4
     """MMoE and PLE: the number of experts that all labels share."""
     expert: list[Width] = Field(default=[128, 64], min_length=1)
@@ -37,7 +37,7 @@ class MixtureOfExperts(nn.Module):
         self.experts = Experts(experts, widths)
         self.gates = nn.ModuleList(Gate(widths[0], experts) for _ in range(labels))
 
-    def forward(self, inputs: Tensor) -> list[Tensor]:
+    def forward(self, inputs: Tensor | Factored) -> list[Tensor]:
         outputs = self.experts(inputs)
         return [gate(inputs, outputs) for gate in self.gates]
 
@@ -51,15 +51,25 @@ class MMoE(nn.Module):
         experts: The number of experts.
         expert: The widths of an expert.
         tower: The hidden widths of each tower.
+        history_loss: As for `attend`.
     """
 
     def __init__(
-        self, features: Features, *, experts: int, expert: Sequence[int], tower: Sequence[int]
+        self,
+        features: Features,
+        *,
+        experts: int,
+        expert: Sequence[int],
+        tower: Sequence[int],
+        history_loss: float,
     ) -> None:
         super().__init__()
-        self.features = features
-        self.mixture = MixtureOfExperts([features.width, *expert], experts, len(features.labels))
+        self.features, self.history_loss = features, history_loss
+        self.mixture = MixtureOfExperts(
+            [attended_width(features), *expert], experts, len(features.labels)
+        )
         self.towers = Towers([expert[-1], *tower], features.labels)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.towers(self.mixture(self.features.flat(batch)))
+        inputs = attended_input(self.features, batch, self.history_loss)
+        return self.towers(self.mixture(inputs))

@@ -10,6 +10,7 @@ from torch.nn.functional import logsigmoid
 from embedloom.data import Column
 from embedloom.models.heads import priors
 from embedloom.models.layers import Logit, linear, mlp
+from embedloom.nn.dense import Factored, FusedMLP
 
 _RATES = 1e-6, 0.99
 
@@ -29,9 +30,9 @@ class Towers(nn.ModuleList):
             nn.init.constant_(output.linear.bias, prior)
             self.append(nn.Sequential(mlp(widths), output))
 
-    def forward(self, inputs: Tensor | Sequence[Tensor]) -> Tensor:
+    def forward(self, inputs: Tensor | Factored | Sequence[Tensor]) -> Tensor:
         """Return [rows, labels], given [rows, width] for all towers, or one such for each."""
-        each = [inputs] * len(self) if isinstance(inputs, Tensor) else inputs
+        each = inputs if isinstance(inputs, Sequence) else [inputs] * len(self)
         return torch.stack([tower(own) for tower, own in zip(self, each, strict=True)], dim=1)
 
 
@@ -46,7 +47,7 @@ class Experts(nn.ModuleList):
     def __init__(self, count: int, widths: Sequence[int]) -> None:
         super().__init__(mlp(widths) for _ in range(count))
 
-    def forward(self, inputs: Tensor) -> list[Tensor]:
+    def forward(self, inputs: Tensor | Factored) -> list[Tensor]:
         return [expert(inputs) for expert in self]
 
 
@@ -60,9 +61,9 @@ class Gate(nn.Module):
 
     def __init__(self, inputs: int, experts: int) -> None:
         super().__init__()
-        self.logits = linear(inputs, experts, bias=False)
+        self.logits = FusedMLP(linear(inputs, experts, bias=False))
 
-    def forward(self, inputs: Tensor, experts: Sequence[Tensor]) -> Tensor:
+    def forward(self, inputs: Tensor | Factored, experts: Sequence[Tensor]) -> Tensor:
         shares = self.logits(inputs).softmax(dim=1)
         return (shares[..., None] * torch.stack(list(experts), dim=1)).sum(dim=1)
 

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from embedloom.data import Batch
 from embedloom.models.config import Few, Width
 from embedloom.models.features import Features
+from embedloom.models.histories import AttentionConfig, attended_input, attended_width
 from embedloom.models.multitask import Experts, Gate, Towers
-from embedloom.models.registry import Architecture, register
+from embedloom.models.registry import register
+from embedloom.nn.dense import Factored
 
 
-class PLEConfig(Architecture):
-    adaptive = True
-
+class PLEConfig(AttentionConfig):
     experts: Few = 2
     """MMoE and PLE: the number of experts that all labels share."""
     own_experts: Few = 1
@@ -49,7 +49,7 @@ class Extraction(nn.Module):
         if not last:
             self.gates.append(Gate(widths[0], labels * own + shared))
 
-    def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def forward(self, inputs: Sequence[Tensor | Factored]) -> list[Tensor]:
         *own, shared = (experts(x) for experts, x in zip(self.experts, inputs, strict=True))
         choices = [*own, [output for outputs in own for output in outputs]]
         gated = zip(self.gates, inputs, choices, strict=False)
@@ -67,6 +67,7 @@ class PLE(nn.Module):
         expert: The widths of an expert.
         levels: The number of levels.
         tower: The hidden widths of each tower.
+        history_loss: As for `attend`.
     """
 
     def __init__(
@@ -78,15 +79,16 @@ class PLE(nn.Module):
         expert: Sequence[int],
         levels: int,
         tower: Sequence[int],
+        history_loss: float,
     ) -> None:
         super().__init__()
-        self.features = features
+        self.features, self.history_loss = features, history_loss
         self.levels, counts = nn.Sequential(), (experts, own_experts, len(features.labels))
         for level in range(levels):
-            widths = [expert[-1] if level else features.width, *expert]
+            widths = [expert[-1] if level else attended_width(features), *expert]
             self.levels.append(Extraction(widths, *counts, last=level == levels - 1))
         self.towers = Towers([expert[-1], *tower], features.labels)
 
     def forward(self, batch: Batch) -> Tensor:
-        inputs = [self.features.flat(batch)] * (len(self.towers) + 1)
-        return self.towers(self.levels(inputs))
+        inputs = attended_input(self.features, batch, self.history_loss)
+        return self.towers(self.levels([inputs] * (len(self.towers) + 1)))

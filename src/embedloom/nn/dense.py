@@ -6,8 +6,10 @@ where those are as fast, on a GPU, under `torch.compile` or tracing, and for sec
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
@@ -18,9 +20,45 @@ from embedloom.kernels.dense.matmul import converted, is_faster_than_torch, prod
 
 _PLAIN_TYPES = Tensor, nn.Parameter
 _FEWEST_FUSED_VALUES = 1 << 19
+_FEWEST_SHARED_VALUES = 1 << 14
 
 Form = Sequence[tuple[bool, bool]]
 """For each linear layer, whether it has a bias and whether a ReLU follows it."""
+
+
+@dataclass(frozen=True)
+class Factored:
+    """A matrix in which some columns are the same in every row, as one user's features are.
+
+    Attributes:
+        shared: [width]: those columns' values, with zeros in the other columns.
+        own: [rows, len(columns)]: the other columns.
+        columns: Their positions.
+    """
+
+    shared: Tensor
+    own: Tensor
+    columns: Tensor
+
+    def whole(self) -> Tensor:
+        """Return the matrix, [rows, width]."""
+        return self.shared.expand(len(self.own), -1).index_copy(1, self.columns, self.own)
+
+
+def join(parts: Sequence[Tensor], shared: Sequence[bool]) -> Tensor | Factored:
+    """Put matrices side by side, as the input of a `FusedMLP`.
+
+    Args:
+        parts: Each is [rows, its width].
+        shared: For each, whether all its rows are the same. If that holds for enough values, the
+            result is `Factored`, and the MLP's first layer multiplies them only once.
+    """
+    is_shared = np.repeat(shared, [part.shape[1] for part in parts])
+    if is_shared.all() or is_shared.sum() * (len(parts[0]) - 1) < _FEWEST_SHARED_VALUES:
+        return torch.cat(list(parts), dim=1)
+    own = torch.cat([part for part, same in zip(parts, shared, strict=True) if not same], dim=1)
+    columns = torch.from_numpy(np.flatnonzero(~is_shared)).to(own.device)
+    return Factored(torch.cat([part[0] for part in parts]).index_fill(0, columns, 0), own, columns)
 
 
 class FusedMLP(nn.Sequential):
@@ -30,13 +68,27 @@ class FusedMLP(nn.Sequential):
     With a hook on a layer, or any layer of another kind, it runs them one by one.
     """
 
-    def forward(self, input: Tensor) -> Tensor:
-        if (dtype := fused_dtype(input)) and input.ndim == 2:
+    def forward(self, input: Tensor | Factored) -> Tensor:
+        if isinstance(input, Factored):
+            return self._forward_factored(input)
+        if fused_dtype(input) and input.ndim == 2:
             form, weights = self._unpacked(input.shape[1])
-            terms = len(input) * sum(weight.numel() for weight in weights)
-            if weights and is_faster_than_torch(terms, dtype) and fused_dtype(*weights):
+            if weights and (dtype := _faster_dtype(input, weights)):
                 return _FusedLinears.apply(form, dtype, input, *weights)
         return super().forward(input)
+
+    def _forward_factored(self, input: Factored) -> Tensor:
+        """What the shared columns give in the first layer becomes a part of its bias."""
+        form, weights = self._unpacked(len(input.shared))
+        if not weights:
+            return super().forward(input.whole())
+        first, bias, relu = next(_layers(form, weights))
+        bias = nn.functional.linear(input.shared, first, bias)
+        weights = [first.index_select(1, input.columns), bias, *weights[1 + form[0][0] :]]
+        form = [(True, relu), *form[1:]]
+        if dtype := _faster_dtype(input.own, weights):
+            return _FusedLinears.apply(form, dtype, input.own, *weights)
+        return _plain_mlp(form, input.own, *weights)
 
     def _unpacked(self, width: int) -> tuple[Form, list[Tensor]]:
         """Return the layers' form and parameters, or empty lists if they cannot be fused."""
@@ -57,6 +109,12 @@ class FusedMLP(nn.Sequential):
             else:
                 return [], []
         return form, weights
+
+
+def _faster_dtype(input: Tensor, weights: Sequence[Tensor]) -> torch.dtype | None:
+    """The precision for the kernels to work in, or None if torch's operators should run."""
+    dtype, terms = fused_dtype(input), len(input) * sum(weight.numel() for weight in weights)
+    return dtype if dtype and is_faster_than_torch(terms, dtype) and fused_dtype(*weights) else None
 
 
 def _takes(layer: nn.Linear, width: int) -> bool:
