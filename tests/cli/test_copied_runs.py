@@ -1,5 +1,6 @@
 """Runs whose checkpoints are copied, restored, linked or pruned by hand."""
 
+import os
 import shutil
 
 import pyarrow.csv
@@ -67,3 +68,16 @@ def test_resuming_writes_no_config_outside_the_run(train, tmp_path):
     index.write()
     assert "run.json" in train(run, flags=["--resume"], status=2)
     assert not outside.exists()
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_resuming_writes_through_no_link(train, scores, tmp_path, link):
+    run, outside = tmp_path / "run", tmp_path / "outside"
+    train(run)
+    outside.mkdir()
+    for name in ("config.toml", "run.json", "metrics.jsonl"):
+        link((run / name).rename(outside / name), run / name)
+    before = {path: path.read_bytes() for path in outside.iterdir()}
+    assert train(run, "train.epochs=2", flags=["--resume"])["steps"] == 12
+    assert {path: path.read_bytes() for path in outside.iterdir()} == before
+    assert "epochs = 2" in (run / "config.toml").read_text()

@@ -78,11 +78,28 @@ def test_bad_days_leave_the_good_model_in_use(daily, scores, tmp_path, bad, sett
     assert scores(tmp_path / "recovered") == scores(run) != before
 
 
-def test_a_day_without_clicks_is_caught_without_evaluation_files(daily, scores, tmp_path):
+def test_bad_days_are_caught_on_their_own_held_out_rows(daily, scores, tmp_path):
     daily(day(tmp_path / "monday.csv", 1), held_out=True)
     before = scores(tmp_path / "run")
-    bad = day(tmp_path / "bad.csv", 2, lambda label, random: 0)
-    assert "one class" in daily(bad, held_out=True, status=2)
+    for relabel, cause in [
+        (lambda label, random: 0, "one class"),
+        (lambda label, random: 1 - label, "swapped"),
+        (lambda label, random: int(label and random.random() < 0.35), "rate of label moved"),
+        (lambda label, random: int(random.random() < 0.37), "no longer belonged"),
+    ]:
+        bad = day(tmp_path / "bad.csv", 2, relabel)
+        assert cause in daily(bad, held_out=True, status=2).splitlines()[-1]
+        assert scores(tmp_path / "run") == before
+    daily(bad, held_out=True, flags=[*NEW_DATA, "--accept-worse"])
+    assert scores(tmp_path / "run") != before
+
+
+@pytest.mark.parametrize("rate", ["dense.lr=1e30", "sparse.lr=1e30"])
+def test_a_last_update_that_nothing_evaluates_is_checked(daily, scores, logs, tmp_path, rate):
+    daily(logs / "train.csv", "data.holdout=0", held_out=True)
+    before = scores(tmp_path / "run")
+    one_step = write_log(tmp_path / "short.csv", rows=60, seed=2)
+    assert "update of step 7" in daily(one_step, rate, held_out=True, status=2)
     assert scores(tmp_path / "run") == before
 
 

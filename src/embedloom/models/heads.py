@@ -25,6 +25,8 @@ _DIVERGED_LOGLOSS = 2 * math.log(2)
 _DIVERGED_DEVIATIONS = 3.0
 _CALIBRATION_DRIFT = 2.0
 _ODDS_DRIFT = 3.0
+_LEAST_AUC_MARGIN = 0.02
+_SHIFTED_VARIANCE = 0.125
 _LEAST_ENTROPY_MARGIN = 0.02
 _LEAST_VARIANCE_MARGIN = 0.05
 _OUTLIER_DEVIATIONS = 8.0
@@ -103,6 +105,20 @@ class Head(ABC):
         """
 
     @abstractmethod
+    def find_shift(
+        self, before: Mapping[str, Any], after: Mapping[str, Any], factor: float
+    ) -> str | None:
+        """Say why new rows' labels contradict what a model has learned, if they do.
+
+        Training adapts the model to such rows, so it would pass an evaluation on their like.
+
+        Args:
+            before: The model's evaluation on the rows that it knew.
+            after: That on the new rows, before it has learned from them.
+            factor: By how much the label's mean may move.
+        """
+
+    @abstractmethod
     def find_label_fault(
         self, rows: int, label_sum: float, earlier: Mapping[str, Any] | None
     ) -> str | None:
@@ -165,10 +181,41 @@ class BinaryHead(Head):
         # A model learns a broken day's rate at once, and then looks calibrated on that day.
         if comparable and _odds_moved(metrics, earlier):
             return f"the rate of {self.label} moved from {earlier['base_rate']:.3g} to {rate:.3g}"
+        if not same_rows and _ranks_at_random(metrics, earlier):
+            return (
+                f"its AUC fell from {earlier['auc']:.3f} to {metrics['auc']:.3f}, as if "
+                f"{self.label} no longer belonged to its rows"
+            )
         if same_rows and entropy > before + max(margin, (1 - before) / 2):
             return (
                 f"its normalized entropy rose from {before:.3f} to {entropy:.3f}, which is over "
                 "half of the way to the base rate's"
+            )
+        return None
+
+    def find_shift(
+        self, before: Mapping[str, Any], after: Mapping[str, Any], factor: float
+    ) -> str | None:
+        old, new = before.get("base_rate"), after["base_rate"]
+        if old is None or new is None or old in (0, 1):
+            return None
+        if new in (0, 1):
+            if after["rows"] * abs(old - new) >= factor**2 * _EXPECTED_OF_A_CLASS:
+                return f"the new rows are of one class only: {self.label} is always {new:g}"
+            return None
+        margin = _LEAST_AUC_MARGIN + 3 * (12 * after["rows"] * new * (1 - new)) ** -0.5
+        if after["auc"] < 0.5 - margin and before["auc"] > 0.5 + _LEAST_AUC_MARGIN:
+            return (
+                f"the model ranks the new rows backwards, with an AUC of {after['auc']:.3f} after "
+                f"{before['auc']:.3f}, as if the values of {self.label} were swapped"
+            )
+        noise = math.hypot(*((own["rows"] * own["base_rate"]) ** -0.5 for own in (before, after)))
+        # A rate that moves with the features is no surprise to the model.
+        unforeseen = _log_error(after["calibration"]) > math.log(factor) / 2
+        if unforeseen and _log_error(new / old) > math.log(factor) + 2 * noise:
+            return (
+                f"the rate of {self.label} moved from {old:.3g} to {new:.3g}, which left the "
+                f"model's calibration at {after['calibration']:.3g}"
             )
         return None
 
@@ -233,6 +280,22 @@ class RegressionHead(Head):
             )
         return None
 
+    def find_shift(
+        self, before: Mapping[str, Any], after: Mapping[str, Any], factor: float
+    ) -> str | None:
+        if before["rmse"] is None or after["rmse"] is None:
+            return None
+        scale = max(after["deviation"], self.meaning.deviation)
+        old, new = (
+            (own["rmse"] ** 2 - own["deviation"] ** 2) / scale**2 for own in (before, after)
+        )
+        if new > max(0, old) + factor * _SHIFTED_VARIANCE + 5 * after["rows"] ** -0.5:
+            return (
+                f"the model has an RMSE of {after['rmse']:,.4g} on the new rows, where a constant "
+                f"has {after['deviation']:,.4g}, as if {self.label} had changed its meaning"
+            )
+        return None
+
     def find_label_fault(
         self, rows: int, label_sum: float, earlier: Mapping[str, Any] | None
     ) -> str | None:
@@ -279,6 +342,21 @@ class TweedieHead(RegressionHead):
         if drift > math.log(_CALIBRATION_DRIFT) + 3 * spread * metrics["rows"] ** -0.5:
             return f"its calibration has collapsed to {calibration:.3g} times the real total"
         return None
+
+    def find_shift(
+        self, before: Mapping[str, Any], after: Mapping[str, Any], factor: float
+    ) -> str | None:
+        if before["calibration"] and after["calibration"]:
+            spreads = (
+                own["deviation"] / own["mean"] / own["rows"] ** 0.5 for own in (before, after)
+            )
+            moved = _log_error(after["mean"] / before["mean"]) - 3 * math.hypot(*spreads)
+            if min(moved, 2 * _log_error(after["calibration"])) > math.log(factor):
+                return (
+                    f"the mean of {self.label} moved from {before['mean']:,.4g} to "
+                    f"{after['mean']:,.4g}, which the model did not foresee"
+                )
+        return super().find_shift(before, after, factor)
 
     def _summed_loss(self, output: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
         amounts, root = labels / self._unit, (output / 2).exp()
@@ -357,6 +435,13 @@ def _odds_moved(*evaluations: Mapping[str, Any]) -> bool:
         1 / (own["rows"] * r * (1 - r)) for own, r in zip(evaluations, rates, strict=True)
     )
     return abs(now - before) > math.log(_ODDS_DRIFT) + 3 * math.sqrt(variance)
+
+
+def _ranks_at_random(metrics: Mapping[str, Any], earlier: Mapping[str, Any]) -> bool:
+    """Whether three quarters of an AUC's gain over chance are gone, and by more than chance."""
+    rate, rows = metrics["base_rate"], min(metrics["rows"], earlier["rows"])
+    margin = _LEAST_AUC_MARGIN + 3 * (6 * rows * rate * (1 - rate)) ** -0.5
+    return earlier["auc"] - metrics["auc"] > max(margin, 0.75 * (earlier["auc"] - 0.5))
 
 
 def _log_error(calibration: float) -> float:

@@ -105,6 +105,14 @@ class RankingTask:
                 return fault if len(self.heads) == 1 else f"for {head.label}, {fault}"
         return None
 
+    def find_shift(self, before: Evaluation, after: Evaluation, factor: float) -> str | None:
+        shifts = (
+            head.find_shift(_metrics_of(head, before), _metrics_of(head, after), factor)
+            for head in self.heads
+            if head.weight
+        )
+        return next(filter(None, shifts), None)
+
     def predict(self, model: nn.Module, batch: Batch) -> dict[str, np.ndarray]:
         """Return each head's scores for the batch's rows, under `score_names`."""
         scores = (head.predict(output) for head, output in self._outputs(model, batch))

@@ -118,6 +118,10 @@ class TreeTask:
     def label_sum(self, batch: NextItemBatch) -> float:
         return 0.0
 
+    def find_shift(self, before: Evaluation, after: Evaluation, factor: float) -> str | None:
+        """Events have no labels that could change their meaning."""
+        return None
+
     def find_fault(self, new: Evaluation, earlier: Evaluation | None) -> str | None:
         """A loss far above that of guessing, or a hit rate that has clearly halved.
 

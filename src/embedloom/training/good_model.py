@@ -12,6 +12,8 @@ log = logging.getLogger(__name__)
 _DIVERGED_LOSS = 4.0
 # Overfitting lowers the training loss. If it rose by this factor, something else went wrong.
 _RISEN_LOSS = 1.1
+# From one set of files to the next, a label's mean may move by this factor.
+_DAILY_SHIFT = 2.0
 
 
 @dataclass
@@ -27,8 +29,7 @@ class Judge:
 
     def has_diverged(self, loss: float | None) -> bool:
         """Whether a training loss is far above that of the untrained model."""
-        first = self.state.first_loss
-        return loss is not None and first is not None and loss > _DIVERGED_LOSS * first
+        return loss is not None and loss > _DIVERGED_LOSS * self.state.untrained_loss
 
     def note(self, evaluation: Evaluation, name: str, accept_worse: bool) -> bool:
         """Take in an evaluation. Returns whether it is the new best.
@@ -95,7 +96,15 @@ class Judge:
         earlier = [own for own in (state.good, state.baseline, state.best) if own and own.metrics]
         if not earlier:
             return self.task.find_fault(evaluation, None)
-        return next(filter(None, (self.task.find_fault(evaluation, own) for own in earlier)), None)
+        faults = (self.task.find_fault(evaluation, own) for own in earlier)
+        return self._find_shift() or next(filter(None, faults), None)
+
+    def _find_shift(self) -> str | None:
+        """A broken day's own evaluation rows are broken too, which only the earlier model shows."""
+        good, resumed = self.state.good, self.state.baseline
+        if self.state.origin and good and good.metrics and resumed and resumed.metrics:
+            return self.task.find_shift(good, resumed, _DAILY_SHIFT)
+        return None
 
     def _is_better(self, evaluation: Evaluation) -> bool:
         value = evaluation.metrics.get(self.task.objective)

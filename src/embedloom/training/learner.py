@@ -176,7 +176,7 @@ class Learner:
             loss = math.nan
         (loss,) = world().all_reduce_floats([loss])
         # A few rows may have a high loss by chance.
-        if not loss <= _RUINED_LOSS * (self.state.first_loss or math.inf):
+        if not loss <= _RUINED_LOSS * self.state.untrained_loss:
             raise Diverged(f"the update of step {self.state.step} left a loss of {loss:.4g}")
 
     def _every(self, steps: int | None) -> bool:

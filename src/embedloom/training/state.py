@@ -104,6 +104,11 @@ class RunState(BaseModel):
         """Whether training ended at this step with a model that is unfit for use."""
         return self.concluded and self.fault is not None
 
+    @property
+    def untrained_loss(self) -> float:
+        """The scale of a sane loss. A first batch without a rare label has one near 0."""
+        return math.inf if self.first_loss is None else max(self.first_loss, math.log(2))
+
     def most_epochs(self, config: RunConfig) -> float:
         """Return the limit on passes over the present files, which may be infinite."""
         train = config.train

@@ -78,3 +78,12 @@ class Task(Protocol):
 
         With no `earlier` model, only one that has diverged is at fault.
         """
+
+    def find_shift(self, before: Evaluation, after: Evaluation, factor: float) -> str | None:
+        """Say why new rows contradict what a model has learned, or return None if they do not.
+
+        Args:
+            before: The model's evaluation on the rows that it knew.
+            after: That on the new rows, before it has learned from them.
+            factor: By how much a label's mean may move.
+        """
