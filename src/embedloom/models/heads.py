@@ -171,6 +171,11 @@ class BinaryHead(Head):
         calibration = metrics["calibration"]
         drift = _log_error(calibration) - _log_error(earlier["calibration"])
         margin = max(_LEAST_ENTROPY_MARGIN, noise)
+        if not same_rows and _ranks_at_random(metrics, earlier):
+            return (
+                f"its AUC fell from {earlier['auc']:.3f} to {metrics['auc']:.3f}, as if "
+                f"{self.label} no longer belonged to its rows"
+            )
         if entropy > max(1, before + margin):
             return (
                 f"its log loss of {logloss:,.4g} is {entropy:,.3g} times that of the base rate, "
@@ -181,11 +186,6 @@ class BinaryHead(Head):
         # A model learns a broken day's rate at once, and then looks calibrated on that day.
         if comparable and _odds_moved(metrics, earlier):
             return f"the rate of {self.label} moved from {earlier['base_rate']:.3g} to {rate:.3g}"
-        if not same_rows and _ranks_at_random(metrics, earlier):
-            return (
-                f"its AUC fell from {earlier['auc']:.3f} to {metrics['auc']:.3f}, as if "
-                f"{self.label} no longer belonged to its rows"
-            )
         if same_rows and entropy > before + max(margin, (1 - before) / 2):
             return (
                 f"its normalized entropy rose from {before:.3f} to {entropy:.3f}, which is over "
