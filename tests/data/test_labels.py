@@ -56,6 +56,20 @@ def test_several_labels_keep_the_order_given(log, setting):
     np.testing.assert_array_equal(read(path, schema).labels, expected)
 
 
+def test_a_purchase_that_is_known_only_after_a_click_is_not_multiplied_by_it(log):
+    path = log(click=CLICK, buy=np.where(CLICK, BUY, np.nan))
+
+    def implied(**settings):
+        config = DataConfig(label="buy,click", labels={"buy": settings})
+        return infer_schema(path, config).label_columns[0].label.implies
+
+    assert (implied(), implied(empty="zero")) == (None, "click")
+    with pytest.raises(
+        InputError, match=r"mostly unknown there; set data\.labels\.buy\.empty=zero"
+    ):
+        implied(implies="click")
+
+
 def test_a_number_can_stand_for_an_unknown_label(log):
     path = log(label=np.where(CLICK, BUY, -1))
     schema = infer_schema(path, DataConfig(labels={"label": {"unknown": -1}}))

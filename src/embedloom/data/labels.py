@@ -209,6 +209,11 @@ def _implied(
             raise InputError(f"{key}: {quoted(stated)} must be another label, and a binary one")
         if labels[name].kind == "regression":
             raise InputError(f"{key} needs data.labels.{name}.kind to be 'binary' or 'tweedie'")
+        if _is_conditional(values[name], values[found]):
+            raise InputError(
+                f"{key} needs {quoted(name)} to be 0 where {quoted(found)} is 0, but it is mostly "
+                f"unknown there; set data.labels.{name}.empty=zero"
+            )
         return found
     if labels[name].kind == "regression":
         return None
@@ -219,8 +224,16 @@ def _implied(
         if len(values[other]) == len(occurs) and (values[other] == 1).sum() >= least:
             expected = occurs.sum() * (1 - labels[other].mean)
             if expected >= _LEAST_EVIDENCE and (values[other][occurs] == 1).all():
-                return other
+                return None if _is_conditional(values[name], values[other]) else other
     return None
+
+
+def _is_conditional(values: np.ndarray, other: np.ndarray) -> bool:
+    """Whether a label is mostly unknown where another is 0, so that it predicts given that one."""
+    if len(values) != len(other):
+        return False
+    without, given = (~np.isnan(values[other == value]) for value in (0, 1))
+    return 2 * int(without.sum()) * len(given) < int(given.sum()) * len(without)
 
 
 def _refuse_circles(labels: Mapping[str, Label]) -> None:
