@@ -20,6 +20,7 @@ from embedloom.cli import (
     predict,
     publish,
     rollback,
+    serve,
     train,
     tree,
 )
@@ -42,6 +43,7 @@ app.command()(predict.predict)
 app.command()(export.export)
 app.command()(publish.publish)
 app.command()(rollback.rollback)
+app.command()(serve.serve)
 app.command()(compare.compare)
 app.add_typer(tree.app, name="tree")
 app.add_typer(checkpoint.app, name="checkpoint")

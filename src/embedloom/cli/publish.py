@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from embedloom.cli.export import RowType
-from embedloom.cli.shared import AsJson, Items, Users, report
+from embedloom.cli.shared import AsJson, NewerItems, NewerUsers, report
 
 
 def publish(
@@ -20,8 +20,8 @@ def publish(
         typer.Option(min=1, metavar="N", help="Keep N versions from now on. At first, 10."),
     ] = None,
     full: Annotated[bool, typer.Option("--full", help="Write every row, not a delta.")] = False,
-    users: Users = None,
-    items: Items = None,
+    users: NewerUsers = None,
+    items: NewerItems = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a model the next version of a store. Only the rows that differ are written."""

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from embedloom.checkpoint.export import Export, Weights, is_export, write_export
+from embedloom.checkpoint.export import Export, Weights, is_export, is_store, write_export
 from embedloom.data import Schema
 from embedloom.errors import Diverged, InputError
 from embedloom.retrieval.catalogue import TREE_FILE, Catalogue
 from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.model import ScoringModel
-from embedloom.storage import explained, recover_folder
+from embedloom.storage import PathLike, explained, is_url, recover_folder
 from embedloom.training.settings import load_config, to_toml
 
 KIND = "tree"
@@ -40,14 +40,16 @@ class TreeExport:
     """The scorer's and the user features' weights."""
 
     @classmethod
-    def open(cls, path: Path) -> "TreeExport":
+    def open(cls, path: Path | Export) -> "TreeExport":
         """Verify and open an export, or a run's. The vectors are mapped, not copied.
 
         Raises:
             InputError: If there is no export, or one of its files is damaged.
         """
-        root = export_folder(path)
-        weights = Export(root)
+        weights = path if isinstance(path, Export) else Export(export_folder(path))
+        if weights.kind != KIND:
+            raise InputError(f"{weights} holds a {weights.kind!r} model, not a tree model")
+        root = weights.root
         config, catalogue = load_config(RetrievalConfig, [root / _CONFIG]), Catalogue.load(root)
         try:
             vectors, removed = np.load(root / _VECTORS, mmap_mode="c"), np.load(root / _REMOVED)
@@ -87,13 +89,17 @@ class TreeExport:
         write_export(out, self.weights, kind=KIND, dtype="fp32", texts=files)
 
 
-def load_for_search(path: Path, device: torch.device) -> tuple[TreeExport, ScoringModel]:
+def load_for_search(
+    path: PathLike | Export, device: torch.device
+) -> tuple[TreeExport, ScoringModel]:
     """Open an export and load its model, without a lock.
 
     If the export is replaced meanwhile, it starts again, so every file is of one version.
     """
+    if isinstance(path, Export) or is_url(path) or is_store(path):
+        return _load(path if isinstance(path, Export) else Export(path), device)
     while True:
-        root = export_folder(path)
+        root = export_folder(Path(path))
         with explained("read the export"):
             opened = os.open(root, os.O_RDONLY)  # No new folder can get its inode now.
         try:
@@ -111,12 +117,12 @@ def _is_still_at(descriptor: int, path: Path) -> bool:
     return path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())
 
 
-def _load(root: Path, device: torch.device) -> tuple[TreeExport, ScoringModel]:
-    export = TreeExport.open(root)
+def _load(source: Path | Export, device: torch.device) -> tuple[TreeExport, ScoringModel]:
+    export = TreeExport.open(source)
     model = ScoringModel(export.config, export.catalogue.schema, export.users).to(device)
     shape = export.catalogue.tree.num_nodes + len(export.removed), model.scorer.width
     if export.vectors.shape != shape or export.vectors.dtype != np.float32:
-        raise InputError(f"{root / _VECTORS} does not fit the tree")
+        raise InputError(f"{export.weights.root / _VECTORS} does not fit the tree")
     export.weights.load_into(model)
     return export, model.eval().requires_grad_(False)
 

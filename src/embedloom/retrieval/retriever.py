@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from embedloom.checkpoint.export import Export
 from embedloom.data import Batch, to_batch
 from embedloom.errors import InputError
 from embedloom.kernels import checked_device
@@ -53,16 +53,18 @@ class Retriever:
     """Finds each user's top items. It only reads, so threads may share one.
 
     Args:
-        path: A tree's run, or its export.
+        path: A tree's run, its export, or a store.
         device: Where to search.
 
     Raises:
         InputError: If `path` has no export, or one of its files is damaged.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, device: str | torch.device = "cpu") -> None:
+    def __init__(
+        self, path: str | os.PathLike[str] | Export, *, device: str | torch.device = "cpu"
+    ) -> None:
         self.device = checked_device(device)
-        self.export, self._model = load_for_search(Path(path), self.device)
+        self.export, self._model = load_for_search(path, self.device)
         with explained_memory("It must hold the vector of every node: search on the CPU"):
             self._vectors = torch.from_numpy(self.export.vectors).to(self.device)
         self._ids = self.export.catalogue.ids.to_numpy(zero_copy_only=False)

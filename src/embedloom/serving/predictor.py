@@ -8,16 +8,19 @@ import numpy as np
 import torch
 
 from embedloom.checkpoint.export import Export
-from embedloom.data import Data, to_batch
-from embedloom.kernels import checked_device
+from embedloom.data import Batch, Data, to_batch
+from embedloom.data.names import canonical
+from embedloom.data.schema import INPUTS
+from embedloom.kernels import CPU, checked_device
 from embedloom.kernels.transfers import send
-from embedloom.ranking.trained import open_trained
+from embedloom.nn import tables_of
+from embedloom.ranking.trained import TrainedModel, open_trained
 
 BATCH_ROWS = 4096
 
 
 class Predictor:
-    """Scores rows with a trained click model. Threads may share a predictor.
+    """Scores rows with a trained ranking model. Threads may share a predictor.
 
     Args:
         path: An export or a store, whose rows stay on disk, or a run or checkpoint, which is loaded
@@ -31,7 +34,7 @@ class Predictor:
         items: The same for items.
 
     Raises:
-        InputError: If `path` holds no click model or is damaged, or if it needs `model`.
+        InputError: If `path` holds no ranking model or is damaged, or if it needs `model`.
     """
 
     def __init__(
@@ -44,35 +47,70 @@ class Predictor:
         users: Data | None = None,
         items: Data | None = None,
     ) -> None:
-        self._device = checked_device(device)
-        trained = open_trained(
-            path, [f"model.name={model}"] if model else [], users=users, items=items
-        )
-        self._task = trained.new_task()
+        overrides = [f"model.name={model}"] if model else []
+        trained = open_trained(path, overrides, users=users, items=items)
         if verify and isinstance(trained.weights, Export):
             trained.weights.tables.verify()
-        self._sides, self._bf16 = trained.sides, trained.config.train.precision == "bf16"
-        trained.weights.load_into(self._task.model.to(self._device))
-        self._task.model.eval()
+        self._scorer = Scorer(trained, checked_device(device))
 
-    def predict(self, rows: Any) -> np.ndarray:
-        """Return the probability of a click for each row, as float32.
+    def predict(self, rows: Any) -> Any:
+        """Score rows.
 
         Args:
-            rows: A dict of columns, a dict of single values, a DataFrame or an Arrow table, with
-                raw values as in the training files. Columns that the model does not use are
-                ignored.
+            rows: A dict of columns, a DataFrame or an Arrow table, with raw values as in the
+                training files. In a dict, a single value stands for every row. Columns that the
+                model does not use are ignored.
+
+        Returns:
+            Each row's probability or expected value, as a float32 array. For several labels, a
+            dict of such arrays under `score_<label>`.
 
         Raises:
             InputError: If a column is missing or has a bad value.
         """
-        batch, task, parts = to_batch(rows, self._sides.logged), self._task, []
+        scores = self._scorer.score(self._scorer.encode(rows))
+        return scores.get("score", scores)
+
+
+class Scorer:
+    """A loaded ranking model, with the two steps of a prediction. Threads may share it.
+
+    Attributes:
+        sides: The side tables, with the model's schema and that of a request.
+        columns: The columns that a request has.
+        list_columns: Those whose single value is a list, by canonical name.
+        score_names: The keys of what `score` returns.
+    """
+
+    def __init__(self, trained: TrainedModel, device: torch.device = CPU) -> None:
+        self._task, self._device = trained.new_task(), device
+        self._bf16 = trained.config.train.precision == "bf16"
+        self.sides, self.score_names = trained.sides, self._task.score_names
+        trained.weights.load_into(self._task.model.to(device))
+        self._tables = tables_of(self._task.model.eval())
+        self.columns = self.sides.logged.of_kind(*INPUTS)
+        self.list_columns = {
+            canonical(c.name): c for c in self.sides.logged.of_kind("list", "vector")
+        }
+
+    def encode(self, rows: Any) -> Batch:
+        """Encode what `Predictor.predict` takes, and add the side tables' features."""
+        return self.sides.join(to_batch(rows, self.sides.logged))
+
+    def score(self, batch: Batch) -> dict[str, np.ndarray]:
+        """Return each head's scores."""
+        task, parts = self._task, []
         with torch.no_grad(), torch.autocast(self._device.type, torch.bfloat16, self._bf16):
             for start in range(0, len(batch), BATCH_ROWS):
-                part = self._sides.join(batch[start : start + BATCH_ROWS])
-                part = part.map(lambda t: send(t, self._device))
+                part = batch[start : start + BATCH_ROWS].map(lambda t: send(t, self._device))
                 parts.append(task.predict(task.model, part))
-        return join_scores(task.score_names, parts)["score"]
+        return join_scores(task.score_names, parts)
+
+    def contains(self, table: str, keys: np.ndarray) -> np.ndarray:
+        """Return whether each key has a row in a table."""
+        if table not in self._tables:
+            return np.zeros(len(keys), bool)
+        return self._tables[table].contains(torch.from_numpy(keys)).numpy()
 
 
 def join_scores(names: list[str], parts: Sequence[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:

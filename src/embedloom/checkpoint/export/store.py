@@ -7,6 +7,7 @@ versions. Rewriting `store.json` is the one step that changes what a store serve
 import contextlib
 import logging
 import re
+import secrets
 import weakref
 from collections.abc import Iterator
 from datetime import datetime
@@ -44,6 +45,8 @@ class Index(Struct, frozen=True):
     history: list[int] = msgspec.field(default_factory=list)
     """The current version last, and before it those that `rollback` goes back to."""
     keep: Annotated[int, msgspec.Meta(ge=1)] = DEFAULT_KEEP
+    id: str = ""
+    """Random. A store that is removed and made again has another, and numbers its versions anew."""
 
     @property
     def current(self) -> int | None:
@@ -222,7 +225,7 @@ class Store:
             raise InputError(
                 f"{self.name} holds other files, and is not a store: choose a new name"
             )
-        index = Index(numbers, numbers, max(len(numbers), DEFAULT_KEEP))
+        index = Index(numbers, numbers, max(len(numbers), DEFAULT_KEEP), secrets.token_hex(8))
         if not numbers:
             self._write(INDEX, "store", index)
         return index
