@@ -69,7 +69,10 @@ def test_the_clean_file_reads_as_its_rows(shop):
     bags = [bag.tolist() for bag in keys.tensor_split(offsets[1:])]
     assert bags == [to_keys(row["tags"]).tolist() for row in rows]
     views = np.array([row["views"] for row in rows])
-    np.testing.assert_allclose(batch.numbers[:, 1], (views - views.mean()) / views.std(), atol=1e-6)
+    column = shop.schema.columns[4]
+    scaled = (views - column.mean) / column.deviation
+    logs = np.sign(scaled) * np.log1p(np.abs(scaled))
+    np.testing.assert_allclose(batch.numbers[:, 1], logs / np.hypot(1, logs / 4), atol=1e-6)
 
 
 @pytest.mark.parametrize("name", FORMATS)

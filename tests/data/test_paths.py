@@ -61,7 +61,7 @@ def test_hive_partitions_are_columns(save, tmp_path):
         save(parquet([{"label": 1, "uid": 5}]), f"log/dt=2024-01-31/city={city}/part-0.parquet")
     schema = infer_schema(tmp_path / "log")
     kinds = {column.name: column.kind for column in schema.columns}
-    assert kinds == {"label": "label", "uid": "id", "dt": "ignore", "city": "id"}
+    assert kinds == {"label": "label", "uid": "id", "dt": "time", "city": "id"}
     assert read(tmp_path / "log", schema).ids[:, 0].equal(to_keys(["New York", "Oslo", None]))
     assert read(tmp_path / "log/dt=2024-01-31/city=Oslo", schema).ids[0, 0] == to_keys("Oslo")
 

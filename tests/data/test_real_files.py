@@ -116,5 +116,6 @@ def test_other_projects_records(name, real_data):
 
 def test_movietweetings_needs_only_its_labels_name(real_data):
     batch = read(real_data / "movietweetings/liked.csv.gz", label="liked")
-    assert (batch.ids.shape, batch.numbers.shape[1]) == ((141_695, 3), 1)
+    assert (len(batch), batch.names.numbers) == (141_695, ("year",))
+    assert {"movie_id", "user_id", "timestamp.hour", "timestamp.weekday"} < set(batch.names.ids)
     assert list(batch.lists) == ["genres"]

@@ -26,7 +26,7 @@ def test_kinds(save):
         "line": ("ignore", np.arange(N) + 7),
         "request_id": ("ignore", random.integers(2**62, size=N)),
         "token": ("ignore", [random.bytes(8).hex() for _ in range(N)]),
-        "timestamp": ("ignore", random.integers(1.6e9, 1.7e9, N)),
+        "timestamp": ("time", random.integers(1.6e9, 1.7e9, N)),
         "day": ("ignore", [f"{i % 28 + 1} Mar 2024" for i in range(N)]),
         "blank": ("ignore", [None] * N),
         "userId": ("id", random.permutation(N)),
@@ -153,7 +153,7 @@ def test_times(write, times, save):
 
 def test_what_is_no_time(save):
     with pytest.raises(InputError, match="line 2, column 'at': a time must be ISO 8601"):
-        read(save("label,uid,at\n1,1,01/02/2024\n"), time="at")
+        read(save("label,uid,at\n1,1,noon\n"), time="at")
 
 
 def test_a_schema_of_version_1_always_loads():

@@ -110,6 +110,8 @@ def test_the_columns_of_a_batch_have_names():
         (pd.Timestamp("2024-01-31T02:00:00.5+02:00"), None),
         (pd.Timestamp("2024-01-31").date(), None),
         (1706659200 * 10**9 + 7, None),
+        (20240131, None),
+        ("31/01/2024 00:00", None),
     ],
 )
 def test_times_become_seconds(time, time_format, save):
@@ -122,9 +124,8 @@ def test_times_become_seconds(time, time_format, save):
 @pytest.mark.parametrize(
     ("time", "advice"),
     [
-        (20240131, "set data.time_format='%Y%m%d'"),
         (45322.25, "a spreadsheet's day numbers"),
-        ("01/02/2024", "set data.time_format, such as"),
+        ("01/02/2024", "may start with the day or with the month; set data.time_format"),
     ],
 )
 def test_times_that_would_be_misread_are_refused(time, advice, save):

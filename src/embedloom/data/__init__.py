@@ -2,9 +2,9 @@
 
 from embedloom.data.batch import Batch
 from embedloom.data.config import ColumnConfig, DataConfig, LabelConfig, ReadConfig
-from embedloom.data.encoding import to_batch
 from embedloom.data.inference import infer_schema
 from embedloom.data.loader import Dataset
+from embedloom.data.requests import to_batch
 from embedloom.data.schema import Column, Feature, Label, Schema
 from embedloom.data.sources import Data, DataSource, Paths, find_files, open_source
 from embedloom.data.writers import open_writer

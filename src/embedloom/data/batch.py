@@ -23,6 +23,12 @@ class BatchNames(NamedTuple):
     vectors: tuple[tuple[str, int], ...] = ()
     """Each with its length."""
 
+    def columns(self, field: str) -> list[str]:
+        """Returns a name for each column of the packed `ids`, `numbers` or `vectors`."""
+        if field == "vectors":
+            return [f"{name}[{place}]" for name, dim in self.vectors for place in range(dim)]
+        return list(getattr(self, field))
+
 
 @dataclass
 class Batch:

@@ -13,15 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from embedloom.data.limits import MAX_LIST_IDS
-from embedloom.data.parsing import (
-    ANY_SEPARATOR,
-    UNREADABLE,
-    gather_texts,
-    possible_values,
-    split_lists,
-    text_numbers,
-)
+from embedloom.data.parsing import UNREADABLE, gather_texts, possible_values, text_numbers
 from embedloom.keys.convert import float_keys
 from embedloom.keys.loads import as_bytes
 from embedloom.keys.text import MISSING_KEY, text_keys
@@ -69,19 +61,6 @@ class Texts:
         """Returns one cell for display. Binary columns may hold any bytes, which are escaped."""
         cell = self.data[self.starts[row, column] : self.ends[row, column]]
         return cell.tobytes().decode(errors="backslashreplace")
-
-    def split(self, column: int, separator: str | None) -> "Lists":
-        """Splits a column into lists. One of over `MAX_LIST_IDS` is marked, and left empty."""
-        starts, ends = self.starts[:, column].copy(), self.ends[:, column].copy()
-        lengths = np.empty(len(self), np.int64)
-        mark = ord(separator) if separator else ANY_SEPARATOR
-        split_lists(self.data, starts, ends, mark, lengths, np.empty((2, 0), np.int64))
-        too_long = lengths > MAX_LIST_IDS
-        ends[too_long] = starts[too_long]
-        items = np.empty((2, lengths[~too_long].sum()), np.int64)
-        split_lists(self.data, starts, ends, mark, lengths, items)
-        texts = Texts(self.data, items[0].reshape(-1, 1), items[1].reshape(-1, 1))
-        return Lists(texts, lengths, too_long)
 
     def arrow(self, column: int) -> pa.Array:
         """Returns a column as strings, or as binary if it is not text. Empty cells are null."""

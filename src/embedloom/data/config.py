@@ -159,7 +159,7 @@ class DataConfig(ReadConfig):
     """The column that grouped AUC groups by. By default, the one that names the user."""
 
     time: str | None = None
-    """The column with each row's time: ISO 8601, or seconds (or finer) since 1970."""
+    """The column with each row's time, or `none`. By default it is found."""
 
     shuffle: bool = True
     """Shuffle files and rows for training, anew in each epoch."""

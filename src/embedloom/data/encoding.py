@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,41 +10,18 @@ import torch
 
 from embedloom.data import transforms
 from embedloom.data.batch import Batch
-from embedloom.data.chunks import Chunk, Texts
-from embedloom.data.columns import Columns, WrongTypeError, value_type
+from embedloom.data.chunks import Chunk, Lists, Texts
+from embedloom.data.columns import Columns, value_type
 from embedloom.data.labels import read_labels
 from embedloom.data.names import listing, match, positional, quoted, suggestion
-from embedloom.data.schema import Column, Schema
-from embedloom.data.sources import memory
+from embedloom.data.notation import PLAIN
+from embedloom.data.parsing import has_exponent
+from embedloom.data.schema import EMPTY, INPUTS, Column, Schema
+from embedloom.data.times import write_parts
 from embedloom.errors import InputError
 
 _SPREADSHEET_NUMBER = re.compile(r"[0-9]([.,][0-9]+)?[Ee]\+[0-9]{2,3}")
 _MAX_SUSPECTS = 100
-
-
-def to_batch(rows: Any, schema: Schema) -> Batch:
-    """Encodes rows that are in memory, exactly as they would be read from a file.
-
-    Args:
-        rows: A dict of columns, a DataFrame or an Arrow table. A dict of single values is one
-            row. No label is needed, and columns that the schema lacks are ignored.
-        schema: The schema of the training data.
-
-    Raises:
-        InputError: A column is absent or a value is bad. The message names the row and column.
-    """
-    encoder = Encoder(schema, labels=False)
-    chunk = encoder.as_chunk(rows)
-    encoder.check_names(memory.NAME, chunk.names or [""])
-    columns = Columns(chunk, encoder.spellings(chunk.names))
-    try:
-        batch = encoder.encode(columns)
-    except WrongTypeError as error:
-        raise InputError(f"{memory.NAME}: {error}") from None
-    if columns.faults:
-        row = min(columns.faults)
-        raise InputError(f"{memory.NAME}, {chunk.place(row)}{columns.faults[row]}")
-    return batch
 
 
 class Encoder:
@@ -55,7 +31,7 @@ class Encoder:
         schema: The schema of the training data.
         labels: Whether to read labels, weights, groups and times.
         keep: Columns to pass on unchanged, in `Batch.kept`.
-        time_format: The strptime format of the time column, if it has one.
+        time_format: The strptime format of times, in place of the one that the schema has.
 
     Raises:
         InputError: Labels are wanted, and the schema has none.
@@ -73,67 +49,99 @@ class Encoder:
         self._keep = tuple(keep)
         self._weight = schema.weight if labels else None
         self._group = schema.group if labels else None
-        self._time = schema.time if labels else None
-        self._time_format = time_format
-        inputs = schema.of_kind("number", "id", "list")
-        self._numbers = [column for column in inputs if column.kind == "number"]
-        self._runs = transforms.runs(self._numbers)
-        self._ids = [column.name for column in inputs if column.kind == "id"]
-        self._lists = [column for column in inputs if column.kind == "list"]
-        roles = filter(None, [*self.labels, self._group, self._time])
-        # The weight is optional: without it, every row has weight 1.
-        self._needed = list(dict.fromkeys([*roles, *(column.name for column in inputs)]))
+        self._clock = schema.time if labels else None
+        self._time_formats = {c.name: time_format or c.time_format for c in schema.columns}
+
+        self._ids = [column.name for column in schema.id_columns]
+        self._numbers = [column.name for column in schema.number_columns]
+        self._notations = {c.name: c.notation for c in schema.columns if c.notation != PLAIN}
+        self._transforms = transforms.NumberTransforms(schema.number_columns)
+        self._shifted = any(c.offset is not None for c in self._transforms.dense_columns)
+        both = [column for column in schema.id_columns if column.both]
+        self._both = {column.name for column in both}
+        self._may_be_text = {column.name for column in both if column.kind == "id"}
+        self._both_places = tuple(
+            np.array([i for i, name in enumerate(names) if name in self._both], np.int64)
+            for names in (self._numbers, self._ids)
+        )
+        self._lists = [(column, column.list_syntax) for column in schema.of_kind("list")]
+        self._vectors = [(column, column.list_syntax) for column in schema.of_kind("vector")]
+        self._vector_scales = [
+            np.array([x for column, _ in self._vectors for x in getattr(column, field)], np.float32)
+            for field in ("means", "deviations")
+        ]
+        self._times = schema.of_kind("time")
+
+        # Without a weight, every row has weight 1. Without a time, it has no hour or weekday.
+        self._optional = [column.name for column in self._times]
+        used = [*self.labels, self._group, self._clock, *(c.name for c in schema.of_kind(*INPUTS))]
+        self._needed = [name for name in dict.fromkeys(used) if name and name not in self._optional]
+        self._unwarned = {
+            "rounded": {column.name for column in schema.of_kind("id", "list")},
+            "filled": {column.name for column in schema.columns if column.reason == EMPTY},
+        }
 
     def spellings(self, names: Sequence[str]) -> dict[str, str]:
         """Maps the schema's columns and the kept ones to their spellings among `names`."""
         known = tuple(column.name for column in self.schema.columns)
         return _match(self._keep, tuple(names)) | _match(known, tuple(names))
 
-    def as_chunk(self, rows: Any) -> Chunk:
-        """Converts rows in memory to a chunk, without the columns that are not needed."""
-        if not hasattr(rows, "items"):
-            return memory.as_chunk(rows)
-        columns = {str(name): values for name, values in rows.items()}
-        spellings = self.spellings(list(columns))
-        if all(name in spellings for name in self._needed):
-            columns = {spellings[name]: columns[spellings[name]] for name in self._needed}
-        return memory.as_chunk(columns, [spellings.get(c.name, "") for c in self._lists])
-
     def encode(self, columns: Columns) -> Batch:
         """Encodes every row. Those that end up in `columns.faults` hold arbitrary values."""
         labels = _labels(columns, self._label_columns) if self.labels else None
         ids = np.empty((columns.chunk.rows, len(self._names.ids)), np.int64)
-        numbers = torch.from_numpy(self._encode_numbers(columns, ids))
-        columns.keys(self._ids, ids)
-        batch = Batch(numbers, torch.from_numpy(ids), labels=labels, names=self._names)
-        for column in self._lists:
-            keys, offsets = columns.lists(column.name, column.separator)
-            batch.lists[column.name] = torch.from_numpy(keys), torch.from_numpy(offsets)
+        raw = columns.numbers(self._numbers, self._notations, self._may_be_text)
+        numbers = self._transforms.dense(raw)
+        if self._shifted and not np.isfinite(numbers).all():
+            for column, results in zip(self._transforms.dense_columns, numbers.T, strict=True):
+                rule = f"the logarithm needs a number above {-(column.offset or 0):g}"
+                columns.refuse(np.isinf(results), column.name, rule)
+        columns.keys(self._ids, ids, self._notations, self._both)
+        if self._both:
+            transforms.keys_by_value(raw, *self._both_places, ids)
+        self._transforms.buckets(raw, ids, len(self._ids))
+
+        batch = Batch(
+            torch.from_numpy(numbers), torch.from_numpy(ids), labels=labels, names=self._names
+        )
+        self._add_times(columns, batch, ids)
+        self._add_lists(columns, batch)
         if self._weight:
             batch.weights = _weights(columns, self._weight)
         if self._group:
-            batch.groups = torch.from_numpy(columns.single_keys(self._group))
-        if self._time:
-            batch.times = _seconds(columns, self._time, self._time_format)
+            groups = np.empty((len(ids), 1), np.int64)
+            columns.keys([self._group], groups, self._notations)
+            batch.groups = torch.from_numpy(groups[:, 0])
         if self._keep:
             batch.kept = pa.table({name: columns.raw(name) for name in self._keep})
         return batch
 
-    def _encode_numbers(self, columns: Columns, ids: np.ndarray) -> np.ndarray:
-        """Returns the transformed numbers, and writes their bucket keys after the id columns."""
-        raw = columns.numbers([column.name for column in self._numbers])
-        parts, next_id = [], len(self._ids)
-        for column, span in self._runs:
-            if column.buckets:
-                transforms.bucket(raw, span, column, ids, next_id)
-                next_id += span.stop - span.start
-            if column.transform != "bucket":
-                parts.append(part := transforms.dense(raw[:, span], column))
-                if column.offset is not None and not np.isfinite(part).all():
-                    rule = f"the logarithm needs a number above {-column.offset:g}"
-                    for other, results in zip(self._numbers[span], part.T, strict=True):
-                        columns.refuse(np.isinf(results), other.name, rule)
-        return parts[0] if len(parts) == 1 else np.concatenate([raw[:, :0], *parts], axis=1)
+    def _add_times(self, columns: Columns, batch: Batch, ids: np.ndarray) -> None:
+        """Writes the parts of times after the buckets in `ids`, and reads the clock."""
+        place, read = len(self._ids) + self._transforms.num_buckets, {}
+        for column in self._times:
+            read[column.name] = _seconds(columns, column.name, self._time_formats[column.name])
+            write_parts(read[column.name], column.parts, ids, place)
+            place += len(column.parts)
+        if clock := self._clock:
+            if (seconds := read.get(clock)) is None:
+                seconds = _seconds(columns, clock, self._time_formats.get(clock))
+            known = np.where(np.isfinite(seconds), seconds, 0)
+            batch.times = torch.from_numpy(known.astype(np.int64))
+
+    def _add_lists(self, columns: Columns, batch: Batch) -> None:
+        for column, syntax in self._lists:
+            keys, offsets, weights = columns.lists(
+                column.name, syntax, column.notation, column.max_length, column.newest == "first"
+            )
+            batch.lists[column.name] = torch.from_numpy(keys), torch.from_numpy(offsets)
+            if weights is not None:
+                weights = transforms.bounded_weights(weights)
+                batch.list_weights[column.name] = torch.from_numpy(weights)
+        if self._vectors:
+            parts = [columns.vectors(c.name, syntax, c.dim) for c, syntax in self._vectors]
+            vectors = transforms.standardized(np.concatenate(parts, axis=1), *self._vector_scales)
+            batch.vectors = torch.from_numpy(vectors)
 
     def check_names(self, source: str, names: Sequence[str], sparse: bool = False) -> list[str]:
         """Checks that a file or table has the needed columns.
@@ -168,6 +176,8 @@ class Encoder:
             )
         if self._weight and self._weight not in spellings:
             warnings.append(f"no column {quoted(self._weight)}, so every row has weight 1")
+        if timeless := [name for name in self._optional if name not in spellings]:
+            warnings.append(f"no column {listing(timeless)}, so the rows' time reads as missing")
         return warnings
 
     def check_unknown(self, names: Sequence[str]) -> Iterator[str]:
@@ -176,25 +186,40 @@ class Encoder:
         if unknown := [name for name in names if name not in known]:
             yield f"left out {listing(unknown)}, which the schema does not have"
 
-    def check_values(self, columns: Columns, typed: bool) -> Iterator[str]:
-        """Yields warnings about types that differ from training, and about rounded ids."""
+    def check_values(self, columns: Columns, typed: bool, first: bool = True) -> Iterator[str]:
+        """Yields warnings about a chunk. It is quick enough for every chunk of a stream.
+
+        Args:
+            columns: The chunk.
+            typed: Whether its format stores types.
+            first: Whether it is the first one read of its file, whose types are then checked too.
+        """
+        if first:
+            yield from self._check_types(columns, typed)
+        if rounded := _rounded_ids(columns, self._unwarned["rounded"]):
+            self._unwarned["rounded"] = self._unwarned["rounded"] - rounded.keys()
+            yield (
+                f"ids in {listing([columns.spellings[name] for name in rounded])} look as if a "
+                f"spreadsheet rounded them, such as {next(iter(rounded.values()))}; they no longer "
+                "match the original ids"
+            )
+        for name in sorted(self._unwarned["filled"]):
+            if columns.has_values(name):
+                self._unwarned["filled"] = self._unwarned["filled"] - {name}
+                yield (
+                    f"{quoted(name)} has values here, but is left out because the sampled rows had "
+                    f"none; a new run uses it if data.columns.{name}.kind is set"
+                )
+
+    def _check_types(self, columns: Columns, typed: bool) -> Iterator[str]:
         changed: dict[tuple[str, str], list[str]] = {}
-        rounded = {}
         for column in self.schema.of_kind("number", "id", "list"):
-            if (name := columns.spellings.get(column.name)) is None:
-                continue
-            now = value_type(columns.chunk, name, typed, as_ids=column.kind != "number")
-            if now and column.holds and now != column.holds:
-                changed.setdefault((now, column.holds), []).append(name)
-            if column.kind == "id" and (text := _rounded_id(columns.chunk, name)):
-                rounded[name] = text
+            if column.holds and (name := columns.spellings.get(column.name)) is not None:
+                now = value_type(columns.chunk, name, typed, as_ids=column.kind != "number")
+                if now and now != column.holds:
+                    changed.setdefault((now, column.holds), []).append(name)
         for (now, before), names in changed.items():
             yield f"the type of {listing(names)} is {now} here, but was {before} in training"
-        if rounded:
-            yield (
-                f"ids in {listing(list(rounded))} look as if a spreadsheet rounded them, such"
-                f" as {next(iter(rounded.values()))}; they no longer match the original ids"
-            )
 
 
 @functools.lru_cache(maxsize=32)
@@ -215,19 +240,35 @@ def _weights(columns: Columns, name: str) -> torch.Tensor:
     return torch.from_numpy(weights)
 
 
-def _seconds(columns: Columns, name: str, time_format: str | None) -> torch.Tensor:
+def _seconds(columns: Columns, name: str, time_format: str | None) -> np.ndarray:
     seconds = columns.times(name, time_format).seconds()
     columns.refuse(np.isinf(seconds), name, "a time must be at most nanoseconds since 1970")
-    return torch.from_numpy(np.where(np.isfinite(seconds), seconds, 0).astype(np.int64))
+    return seconds
 
 
-def _rounded_id(chunk: Chunk, name: str) -> str | None:
-    cells, index = chunk.cells(name) or (None, 0)
-    if isinstance(cells, Texts):
-        ends = cells.ends[:, index]
-        rows = np.flatnonzero(ends - cells.starts[:, index] >= 5)
-        signed = (cells.data[ends[rows] - 3] == ord("+")) | (cells.data[ends[rows] - 4] == ord("+"))
-        for row in rows[signed][:_MAX_SUSPECTS]:
-            if _SPREADSHEET_NUMBER.fullmatch(text := cells.text(row, index)):
-                return text
-    return None
+def _rounded_ids(columns: Columns, names: set[str]) -> dict[str, str]:
+    """Returns an id such as 2.42E+05 for each of the named columns that has one."""
+    suspect: dict[int, bool] = {}
+    found = {}
+    for name, spelling in columns.spellings.items():
+        if name in names and (texts := _texts(columns.chunk, spelling)):
+            cells, index = texts
+            if id(cells) not in suspect:
+                suspect[id(cells)] = has_exponent(cells.data)
+            if suspect[id(cells)] and (text := _rounded_id(cells, index)):
+                found[name] = text
+    return found
+
+
+def _texts(chunk: Chunk, name: str) -> tuple[Texts, int] | None:
+    cells, index = chunk.grids.get(name) or (None, 0)
+    cells = cells.items if isinstance(cells, Lists) else cells
+    return (cells, index) if isinstance(cells, Texts) and len(cells) else None
+
+
+def _rounded_id(cells: Texts, index: int) -> str | None:
+    ends = cells.ends[:, index]
+    rows = np.flatnonzero(ends - cells.starts[:, index] >= 5)
+    signed = (cells.data[ends[rows] - 3] == ord("+")) | (cells.data[ends[rows] - 4] == ord("+"))
+    texts = (cells.text(row, index) for row in rows[signed][:_MAX_SUSPECTS])
+    return next(filter(_SPREADSHEET_NUMBER.fullmatch, texts), None)

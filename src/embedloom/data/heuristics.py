@@ -1,19 +1,23 @@
-"""Guessing what a column is, from its name and a sample of its values. Each guess has a reason."""
+"""Guessing what a column is, from a sample of its values and its name. Each guess has a reason.
 
-import functools
+A guess may be wrong, so none may cost much: whole numbers that could be ids or a quantity are both.
+"""
+
+import itertools
 import re
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from embedloom.data.chunks import Cells, Chunk, Lists, Numbers, Texts
-from embedloom.data.columns import Columns, value_type
-from embedloom.data.config import Transform
+from embedloom.data import list_heuristics
+from embedloom.data.chunks import Texts
+from embedloom.data.notation import BOOLEANS, Notation
 from embedloom.data.parsing import possible_values
-from embedloom.data.schema import Kind
-from embedloom.keys.text import MISSING_KEY, MISSING_WORDS
+from embedloom.data.sampling import ColumnSample
+from embedloom.data.schema import EMPTY, Kind
+from embedloom.keys import MISSING_KEY, to_keys
 
 
 def _words(text: str) -> frozenset[str]:
@@ -34,109 +38,33 @@ _QUANTITIES = _words(
     " rating rate ratio duration length len size days hours minutes seconds secs ms year years"
     " views clicks visits impressions purchases likes quantity qty distance weight height bytes"
 )
-_TIMES = _words("time timestamp ts date datetime dt at when epoch created updated")
-_INDEXES = re.compile(
-    r"column_1|unnamed:.*|_*index(_level_\d+_*)?|idx|row(_?(id|no|num|number))?|id"
-)
+_TIMES = _words("time timestamp ts date datetime dt at when epoch created updated day hour")
+_INDEXES = re.compile(r"column_1|_*index_*|idx|row(_?(id|no|num|number))?|id")
+_UNNAMED = re.compile(r"unnamed:.*|__index_level_\d+__")
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = re.compile(
     r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d"
     rf"|\d\d?[- ]{_MONTH}[- ]\d{{2,4}}|{_MONTH} \d\d?, \d{{4}})([ T]\d.*)?"
 )
-_DIGIT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")
-_WHOLE = re.compile(r"-?[0-9]+([.,]0+)?")
-_FEW = 64
-"""Up to this many values of a number each get a bucket, which serves counts and ids alike."""
-_SAMPLE_TEXTS = 1000
-_DIGIT_DATES = 19e6, 21e6  # as in 20240131
+_DATE_FORMATS = (
+    *("%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y"),
+    *("%d/%m/%y", "%m/%d/%y", "%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y"),
+)
+_CLOCK_FORMATS = "", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"
+_MONTH_DAY, _HOUR = r"(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3])"
+_DIGIT_FORMATS = {
+    "%Y%m%d": re.compile(rf"(19|20)\d\d{_MONTH_DAY}"),
+    "%Y%m%d%H": re.compile(rf"20\d\d{_MONTH_DAY}{_HOUR}"),
+    "%Y%m%d%H%M": re.compile(rf"20\d\d{_MONTH_DAY}{_HOUR}[0-5]\d"),
+    "%Y%m%d%H%M%S": re.compile(rf"20\d\d{_MONTH_DAY}{_HOUR}[0-5]\d[0-5]\d"),
+    "%y%m%d%H": re.compile(rf"[12]\d{_MONTH_DAY}{_HOUR}"),
+}
+_EPOCH_SECONDS = 3e8, 4e9  # the years 1979 to 2096
 _SPREADSHEET_DAYS = 36_526, 55_000  # the years 2000 to 2050
-
-
-@dataclass
-class ColumnSample:
-    """The sampled values of one column. Missing values and undecodable rows are left out."""
-
-    spelling: str
-    typed: bool
-    chunks: list[tuple[Chunk, str, int]] = field(default_factory=list)
-    """Each with the column's name in it, and how many of its rows belong to the sample."""
-
-    @functools.cached_property
-    def _cells(self) -> list[Cells | None]:
-        return [(chunk.cells(name) or (None,))[0] for chunk, name, _ in self.chunks]
-
-    @property
-    def usable(self) -> bool:
-        """Whether its type can hold ids or numbers."""
-        return all(cells is not None for cells in self._cells)
-
-    @property
-    def is_list(self) -> bool:
-        """Whether it holds native lists. TFRecords store single values as lists too."""
-        return any(
-            isinstance(cells, Lists) and (name in chunk.arrays or (cells.lengths > 1).any())
-            for cells, (chunk, name, _) in zip(self._cells, self.chunks, strict=True)
-        )
-
-    @property
-    def is_binary(self) -> bool:
-        """Whether it holds bytes that are not text, such as packed UUIDs."""
-        grids = (chunk.cells(name) or (None, 0) for chunk, name, _ in self.chunks)
-        texts = (cells.arrow(index) for cells, index in grids if isinstance(cells, Texts))
-        return any(pa.types.is_large_binary(array.type) for array in texts)
-
-    @property
-    def lists_fractions(self) -> bool:
-        """Whether it holds lists of numbers that are not whole."""
-        items = (cells.items for cells in self._cells if isinstance(cells, Lists))
-        return any(isinstance(i, Numbers) and (i.values % 1 > 0).any() for i in items)
-
-    @functools.cached_property
-    def texts(self) -> list[str]:
-        """Some of the values, as text."""
-        keys = self._keys
-        rows = np.flatnonzero(keys != MISSING_KEY)
-        # At random: a stride would see only one phase of data that repeats.
-        rows = np.sort(np.random.RandomState(0).permutation(rows)[:_SAMPLE_TEXTS])
-        texts, first = [], 0
-        for chunk, name, count in self.chunks:
-            values = Columns(chunk, {name: name})
-            texts += values.texts(name, rows[(first <= rows) & (rows < first + count)] - first)
-            first += count
-        return [text for text in texts if text and text not in MISSING_WORDS]
-
-    @functools.cached_property
-    def _keys(self) -> np.ndarray:
-        parts = []
-        for chunk, name, count in self.chunks:
-            values = Columns(chunk, {name: name})
-            keys = values.single_keys(name)
-            inexact = [row for row in values.faults if row not in chunk.faults]
-            keys[inexact] = np.iinfo(np.int64).max  # Present, though no key can be made of them.
-            keys[list(chunk.faults)] = MISSING_KEY
-            parts.append(keys[:count])
-        return np.concatenate(parts)
-
-    @property
-    def keys(self) -> np.ndarray:
-        """The values as keys."""
-        return self._keys[self._keys != MISSING_KEY]
-
-    @functools.cached_property
-    def numbers(self) -> np.ndarray:
-        """The values that are numbers."""
-        parts = []
-        for chunk, name, count in self.chunks:
-            numbers = Columns(chunk, {name: name}).numbers([name])[:, 0]
-            numbers[list(chunk.faults)] = np.nan
-            parts.append(numbers[:count])
-        joined = np.concatenate(parts).astype(np.float64)
-        return joined[~np.isnan(joined)]
-
-    def holds(self, as_ids: bool) -> str | None:
-        """Returns the value for `Column.holds`."""
-        chunk, name, _ = self.chunks[0]
-        return value_type(chunk, name, self.typed, as_ids)
+_WHOLE = re.compile(r"-?[0-9]+([.,]0+)?")
+_GROUPED = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
+_FEW = 64
+"""Up to this many values of a number each get a bucket."""
 
 
 class Guess(NamedTuple):
@@ -144,96 +72,160 @@ class Guess(NamedTuple):
 
     kind: Kind
     reason: str
+    both: bool = False
+    """Whether it serves as an id and as a number."""
 
 
-def guess_kind(name: str, sample: ColumnSample) -> Guess:
-    """Guesses whether a column is a number, an id, a list or of no use."""
+def guess_kind(name: str, sample: ColumnSample, time_format: str | None = None) -> Guess:
+    """Guesses whether a column is a number, an id, a list, a vector, a time or of no use."""
     if not sample.usable:
         return Guess("ignore", "its type holds neither ids nor numbers")
     if sample.is_list:
-        if sample.lists_fractions:
-            return Guess("ignore", "lists of fractions are not ids")
-        return Guess("list", "it holds lists")
+        return Guess(*list_heuristics.guess_kind(sample, "it holds lists"))
     texts, words = sample.texts, _split_name(sample.spelling)
     if not texts:
-        return Guess("ignore", "it is empty in the first rows")
-    if {text.lower() for text in texts} <= {"true", "false"}:
+        return Guess("ignore", EMPTY)
+    if sample.stated_kind in ("id", "list", "vector"):
+        return Guess(sample.stated_kind, "the file says so")  # type: ignore[arg-type]
+    if set(texts) <= BOOLEANS.keys():
         return Guess("number", "it is true or false")
     named_id = words[-1] in _ID_ENDINGS and not (words[0] in ("n", "num") and len(words) > 1)
     named_quantity = not named_id and not _QUANTITIES.isdisjoint(words)
-    share = sum(bool(possible_values(text)) for text in texts) / len(texts)
-    numeric = share >= (0.5 if named_quantity else 0.9)
-    if _is_time(words, sample, numeric):
-        return Guess("ignore", "a point in time, and later data will have others")
-    if (not numeric or named_id) and guess_separator(texts) and not sample.is_binary:
-        return Guess("list", "its values are several ids with a separator")
-    if reason := _why_unique_per_row(name, words, sample, numeric, named_id, named_quantity):
+    numeric = _numeric_share(texts) >= (0.5 if named_quantity else 0.9)
+    if guess := _guess_time(sample, words, numeric, time_format):
+        return guess
+    may_list = not numeric or named_id or list_heuristics.groups_of_three(texts)
+    if may_list and list_heuristics.guess_separator(texts) and not sample.is_binary:
+        return Guess(*list_heuristics.guess_kind(sample, "its values have a separator"))
+    if reason := _why_unique_per_row(name, sample, numeric, named_id, named_quantity):
         return Guess("ignore", reason)
+    if sample.stated_kind == "number":
+        return Guess("number", "the file says so")
     if named_id:
         return Guess("id", "its name is that of an id")
     if not numeric:
         return Guess("id", "it holds text")
+    if (sample.numbers % 1).any():
+        return Guess("number", "it holds fractions")
     if named_quantity:
-        return Guess("number", "its name is that of a quantity")
-    if (sample.numbers % 1).any() or not any(map(_WHOLE.fullmatch, texts)):
-        return Guess(
-            "number", "it holds fractions" if (sample.numbers % 1).any() else "it is numeric"
-        )
-    return _count_or_id(sample)
+        return Guess("number", "its name is that of a quantity", both=_is_ragged(sample.numbers))
+    if _numeric_share(texts) == 1 and not any(map(_WHOLE.fullmatch, texts)):
+        return Guess("number", "it is numeric")
+    return _guess_whole_numbers(sample)
 
 
-def guess_separator(texts: list[str]) -> str | None:
-    """Returns the character between the items of these texts, or None if they are not lists."""
-    if texts and all(text.startswith("[") and text.endswith("]") for text in texts):
-        spaced = any(" " in text for text in texts) and not any("," in text for text in texts)
-        return " " if spaced else ","
-    for separator in "|;, ":
-        lists = [text.split(separator) for text in texts if separator in text]
-        if not lists or len(lists) < len(texts) / 50:
-            continue
-        items = [item.strip() for row in lists for item in row]
-        varies = len({text.count(separator) for text in texts}) > 1
-        coded = all(" " not in item and any(map(str.isdigit, item)) for item in items)
-        worded = separator != " " and varies and sum(" " in i for i in items) < len(items) / 4
-        # "Washington, DC" is one id: the items of real lists come in several combinations.
-        distinct = [i.strip() for text in set(map(str.strip, texts)) for i in text.split(separator)]
-        if separator == "|" or coded or (worded and len(set(distinct)) < len(distinct)):
-            return separator
-    return None
+def names_an_entity(sample: ColumnSample) -> bool:
+    """Whether a column is named after users, items or the like."""
+    return not _ENTITIES.isdisjoint(_split_name(sample.spelling))
 
 
-def guess_transform(numbers: np.ndarray) -> Transform:
-    """Picks `none` for flags, `log` for long-tailed numbers, and otherwise `standardize`."""
-    if len(numbers) == 0:
-        return "log"
-    if np.isin(numbers, (0, 1)).all():
-        return "none"
+def guess_time_format(sample: ColumnSample, stated: str | None) -> list[str | None]:
+    """Returns the formats that fit a column of times. None stands for numbers and ISO 8601."""
+    if sample.is_timestamp or not sample.texts:
+        return [stated]
+
+    def fits(time_format: str | None) -> bool:
+        return bool(np.isinf(sample.seconds(time_format)).sum() <= len(sample.keys) / 10)
+
+    if stated and _parses(sample.texts, stated):
+        return [stated]
+    for time_format, pattern in _DIGIT_FORMATS.items():
+        if all(pattern.fullmatch(text.removesuffix(".0")) for text in sample.texts):
+            return [time_format]
+    if fits(None):
+        return [None]
+    formats = map("".join, itertools.product(_DATE_FORMATS, _CLOCK_FORMATS))
+    likely = [own for own in formats if _parses(sample.texts[:20], own)]
+    failures = [np.isinf(sample.seconds(own)).sum() for own in likely]
+    return [own for own, count in zip(likely, failures, strict=True) if count == min(failures)]
+
+
+def holds_day_numbers(sample: ColumnSample) -> bool:
+    """Whether a column holds dates as a spreadsheet counts them."""
+    if sample.is_timestamp or _numeric_share(sample.texts) < 0.9:
+        return False
+    first, last = _SPREADSHEET_DAYS
+    return bool(first < sample.numbers.min() <= sample.numbers.max() < last)
+
+
+def robust_scale(numbers: np.ndarray) -> tuple[float, float]:
+    """Returns a centre and a scale that a few far values do not move."""
+    if len(numbers) == 0 or is_flag(numbers):
+        return 0.0, 1.0
+    low, lower, centre, upper = np.quantile(numbers, (0.01, 0.25, 0.5, 0.75), method="lower")
+    scale = (upper - lower) / 1.35
+    if is_long_tailed(numbers):  # Measured from the low end, the logarithm spreads them evenly.
+        centre, scale = low, np.median(numbers[numbers > low] - low) / 2
+    elif not scale and len(others := numbers[numbers != centre]):
+        scale = np.median(np.abs(others - centre))
+    return short(centre), short(min(scale, 1e38)) or 1.0
+
+
+def is_flag(numbers: np.ndarray) -> bool:
+    """Whether the numbers are 0 and 1, and both occur."""
+    return np.unique(numbers).tolist() == [0, 1]
+
+
+def is_long_tailed(numbers: np.ndarray) -> bool:
+    """Whether the numbers reach much further up than down, as counts and prices do."""
     low, middle, high = np.quantile(numbers, (0.01, 0.5, 0.99))
-    return (
-        "log"
-        if high - middle > 4 * (middle - low) and high > 8 and low >= -high / 8
-        else "standardize"
-    )
+    return bool(high - middle > 4 * (middle - low) and high > 8 and low >= -high / 8)
 
 
-def quantile_bounds(numbers: np.ndarray) -> list[float]:
-    """Returns the bounds of one bucket per value if there are few, or else of 32 quantiles."""
-    bounds = np.unique(numbers)
-    if len(bounds) > _FEW:
-        bounds = np.unique(np.quantile(numbers, np.arange(32) / 32, method="lower"))
-    return [float(str(np.float32(bound))) for bound in bounds[1:]]
+def has_few_values(numbers: np.ndarray) -> bool:
+    """Whether there are few enough distinct numbers for a bucket each."""
+    return len(np.unique(numbers)) <= _FEW
 
 
-def why_not_seconds(sample: ColumnSample) -> str | None:
-    """Returns advice if a column of times has numbers that stand for days, not for seconds."""
-    if not sample.usable or not len(numbers := sample.numbers):
-        return None
-    low, high = numbers.min(), numbers.max()
-    if _SPREADSHEET_DAYS[0] < low <= high < _SPREADSHEET_DAYS[1]:
-        return "holds a spreadsheet's day numbers; save them as dates, such as 2024-01-31 08:00"
-    if all(map(_DIGIT_DATE.fullmatch, sample.texts)):
-        return "holds dates such as 20240131; set data.time_format='%Y%m%d'"
-    return None
+def guess_buckets(numbers: np.ndarray) -> dict[str, Any]:
+    """Returns `buckets` and `span`: a bucket per value, half octave or 32nd of the rows."""
+    values = np.unique(numbers)
+    if len(values) < 2 or (len(values) > _FEW and is_long_tailed(numbers) and values[0] < 64):
+        return {"buckets": True}
+    low, high = values[0], values[-1]
+    if len(values) > _FEW:
+        # A value that is only a little beyond the sample belongs with its neighbours.
+        low, high = max(2 * low - high, -3e38), min(2 * high - low, 3e38)
+        quantiles = np.quantile(numbers, np.arange(32) / 32, method="lower")
+        values = np.unique([*quantiles, values[1]])
+    return {"buckets": [short(bound) for bound in values[1:]], "span": (short(low), short(high))}
+
+
+def short(number: float) -> float:
+    """Returns the shortest decimal that gives the same float32."""
+    return float(str(np.float32(number)))
+
+
+def guess_id_notation(sample: ColumnSample, texts: list[str]) -> Notation:
+    """Returns what a column of ids needs remembered, given some of those ids as text."""
+    fields: dict[str, Any] = {"booleans": not BOOLEANS.keys().isdisjoint(texts)}
+    fields["booleans"] |= any(kind == "bool" for kind in sample.arrow_types)
+    if not sample.is_text or not texts:
+        return Notation(**fields)
+    digits = [text for text in texts if text.isascii() and text.isdigit()]
+    widths = {len(text) for text in digits if text[0] == "0" and text != "0"}
+    if 2 * len(digits) > len(texts) and widths == {min(map(len, digits))} and max(widths) <= 18:
+        fields["digits"] = min(widths)
+    elif all(map(_is_plain_number, texts)) and not sample.is_timestamp:
+        numbers = [int(text) if text.lstrip("-").isdigit() else float(text) for text in texts]
+        changed = (t for t, n in zip(texts, numbers, strict=True) if not _keeps_its_key(t, n))
+        fields["text_only"] = next(changed, None)
+    if sample.typed and not sample.is_list:
+        fields["words"] = _words_that_are_ids(sample)
+    fields["spaced"] = not sample.typed and any(_had_spaces(*grid) for grid in sample.grids[:1])
+    return Notation(**fields)
+
+
+def guess_number_notation(sample: ColumnSample) -> Notation:
+    """Returns what a column of numbers needs remembered."""
+    marks = {cells.mark for cells, _ in sample.grids if isinstance(cells, Texts)}
+    if marks == {","}:
+        # pandas takes 9.500 for 9.5, unless a comma in the column makes it keep the text.
+        mistaken = all(map(_is_plain_number, sample.texts))
+        grouped = next(filter(_GROUPED.fullmatch, sample.texts), None)
+        return Notation(decimal=",", text_only=grouped if mistaken else None)
+    grouped_by_commas = marks == {"."} and any("," in text for text in sample.texts)
+    return Notation(decimal="." if grouped_by_commas else None)
 
 
 def _split_name(spelling: str) -> list[str]:
@@ -241,51 +233,140 @@ def _split_name(spelling: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", spaced) or [""]
 
 
-def _is_time(words: list[str], sample: ColumnSample, numeric: bool) -> bool:
-    if not numeric:
-        return sum(bool(_DATE.fullmatch(text)) for text in sample.texts) > 0.9 * len(sample.texts)
-    if _TIMES.isdisjoint(words) or words[-1] in _ID_ENDINGS or not len(sample.numbers):
+def _numeric_share(texts: list[str]) -> float:
+    numeric = {text: bool(_WHOLE.fullmatch(text) or possible_values(text)) for text in set(texts)}
+    return sum(numeric[text] for text in texts) / max(len(texts), 1)
+
+
+def _parses(texts: list[str], time_format: str) -> bool:
+    parsed = pc.strptime(pa.array(texts), time_format, "s", error_is_null=True)
+    return bool(parsed.null_count <= len(texts) / 10)
+
+
+def _guess_time(
+    sample: ColumnSample, words: list[str], numeric: bool, time_format: str | None
+) -> Guess | None:
+    texts, named = sample.texts, not _TIMES.isdisjoint(words)
+    if numeric:
+        if words[-1] in _ID_ENDINGS:
+            return None
+        if named and holds_day_numbers(sample):
+            return Guess("ignore", "a spreadsheet's day numbers; saved as dates, they are a time")
+        if not _are_times(sample, named):
+            return None
+    elif not sample.is_timestamp:
+        dates = sum(bool(_DATE.fullmatch(text)) for text in texts) > 0.9 * len(texts)
+        if not dates and not (time_format and _parses(texts, time_format)):
+            return None
+    formats = guess_time_format(sample, time_format)
+    if len(formats) == 1:
+        return Guess("time", "it holds times")
+    choices = " or ".join(map(repr, formats)) or "their format"
+    return Guess("ignore", f"dates that cannot be read until data.time_format is set to {choices}")
+
+
+def _are_times(sample: ColumnSample, named: bool) -> bool:
+    """Whether numbers are times. Without a name, they must be valid dates or come in order."""
+    if not len(numbers := sample.numbers[sample.numbers > 0]):
         return False
-    low, high = np.quantile(sample.numbers, (0.01, 0.99))
-    epochs = [(3e8 * unit, 4e9 * unit) for unit in (1, 1e3, 1e6, 1e9)]
-    days = [_DIGIT_DATES, _SPREADSHEET_DAYS]
-    return any(first < low <= high < last for first, last in epochs + days)
+    low, high = np.quantile(numbers, (0.01, 0.99))
+    if low < 1e7:
+        return False
+    texts = {text.removesuffix(".0") for text in sample.texts}
+    if any(all(map(pattern.fullmatch, texts)) for pattern in _DIGIT_FORMATS.values()):
+        return named or (len(texts) >= 3 and low > 2e7)
+    first, last = _EPOCH_SECONDS
+    if not any(first * unit < low <= high < last * unit for unit in (1, 1e3, 1e6, 1e9)):
+        return False
+    if named:
+        return True
+    steps = np.diff(sample.seconds(None)[~np.isnan(sample.row_numbers)])
+    rises, falls = (steps > 0).sum(), (steps < 0).sum()
+    counts_rows = np.array_equal(np.diff(sample.row_keys), np.diff(sample.positions))
+    return rises + falls >= 20 and min(rises, falls) <= (rises + falls) / 50 and not counts_rows
 
 
 def _why_unique_per_row(
-    name: str, words: list[str], sample: ColumnSample, numeric: bool, named_id: bool, quantity: bool
+    name: str, sample: ColumnSample, numeric: bool, named_id: bool, quantity: bool
 ) -> str | None:
     keys = sample.keys
-    if quantity or len(keys) < 3 or not _ENTITIES.isdisjoint(words):
-        return None  # A user may well be seen only once in the first rows.
-    index = bool(_INDEXES.fullmatch(name))
-    if numeric and (index or len(keys) >= 20) and np.mean(np.diff(keys) == 1) > 0.9:
-        return "a row number"
-    if len(np.unique(keys)) < 0.999 * len(keys) or len(keys) < (20 if index else 100):
-        return None
     whole = numeric and all(map(_WHOLE.fullmatch, sample.texts))
+    if whole and _UNNAMED.fullmatch(name):
+        return "a row number"
+    if quantity or len(keys) < 3 or names_an_entity(sample):
+        return None  # A user may well be seen only once in the sample.
+    index, distinct = bool(_INDEXES.fullmatch(name)), len(np.unique(keys))
+    steps = np.diff(sample.positions[sample.row_keys != MISSING_KEY])
+    # A position in a list of results counts rows too, but soon starts again.
+    counts_far = distinct > min(len(keys) / 2, 1000) and (index or len(keys) >= 20)
+    if numeric and counts_far and np.mean(np.diff(keys) == steps) > 0.9:
+        return "a row number"
+    if distinct < 0.999 * len(keys) or len(keys) < (20 if index else 100):
+        return None
     if whole and np.mean(np.diff(keys) > 0) > 0.99:
         return "a row number"
-    if index or named_id or not numeric or (whole and np.abs(sample.numbers).max() >= 2**31):
+    if index or named_id or not numeric or (whole and np.abs(sample.numbers).max() >= 2**53):
         return "every row has another value, so there is nothing to learn from it"
     return None
 
 
-def _count_or_id(sample: ColumnSample) -> Guess:
-    """Adjacent values of a quantity are about equally common, and those of an id need not be."""
+def _guess_whole_numbers(sample: ColumnSample) -> Guess:
+    """The kind only decides whether text that comes later is an id or a bad row."""
     numbers = sample.numbers
     if any(re.match("0[0-9]", text) for text in sample.texts):
         return Guess("id", "whole numbers with leading zeros")
-    if np.median(np.abs(numbers)) >= 2**24:
-        return Guess("id", "whole numbers too large to be counts")
-    values, counts = np.unique(numbers, return_counts=True)
-    if len(values) <= _FEW:
-        return Guess("number", "a few whole numbers")
-    if len(numbers) >= 1.5 * len(values) and values[0] >= -1:
-        before, after = counts[2:-2], counts[3:-1]  # The ends are often a default or a cap.
-        if np.mean((before - after) ** 2 / (before + after)) > 4:
-            return Guess("id", "whole numbers whose frequency does not follow their size")
-        deciles = np.quantile(numbers, np.linspace(0, 1, 11))
-        if np.abs(deciles - np.linspace(values[0], values[-1], 11)).max() < 0.12 * np.ptp(values):
-            return Guess("id", "whole numbers that repeat, evenly over their range")
-    return Guess("number", "whole numbers that are spread like a quantity")
+    if np.abs(numbers).max() >= 2**53:
+        return Guess("id", "whole numbers too large to be a quantity")
+    if is_flag(numbers) and len(numbers) == len(sample.keys):
+        return Guess("number", "it is 0 or 1")
+    values = np.unique(numbers)
+    deciles = np.quantile(numbers, np.linspace(0, 1, 11))
+    even = np.abs(deciles - np.linspace(values[0], values[-1], 11)).max() < 0.12 * np.ptp(values)
+    like_ids = (
+        len(values) <= _FEW
+        or len(numbers) < len(sample.keys)
+        or np.median(np.abs(numbers)) >= 2**24
+        or (even and values[0] >= -1)
+        or _is_ragged(numbers)
+    )
+    return Guess("id" if like_ids else "number", "whole numbers, which may be either", both=True)
+
+
+def _is_ragged(numbers: np.ndarray) -> bool:
+    """Adjacent values of a quantity are about equally common, and those of an id need not be."""
+    counts = np.unique(numbers, return_counts=True)[1]
+    if len(counts) <= _FEW or len(numbers) < 1.5 * len(counts):
+        return False
+    before, after = counts[2:-2], counts[3:-1]  # The ends are often a default or a cap.
+    return bool(np.mean((before - after) ** 2 / (before + after)) > 4)
+
+
+def _is_plain_number(text: str) -> bool:
+    return re.fullmatch(r"[-+]?[0-9]{1,18}(\.[0-9]*)?", text) is not None
+
+
+def _keeps_its_key(text: str, number: float) -> bool:
+    if text == str(number):
+        return True
+    return abs(number) < 2**53 and bool(to_keys(text) == to_keys(number))
+
+
+def _words_that_are_ids(sample: ColumnSample) -> tuple[str, ...]:
+    """A format with nulls needs no word for them. Among country codes, `NA` is Namibia."""
+    texts = set(sample.texts_of(np.flatnonzero(sample.row_keys == MISSING_KEY)[:10_000]))
+    words = texts - {""} if "" in texts else set()
+    if len(set(sample.texts)) > 1 and all(re.fullmatch("[A-Z]{2}", text) for text in sample.texts):
+        words.add("NA")
+    return tuple(sorted(words))
+
+
+def _had_spaces(cells: Any, column: int) -> bool:
+    """Whether the tokenizer dropped spaces between a column's fields and their separators."""
+    if not isinstance(cells, Texts) or not len(cells.data):
+        return False
+    before, after = cells.starts[:, column] - 1, cells.ends[:, column]
+    for edges, step, stops in (before, -1, b",;|\t"), (after, 1, b" ,;|\t\r\n"):
+        near, far = (cells.data.take(edges + i, mode="clip") for i in (0, step))
+        if ((near == ord(" ")) & np.isin(far, list(stops))).any():
+            return True
+    return False

@@ -15,8 +15,10 @@ from embedloom.data.chunks import Chunk
 from embedloom.data.columns import Columns
 from embedloom.data.config import ColumnConfig, DataConfig, ReadConfig
 from embedloom.data.encoding import Encoder
-from embedloom.data.inference import infer_schema
+from embedloom.data.histories import link_histories
+from embedloom.data.inference import infer_columns, infer_schema
 from embedloom.data.loader import Dataset
+from embedloom.data.sampling import ColumnSample
 from embedloom.data.schema import Column, Join, Schema
 from embedloom.data.sides import SideTable, SideTables, named_fields, to_tensors
 from embedloom.data.sources import Data, DataSource, open_source
@@ -69,7 +71,7 @@ def infer_joined_schema(data: Data, config: DataConfig, tables: Mapping[str, Dat
     }
     for name, (key, _) in keys.items():
         settings |= _as_key(key, name, config.columns)
-    schema = infer_schema(source, config.model_copy(update={"columns": settings}))
+    schema, samples = infer_columns(source, config.model_copy(update={"columns": settings}))
 
     columns, joins = {column.name: column for column in schema.columns}, []
     for name, (key, _) in keys.items():
@@ -80,8 +82,11 @@ def infer_joined_schema(data: Data, config: DataConfig, tables: Mapping[str, Dat
         columns[key] = as_id.model_copy(update={"reason": f"the key of --{name}"})
         if _own_settings(key, config.columns)[1].kind == "ignore":
             columns[key] = Column(name=key, kind="ignore", reason="set in the config")
-        columns |= {c.name: c for c in _infer_columns(sources[name], join, config)}
-    return schema.model_copy(update={"columns": tuple(columns.values()), "joins": tuple(joins)})
+        found, sampled = _infer_table(sources[name], join, config)
+        columns |= {column.name: column for column in found}
+        samples |= sampled
+    schema = schema.model_copy(update={"columns": tuple(columns.values()), "joins": tuple(joins)})
+    return link_histories(schema, samples)
 
 
 def read_side_tables(
@@ -256,8 +261,10 @@ def _as_key(
     return {key: own.model_copy(update={"kind": "id"})}
 
 
-def _infer_columns(source: DataSource, join: Join, config: DataConfig) -> list[Column]:
-    """Returns a table's columns but for its key, under their joined names."""
+def _infer_table(
+    source: DataSource, join: Join, config: DataConfig
+) -> tuple[list[Column], dict[str, ColumnSample]]:
+    """Returns a table's columns but for its key, and their samples, under their joined names."""
     features = {new: own for new, own in join.columns.items() if new != join.key.name}
     given: dict[str, dict[str, Any]] = {}
     for key in sorted(config.columns, key=lambda key: "*" not in key):
@@ -269,9 +276,8 @@ def _infer_columns(source: DataSource, join: Join, config: DataConfig) -> list[C
     columns = {name: ColumnConfig(**own) for name, own in given.items()}
     columns[join.own_key] = ColumnConfig(kind="id")
     reading = _reading(config, join.name).model_copy(update={"columns": columns})
-    inferred = {
-        column.name: column for column in infer_schema(source, reading, roles=False).columns
-    }
+    schema, samples = infer_columns(source, reading, roles=False)
+    inferred = {column.name: column for column in schema.columns}
     found = [
         inferred[own].model_copy(
             update={"name": new, "reason": f"in --{join.name}, {inferred[own].reason}"}
@@ -282,7 +288,7 @@ def _infer_columns(source: DataSource, join: Join, config: DataConfig) -> list[C
     if all(column.kind == "ignore" for column in found):
         left_out = "; ".join(Schema(columns=tuple(found)).describe()) or "it has only the key"
         raise InputError(f"{source.name}: no column is left to learn from ({left_out})")
-    return found
+    return found, {new: samples[own] for new, own in features.items() if own in samples}
 
 
 def _read(data: Data, join: Join, schema: Schema, config: DataConfig) -> SideTable:

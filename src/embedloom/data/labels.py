@@ -9,11 +9,14 @@ import numpy as np
 from embedloom.data import names
 from embedloom.data.columns import Columns
 from embedloom.data.config import DataConfig, LabelConfig
-from embedloom.data.heuristics import ColumnSample
 from embedloom.data.names import listing, quoted
 from embedloom.data.parsing import possible_values
-from embedloom.data.schema import Column, Label
+from embedloom.data.sampling import ColumnSample
+from embedloom.data.schema import STATED, Column, Label
 from embedloom.errors import InputError
+
+ANOTHER_OUTCOME = "it looks like another outcome, unknown when predicting"
+"""The reason for leaving out a column of 0 and 1 that is named like a label."""
 
 _LABELS = ("label", "labels", "target", "y")
 _OUTCOMES = ("click", "clicked", "isclick", "isclicked", "clk", "conversion", "converted")
@@ -43,7 +46,7 @@ def infer_labels(
             does not fit the data.
     """
     if config.label is not None:
-        chosen, reason = _named(source, list(samples), config.label), "set in the config"
+        chosen, reason = _named(source, list(samples), config.label), STATED
     else:
         chosen, reason = _by_name(source, samples, required), "by its name"
     settings = {_among(chosen, "data.labels", name): own for name, own in config.labels.items()}
@@ -150,7 +153,7 @@ def _infer(
         fields["negative"], fields["positive"] = _classes(where, key, sample)
     if fields["positive"] and config.kind not in (None, "binary"):
         raise InputError(f"{where} holds classes, so {key}.kind cannot be {config.kind!r}")
-    values = _sampled(sample, Label(**fields))
+    values = sampled(sample, Label(**fields))
     known = values[np.isfinite(values)].astype(np.float64)
     if config.positive is not None and not known.any():
         seen = listing(sorted(set(sample.texts)))
@@ -161,7 +164,7 @@ def _infer(
     kind = config.kind or _guess_kind(where, name, known)
     if kind == "binary":
         fields["signed"] = fields["positive"] is None and not (known == 0).any()
-        values = _sampled(sample, Label(**fields))
+        values = sampled(sample, Label(**fields))
         known = values[(values == 0) | (values == 1)].astype(np.float64)
     elif kind == "tweedie" and known.sum() < 0:
         raise InputError(f"{where} is negative on average, so {key}.kind cannot be 'tweedie'")
@@ -192,6 +195,8 @@ def _guess_kind(where: str, name: str, known: np.ndarray) -> str:
         return "binary"
     if ones + zeros + minus_ones == len(known):
         raise InputError(f"{where} holds -1, 0 and 1; {_ask_about_strays(name, '-1')}")
+    if strays <= ones / 4 and not (known == 2).any():  # A count would not skip the 2.
+        return "binary"
     # A few refunds do not make an amount any less skewed.
     amount = -known[known < 0].sum() <= known[known > 0].sum() / 10
     skewed = np.mean((known - known.mean()) ** 3) > _SKEWNESS * known.std() ** 3
@@ -245,14 +250,15 @@ def _refuse_circles(labels: Mapping[str, Label]) -> None:
             chain.append(implied)
 
 
-def _sampled(sample: ColumnSample, label: Label) -> np.ndarray:
-    parts = []
-    for chunk, name, count in sample.chunks:
-        columns = Columns(chunk, {name: name})
+def sampled(sample: ColumnSample, label: Label) -> np.ndarray:
+    """Returns a label's value in each sampled row, or NaN."""
+
+    def values_of(columns: Columns, name: str) -> np.ndarray:
         values, _ = _read(columns, name, label)
         values[list(columns.faults)] = np.nan
-        parts.append(values[:count])
-    return np.concatenate(parts)
+        return values
+
+    return sample.read(values_of)
 
 
 def _read(columns: Columns, name: str, label: Label) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Parsing numbers and lists from text.
+"""Parsing numbers from text.
 
 Kernels read plain numbers. The rare spellings of people and spreadsheets, such as `1.234,5` or
 `12%`, are left to Python.
@@ -18,11 +18,7 @@ from embedloom.keys.text import MINUS, MISSING_WORDS, ZERO, is_missing
 UNREADABLE = np.inf
 """The result for text that is not a number. It is unambiguous, since infinities are refused too."""
 
-ANY_SEPARATOR = -1
-"""Splits at `|`, `,` and `;`. It serves columns that were native lists in training."""
-
-_BAR, _COMMA, _SEMICOLON = b"|,;"
-_PLUS, _E, _SPACE, _QUOTE, _APOSTROPHE, _OPEN, _CLOSE = b"+e \"'[]"
+_PLUS, _E = b"+e"
 _POWERS = 10.0 ** np.arange(309)
 _ZEROS, _TEN_TO_HIGH_BIT, _HIGH_BITS = (uint64(b * 0x0101010101010101) for b in (ZERO, 118, 128))
 _NAN_IF_EMPTY = np.array([np.nan, 0, 0, 0, 0, 0, 0, 0])
@@ -31,10 +27,11 @@ _TRUE, _FALS = (uint64(int.from_bytes(word, "little")) for word in (b"true", b"f
 
 _WORDS = {"true": 1.0, "yes": 1.0, "t": 1.0, "y": 1.0, "false": 0.0, "no": 0.0, "f": 0.0, "n": 0.0}
 _BLANKS = {"", *(word.lower() for word in MISSING_WORDS)}
+_GROUPERS = "'\u2019 \u00a0\u2009\u202f"  # apostrophes and spaces between thousands
 _NUMBER = {
     mark: re.compile(
-        rf"[-+]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group}'\u2019\s][0-9]{{3}})+)(?:[{mark}][0-9]*)?"
-        rf"|[{mark}][0-9]+)(?:e[-+]?[0-9]{{1,3}})?"
+        rf"[-+]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group}{_GROUPERS}][0-9]{{3}})+)"
+        rf"(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:e[-+]?[0-9]{{1,3}})?"
     )
     for mark, group in (".,", ",.")
 }
@@ -133,52 +130,13 @@ def text_numbers(
             out[row, uint64(targets[i])] = value if is_count else _number(data, start, end, mark)
 
 
-@helper
-def _ends_item(byte: int, closer: int) -> bool:
-    if closer == ANY_SEPARATOR:
-        return (byte == _BAR) | (byte == _COMMA) | (byte == _SEMICOLON)
-    return byte == closer
-
-
 @kernel
-def split_lists(
-    data: np.ndarray,
-    starts: np.ndarray,
-    ends: np.ndarray,
-    separator: int,
-    lengths: np.ndarray,
-    items: np.ndarray,
-) -> None:
-    """Count the items of each text, and note their starts and ends in `items` if it has room.
-
-    `[1, 2]` and `['a', 'b']`, as pandas saves lists, lose their brackets and quotes.
-    """
-    count = 0
-    for row in range(len(starts)):
-        at, end, before = starts[row], ends[row], count
-        if is_missing(data, at, end):
-            at = end
-        bracketed = end - at >= 2 and byte_at(data, at) == _OPEN
-        bracketed = bracketed and byte_at(data, end - 1) == _CLOSE
-        at, end = at + bracketed, end - bracketed
-        while at < end:
-            byte = byte_at(data, at)
-            if _ends_item(byte, separator) or byte <= _SPACE:
-                at += 1
-                continue
-            quoted = bracketed and (byte == _QUOTE) | (byte == _APOSTROPHE)
-            closer = byte if quoted else separator
-            first = at = at + quoted
-            while at < end and not _ends_item(byte_at(data, at), closer):
-                at += 1
-            last = at
-            while not quoted and byte_at(data, last - 1) <= _SPACE:
-                last -= 1
-            if count < items.shape[1]:
-                items[0, count], items[1, count] = first, last
-            count += 1
-            at += 1
-        lengths[row] = count - before
+def has_exponent(data: np.ndarray) -> bool:
+    """Whether `E+` or `e+` occurs in the bytes."""
+    found = False
+    for at in range(1, len(data)):
+        found |= (data[uint64(at)] == _PLUS) & (data[uint64(at - 1)] | 0x20 == _E)
+    return found
 
 
 @kernel

@@ -7,7 +7,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from embedloom.data.batch import BatchNames
 from embedloom.data.config import LabelKind, TimePart, Transform
+from embedloom.data.lists import ListSyntax
 from embedloom.data.names import natural_order
+from embedloom.data.notation import PLAIN, Notation
 from embedloom.errors import InputError
 
 VERSION = 2
@@ -15,6 +17,11 @@ VERSION = 2
 Kind = Literal["label", "weight", "number", "id", "list", "vector", "time", "ignore"]
 INPUTS: tuple[Kind, ...] = "number", "id", "list", "vector", "time"
 """The kinds of column that a model reads."""
+
+STATED = "set in the config"
+"""The reason for a kind that was not guessed."""
+EMPTY = "it is empty in the sampled rows"
+"""The reason for leaving out a column that may yet get values."""
 
 
 class Feature(NamedTuple):
@@ -62,6 +69,7 @@ class Column(BaseModel):
     reason: str = ""
     holds: Literal["numbers", "text"] | None = None
     """The type of its values in the training data. Other data is checked against it."""
+    notation: Notation = PLAIN
     both: bool = False
     transform: Transform = "none"
     offset: float | None = None
@@ -70,8 +78,12 @@ class Column(BaseModel):
     """With `mean`, the centre and the scale that `standardize` and `robust` take out."""
     buckets: bool | list[float] = False
     """True stands for two buckets per power of two."""
+    span: tuple[float, float] | None = None
+    """Where inferred bounds apply. Beyond it there are two buckets per doubling of the distance."""
     table: str | None = None
     separator: str | None = None
+    other_separators: str | None = None
+    """They split a list too, since no item has them. None reads lists as version 1 did."""
     weight_separator: str | None = None
     max_length: int | None = None
     newest: Literal["first", "last"] = "last"
@@ -81,6 +93,8 @@ class Column(BaseModel):
     """Of each place in a vector, as is `deviations`."""
     deviations: tuple[float, ...] = ()
     parts: tuple[TimePart, ...] = ()
+    time_format: str | None = None
+    """For strptime, if the column holds times that are neither numbers nor ISO 8601."""
     label: Label = Label()
     """For the kind `label` only."""
 
@@ -91,12 +105,20 @@ class Column(BaseModel):
         settings: dict[str, Any] = {"kind": self.kind, "both": self.both or None}
         if self.is_number:
             settings |= self.model_dump(include={"transform", "offset", "buckets"})
+            settings["buckets"] = True if self.span else self.buckets
         if self.kind == "list":
             settings |= self.model_dump(include={"weight_separator", "max_length", "candidate"})
             settings["newest"] = "first" if self.newest == "first" else None
         settings["parts"] = list(self.parts) if self.kind == "time" else None
         settings |= {"dim": self.dim or None, "table": self.table, "separator": self.separator}
         return {key: value for key, value in settings.items() if value is not None}
+
+    @property
+    def list_syntax(self) -> ListSyntax:
+        """How text is split into its list or vector."""
+        if self.other_separators is None:
+            return ListSyntax(self.separator or "|,;", self.weight_separator, only_brackets=True)
+        return ListSyntax((self.separator or "") + self.other_separators, self.weight_separator)
 
     @property
     def is_id(self) -> bool:
@@ -132,6 +154,7 @@ class Column(BaseModel):
         details += [f"weights after {self.weight_separator!r}"] if self.weight_separator else []
         details += [f"history of {self.candidate!r}"] if self.candidate else []
         details += [f"the {self.newest} {self.max_length:,} ids"] if self.max_length else []
+        details += [f"{self.notation.digits} digits"] if self.notation.digits else []
         details += [f"table {self.table!r}"] if self.table not in (None, self.candidate) else []
         kind = "left out" if self.kind == "ignore" else "id and number" if self.both else self.kind
         return f"{kind} ({', '.join(details)})" if details else kind

@@ -70,9 +70,9 @@ class SideTables:
         parts = [self.logged.batch_names, *(self.tables[j.name].rows.names for j in schema.joins)]
         self._orders = {}
         for field in _PACKED:
-            found = [name for names in parts for name in _columns(names, field)]
+            found = [name for names in parts for name in names.columns(field)]
             places = {name: place for place, name in reversed(list(enumerate(found)))}
-            wanted = _columns(self._names, field)
+            wanted = self._names.columns(field)
             if absent := [name for name in wanted if name not in places]:
                 raise InputError(f"the side tables lack {absent[0]!r}: give them again")
             if wanted:
@@ -139,13 +139,6 @@ def logged_schema(schema: Schema) -> Schema:
 def named_fields(batch: Batch) -> list[str]:
     """Returns the fields of a batch that hold tensors by feature name, as `lists` does."""
     return [name for name, value in vars(batch).items() if isinstance(value, dict)]
-
-
-def _columns(names: BatchNames, field: str) -> list[str]:
-    """A name for each column of a packed tensor."""
-    if field == "vectors":
-        return [f"{name}[{place}]" for name, dim in names.vectors for place in range(dim)]
-    return list(getattr(names, field))
 
 
 def to_tensors(rows: Batch) -> dict[str, Tensor]:

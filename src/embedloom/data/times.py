@@ -1,6 +1,7 @@
 """The one parser of times, for ranking and retrieval."""
 
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
@@ -10,11 +11,16 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from embedloom.data.chunks import FIRST, Numbers, Texts
+from embedloom.data.config import TimePart
 from embedloom.data.parsing import UNREADABLE, possible_values, text_numbers
+from embedloom.kernels.cpu.jit import kernel
+from embedloom.keys import MISSING_KEY
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MAX_SECONDS = 1e11
 """The year 5138 in seconds, or 1973 in milliseconds."""
+_PARTS = {"hour": (3600, 0, 24), "weekday": (86_400, 3, 7)}
+"""The seconds in a unit, the value at the start of 1970, and the number of values."""
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _ISO_TYPES = pa.timestamp("ns"), pa.timestamp("ns", "UTC")
 _YEAR_FIRST = re.compile(r"^(\d{4})/(\d\d)/")
@@ -32,11 +38,17 @@ class Times(NamedTuple):
 
     def seconds(self) -> np.ndarray:
         """Returns whole seconds since 1970, as float64. A number's size tells its unit."""
-        seconds, is_number = self.values.copy(), ~self.is_date
-        for _ in ("milliseconds", "microseconds", "nanoseconds"):
-            seconds[is_number & (np.abs(seconds) >= _MAX_SECONDS)] /= 1000
-        seconds[is_number & (np.abs(seconds) >= _MAX_SECONDS)] = UNREADABLE
-        return np.floor(seconds)
+        seconds = np.empty(len(self.values))
+        _to_seconds(np.ascontiguousarray(self.values), self.is_date, seconds)
+        return seconds
+
+
+def write_parts(
+    seconds: np.ndarray, parts: Sequence[TimePart], ids: np.ndarray, first: int
+) -> None:
+    """Writes each time's hour (in UTC) or weekday (0 is Monday) to `ids`, from column `first`."""
+    for place, part in enumerate(parts, first):
+        _write_part(seconds, *_PARTS[part], ids, place)
 
 
 def parse_times(cells: Texts | Numbers, column: int, time_format: str | None) -> Times:
@@ -55,7 +67,13 @@ def parse_times(cells: Texts | Numbers, column: int, time_format: str | None) ->
         rows = np.flatnonzero(~np.isnan(times.values))
         texts = _texts(cells, column, rows)
         _put(times, rows, from_arrow(pc.strptime(texts, time_format, "s", error_is_null=True)))
-        times.values[rows[np.isnan(times.values[rows])]] = UNREADABLE
+        # A model that was trained on one format still takes ISO dates.
+        if len(others := np.flatnonzero(np.isnan(times.values[rows]))):
+            iso = _from_text(texts.take(others), None)
+            iso.values[~iso.is_date] = UNREADABLE
+            _put(times, rows[others], iso)
+        return times
+    if not (np.abs(times.values) >= 2**53).any():
         return times
     if len(rows := np.flatnonzero(np.isfinite(times.values) & (np.abs(times.values) >= 2**53))):
         whole = cells.arrow(column).take(rows)
@@ -78,6 +96,27 @@ def from_arrow(array: pa.Array) -> Times:
     seconds, rest = np.divmod(ticks.fill_null(0).to_numpy().astype(np.int64), per_second)
     values = np.where(array.is_null().to_numpy(zero_copy_only=False), np.nan, seconds)
     return Times(values, rest * (10**9 // per_second), np.ones(len(array), bool))
+
+
+@kernel
+def _to_seconds(values: np.ndarray, is_date: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(values)):
+        value = values[row]
+        if not is_date[row]:
+            for _ in range(3):  # from nanoseconds, microseconds or milliseconds
+                value = value / 1000 if abs(value) >= _MAX_SECONDS else value
+            value = UNREADABLE if abs(value) >= _MAX_SECONDS else value
+        out[row] = np.floor(value)
+
+
+@kernel
+def _write_part(
+    seconds: np.ndarray, unit: int, start: int, count: int, ids: np.ndarray, place: int
+) -> None:
+    for row in range(len(seconds)):
+        known = np.isfinite(seconds[row])
+        units = np.int64(np.floor(seconds[row] / unit)) if known else 0
+        ids[row, place] = (units + start) % count if known else MISSING_KEY
 
 
 def _texts(cells: Texts | Numbers, column: int, rows: np.ndarray) -> pa.Array:

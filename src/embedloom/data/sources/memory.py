@@ -1,7 +1,6 @@
 """Rows in memory as a source: a DataFrame, an Arrow table or a dict of columns."""
 
 import functools
-import itertools
 import math
 from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any
@@ -11,21 +10,18 @@ import pyarrow as pa
 import torch
 import xxhash
 
-from embedloom.data.chunks import Chunk, Texts, arrow_chunk
+from embedloom.data.chunks import arrow_chunk
 from embedloom.data.formats import ChunkReader, Decode, Hints
 from embedloom.data.limits import chunk_rows, rows_per_chunk
 from embedloom.data.names import quoted
 from embedloom.data.sources.base import DataSource, Split
 from embedloom.errors import InputError
 from embedloom.keys.convert import id_text
-from embedloom.keys.loads import as_bytes
 
 NAME = "the input"
 """What messages call rows in memory."""
 
 _SEQUENCES = list, tuple, np.ndarray
-_PLAIN = str, int, type(None)
-_FEW_ROWS = 16
 
 
 class MemorySource(DataSource):
@@ -38,13 +34,13 @@ class MemorySource(DataSource):
     def __init__(self, rows: Any, hints: Hints) -> None:
         if hasattr(rows, "items"):
             columns = [(str(name), values) for name, values in rows.items()]
-            if single := [name for name, values in columns if _is_single(values)]:
+            if single := [name for name, values in columns if is_single(values)]:
                 raise InputError(f"{NAME}: {quoted(single[0])} is a single value, not a column")
-            arrays = [_as_array(name, values) for name, values in columns]
-            _check_lengths(dict(columns))
+            arrays = [as_array(name, values) for name, values in columns]
+            check_lengths(dict(columns))
             self._table = pa.table(arrays, names=[name for name, _ in columns])
         else:
-            self._table = _as_table(rows)
+            self._table = as_table(rows)
         if not self._table.num_rows:
             raise InputError(f"{NAME}: there are no rows")
         super().__init__(NAME, [max(self._table.nbytes, 1)], hints)
@@ -85,38 +81,12 @@ class _TableReader(ChunkReader):
             yield functools.partial(arrow_chunk, table.slice(start, step), place)
 
 
-def as_chunk(rows: Any, lists: Collection[str] = ()) -> Chunk:
-    """Converts a request to one chunk.
-
-    Args:
-        rows: An Arrow table, a dict of columns, or a dict of single values for one row.
-        lists: The columns whose single value is a list.
-
-    Raises:
-        InputError: `rows` is none of these.
-    """
-    if not isinstance(rows, Mapping):
-        return arrow_chunk(_as_table(rows), _place)
-    columns = rows
-    if any(map(_is_single, columns.values())):
-        if not all(_is_single(values) or name in lists for name, values in columns.items()):
-            raise InputError(f"{NAME}: some columns are single values, and others are not")
-        columns = {name: [value] for name, value in columns.items()}
-    plain = {name: values for name, values in columns.items() if _is_short_and_plain(values)}
-    arrays = {name: _as_array(name, columns[name]) for name in columns if name not in plain}
-    _check_lengths(plain | arrays)
-    chunk = arrow_chunk(pa.table(arrays), _place)
-    if plain:
-        grid = _as_grid(list(plain.values()))
-        chunk.rows, chunk.grids = len(grid), {name: (grid, i) for i, name in enumerate(plain)}
-    return chunk
-
-
 def _place(row: int, start: int = 0) -> str:
     return f"row {start + row}"
 
 
-def _as_table(rows: Any) -> pa.Table:
+def as_table(rows: Any) -> pa.Table:
+    """Converts what has Arrow's stream interface. Raises `InputError` for anything else."""
     if isinstance(rows, pa.Table):
         return rows
     if not hasattr(rows, "__arrow_c_stream__"):
@@ -125,33 +95,20 @@ def _as_table(rows: Any) -> pa.Table:
     return pa.table(rows)
 
 
-def _check_lengths(columns: Mapping[str, Any]) -> None:
+def check_lengths(columns: Mapping[str, Any]) -> None:
+    """Raises `InputError` unless all columns are equally long."""
     if len(set(map(len, columns.values()))) > 1:
         listed = ", ".join(f"{quoted(name)} {len(values)}" for name, values in columns.items())
         raise InputError(f"{NAME}: the columns differ in length ({listed})")
 
 
-def _is_short_and_plain(values: Any) -> bool:
-    return (
-        type(values) is list
-        and len(values) <= _FEW_ROWS
-        and all(type(v) in _PLAIN or (type(v) is float and abs(v) < 2**53) for v in values)
-    )
-
-
-def _as_grid(columns: list[list[Any]]) -> Texts:
-    """For a request of a few rows, one grid of text is much quicker than an array per column."""
-    texts = [id_text(value) for row in zip(*columns, strict=True) for value in row]
-    bounds = np.array([0, *itertools.accumulate(map(len, texts))], np.int64)
-    starts, ends = (edge.reshape(-1, len(columns)) for edge in (bounds[:-1], bounds[1:]))
-    return Texts(as_bytes(b"".join(texts)), starts, ends)
-
-
-def _is_single(value: Any) -> bool:
+def is_single(value: Any) -> bool:
+    """Returns whether this is one value, and not a column of them."""
     return isinstance(value, str | bytes | Mapping) or not hasattr(value, "__len__")
 
 
-def _as_array(name: str, values: Any) -> pa.Array:
+def as_array(name: str, values: Any) -> pa.Array:
+    """Converts a column. Raises `InputError` if a value is neither a number, text nor a list."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if isinstance(values, torch.Tensor):

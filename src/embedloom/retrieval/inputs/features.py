@@ -16,11 +16,11 @@ from embedloom.data import (
     DataConfig,
     ReadConfig,
     Schema,
-    infer_schema,
     names,
 )
 from embedloom.data.chunks import is_list
 from embedloom.data.columns import Columns, WrongTypeError
+from embedloom.data.inference import infer_columns
 from embedloom.retrieval.inputs.table import (
     InputTable,
     InteractionsConfig,
@@ -170,7 +170,7 @@ def _values(columns: Columns, column: Column, name: str) -> pa.Array:
 def _infer(table: InputTable, id_column: str, settings: dict[str, ColumnConfig]) -> Schema:
     reading = table.config.model_dump(include=set(ReadConfig.model_fields))
     config = DataConfig(**reading, columns=settings | {id_column: ColumnConfig(kind="id")})
-    inferred = infer_schema(table.source, config, require_label=False).columns
+    inferred = infer_columns(table.source, config, require_label=False, plain=True)[0].columns
     others = Schema(columns=tuple(c for c in inferred if c.name != names.canonical(id_column)))
     if others.columns:
         log.info("Columns beside %r:\n  %s", id_column, "\n  ".join(others.describe()))

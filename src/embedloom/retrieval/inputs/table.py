@@ -15,7 +15,8 @@ from embedloom.data.batch import join_tables
 from embedloom.data.chunks import Chunk, arrow_chunk
 from embedloom.data.columns import Columns
 from embedloom.data.formats import Hints, LinesReader
-from embedloom.data.heuristics import guess_separator
+from embedloom.data.list_heuristics import guess_separator
+from embedloom.data.lists import SEPARATORS, ListSyntax
 from embedloom.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -178,7 +179,7 @@ def keys_of(ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
 
 def list_keys(columns: Columns, name: str, separator: str | None) -> pa.LargeListArray:
     """Returns a column of lists of ids as lists of keys."""
-    keys, offsets = columns.lists(name, separator)
+    keys, offsets, _ = columns.lists(name, ListSyntax(separator or "|,;"))
     return pa.LargeListArray.from_arrays(np.append(offsets, len(keys)), keys)
 
 
@@ -189,7 +190,7 @@ def list_separator(histories: pa.Array) -> str | None:
     texts = [text.strip() for text in histories.drop_null().to_pylist()]
     if any(text.startswith("[") for text in texts):
         return guess_separator([text for text in texts if text.startswith("[")])
-    return next((mark for mark in "|;, " if any(mark in text for text in texts)), None)
+    return next((mark for mark in SEPARATORS if any(mark in text for text in texts)), None)
 
 
 def original_ids(ids: pa.ChunkedArray, keys: np.ndarray, typed: bool) -> pa.Array:
