@@ -13,6 +13,7 @@ _HOMES = {
     "EmbeddingBag": "nn",
     "EmbeddingCollection": "nn",
     "InputError": "errors",
+    "LabelCounts": "nn",
     "Predictor": "serving.predictor",
     "clip_grad_norm_": "optim.clipping",
     "convert": "nn.conversion",
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from embedloom.nn import Embedding as Embedding
     from embedloom.nn import EmbeddingBag as EmbeddingBag
     from embedloom.nn import EmbeddingCollection as EmbeddingCollection
+    from embedloom.nn import LabelCounts as LabelCounts
     from embedloom.nn.clock import set_time as set_time
     from embedloom.nn.conversion import convert as convert
     from embedloom.nn.parallel import parallelize as parallelize

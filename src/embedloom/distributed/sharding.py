@@ -66,6 +66,8 @@ class ShardedBackend(Backend):
         self._group = TableGroup(tables)
         self._numbers: dict[TableState, int] = {table: n for n, table in enumerate(tables)}
         self._dims = np.array(self._group.dims, np.int64)
+        # The ranks' gradients are averaged, but their counts of labels add up.
+        self._shares = np.array([1 if t.counting else 1 / self.world for t in tables], np.float32)
         self._no_keys = np.zeros((self.world, len(tables)), np.int64)
         self._overflow_known = False
         self._lock = Lock()
@@ -231,7 +233,7 @@ class ShardedBackend(Backend):
             keys[order],
             addresses_in(starts, received.ravel(), dims, device)[order],
             lengths_to_offsets(received.sum(0)),
-            scale=1 if self.ordered else 1 / self.world,
+            None if self.ordered else self._shares,
         )
         for table, total, most in zip(self.tables, sums, announced.max(0), strict=True):
             table.pending = []

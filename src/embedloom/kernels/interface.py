@@ -128,8 +128,13 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Sum the bags' gradients per distinct key, deterministically, into one flat tensor."""
 
-    def sum_vectors(self, plan: Plan, dims: np.ndarray, addresses: Tensor, scale: float) -> Tensor:
-        """As `sum_gradients`, where each id has a float32 vector at its address."""
+    def sum_vectors(
+        self, plan: Plan, dims: np.ndarray, addresses: Tensor, scales: np.ndarray | None
+    ) -> Tensor:
+        """As `sum_gradients`, where each id has a float32 vector at its address.
+
+        `scales` has a float32 for each table, which its vectors are multiplied by.
+        """
 
     def sum_rows(self, matrix: Tensor, mask: Tensor) -> Tensor:
         """Sum the rows of the matrix where the mask is true."""

@@ -2,6 +2,7 @@
 
 from embedloom.nn.anchors import table_behind
 from embedloom.nn.clock import set_time
+from embedloom.nn.counts import LabelCounts
 from embedloom.nn.embedding import Embedding, EmbeddingBag, EmbeddingCollection
 from embedloom.nn.module import (
     TableModule,
@@ -16,6 +17,7 @@ __all__ = [
     "Embedding",
     "EmbeddingBag",
     "EmbeddingCollection",
+    "LabelCounts",
     "TableModule",
     "TableOptions",
     "dense_state_dict",

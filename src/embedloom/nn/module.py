@@ -183,7 +183,7 @@ def _follow(table: Table, convert: Callable[[Tensor], Tensor]) -> None:
         if "CUDA" in str(error) or "NVIDIA" in str(error):
             checked_device("cuda")  # It names the cause, if there is no GPU to move to.
         raise
-    if anchor.dtype != table.anchor.dtype:
+    if anchor.dtype != table.anchor.dtype and not table.counting:
         stored = anchor.dtype if anchor.dtype in ENCODINGS else torch.float32
         with table.lock:
             if stored != table.dtype:

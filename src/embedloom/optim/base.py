@@ -26,6 +26,8 @@ SlotSpecs = dict[str, tuple[tuple[int, ...], float]]
 """Each slot's shape for one key, and the value that it starts at."""
 
 _PAGES_ADDRESS = operator.attrgetter("pages.address")
+_ADD = -1.0, 0.0
+"""The rate and the decay at which SGD's kernel adds a gradient to its row."""
 
 
 class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
@@ -81,7 +83,7 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         self._table_group = TableGroup(list(self.tables.values()))
 
     def _adopt(self, table: Table, group: ParamGroup) -> None:
-        specs = self._slot_specs(group, table.dim)
+        specs = {} if table.counting else self._slot_specs(group, table.dim)
         with table.lock:
             self.slots[table.name] = {slot: table.store.attach(*s) for slot, s in specs.items()}
         self.tables[table.name], self._steps[table.name] = table, 0
@@ -114,6 +116,7 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
 
     def _update(self, tables: list[Table], loss_scale: Tensor | None) -> None:
         updates: list[Update] = []
+        counts: list[Update] = []
         steps, settings = dict(self._steps), dict[tuple[int, int], tuple[float, ...]]()
         for (group, table), gradient in zip(
             self._grouped_tables(), ready_gradients(tables), strict=True
@@ -121,12 +124,16 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
             if gradient is None:
                 continue
             step = steps[table.name] = steps[table.name] + 1
+            if table.counting:
+                counts.append((table, gradient, (), _ADD))
+                continue
             if (id(group), step) not in settings:
                 settings[id(group), step] = self._settings(group, step)
             slots = map(_PAGES_ADDRESS, self.slots[table.name].values())
             updates.append((table, gradient, slots, settings[id(group), step]))
         factor = None if loss_scale is None else loss_scale.double().reciprocal().float()
         self._table_group.update(self._rule, updates, factor)
+        self._table_group.update("sgd", counts)
         self._steps = steps
         if not any(self._steps.values()) and any(t.anchor.requires_grad for t in tables):
             warnings.warn(
@@ -230,7 +237,7 @@ class GradientHandle(Tensor):
             if table.backend.overflowed:
                 return torch.full((1,), math.inf, device=table.device)
             (gradient,) = ready_gradients([table])
-        return None if gradient is None else gradient.values.view(-1, table.dim)
+        return None if gradient is None or table.counting else gradient.values.view(-1, table.dim)
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:

@@ -38,6 +38,7 @@ def clip_grad_norm_(
     dense = [p.grad for p in list(model.parameters()) if p.grad is not None]
     squares = _square_norms(dense)
     with delivered(tables):
+        tables = [table for table in tables if not table.counting]
         sparse = ready_gradients(tables)
         norm = torch.tensor(
             math.sqrt(sum([*squares, _sparse_square_norm(tables, sparse)])),

@@ -145,11 +145,15 @@ def live_vectors(
 
 
 def sum_by_key(
-    stores: HashTables, keys: Tensor, addresses: Tensor, bounds: np.ndarray, scale: float = 1.0
+    stores: HashTables,
+    keys: Tensor,
+    addresses: Tensor,
+    bounds: np.ndarray,
+    scales: np.ndarray | None = None,
 ) -> list[Gradient]:
-    """Add up the vectors of each table's equal keys, in the order given, times `scale`."""
+    """Add up the vectors of each table's equal keys, in the order given, times its scale."""
     plan = make_plan(keys, bounds)
-    sums = kernels.on(keys.device).sum_vectors(plan, np.array(stores.dims), addresses, scale)
+    sums = kernels.on(keys.device).sum_vectors(plan, np.array(stores.dims), addresses, scales)
     keys, bounds = plan.distinct.keys, plan.distinct.bounds
     return GroupGradient(stores, keys, bounds, torch.zeros_like(keys), sums).split()
 

@@ -92,12 +92,16 @@ class TableState:
         steps: The steps taken. Set them through `clock`.
         is_timed: Whether the data's clock has been set.
         batch_times: What `set_time` said of the present batch, until the end of its step.
+        counting: Whether its rows are counts of labels. What it collects in place of a gradient is
+            added to them as it is: no optimizer's rule, rate, clipping or loss scale applies.
         is_local: False once the table is sharded.
         pending: The gradients of this rank's backward passes.
         delivered: On a sharded table, the gradients that have reached this rank as their owner.
         optimizers: Weak references to the optimizers that update the table.
         readers: The lookups whose backward pass is still to come. Their keys are not evicted.
     """
+
+    counting = False
 
     def __init__(self, name: str, store: HashTable, limits: Limits) -> None:
         self.name, self.dim, self.limits, self.store = name, store.dim, limits, store

@@ -234,9 +234,11 @@ def _is_large_matrix(features: np.ndarray, dims: np.ndarray) -> bool:
     )
 
 
-def sum_vectors(plan: Plan, dims: np.ndarray, addresses: Tensor, scale: float) -> Tensor:
-    scales = _NO_SCALES if scale == 1 else np.full(len(addresses), scale, np.float32)
-    return _sum_by_key(plan, dims, addresses.numpy(), scales)
+def sum_vectors(
+    plan: Plan, dims: np.ndarray, addresses: Tensor, scales: np.ndarray | None
+) -> Tensor:
+    per_id = _NO_SCALES if scales is None else scales.repeat(offsets_to_lengths(plan.id_bounds))
+    return _sum_by_key(plan, dims, addresses.numpy(), per_id)
 
 
 def _trace(features: np.ndarray, plan: Plan, scales: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from embedloom.kernels.cuda import vectors
+from embedloom.kernels.cuda.arrays import segmented_arange
 from embedloom.kernels.cuda.launching import (
     LANES,
     alignment_of,
@@ -54,9 +55,14 @@ def sum_gradients(features: np.ndarray, plan: Plan, dims: np.ndarray, scaled: bo
     return _sum(plan, dims, *trace_bags(features, plan.ids, scaled), align)
 
 
-def sum_vectors(plan: Plan, dims: np.ndarray, addresses: Tensor, scale: float) -> Tensor:
-    scales = None if scale == 1 else torch.full_like(addresses, scale, dtype=torch.float32)
-    return _sum(plan, dims, addresses, scales, align=1)
+def sum_vectors(
+    plan: Plan, dims: np.ndarray, addresses: Tensor, scales: np.ndarray | None
+) -> Tensor:
+    per_id = None
+    if scales is not None:
+        bits, sizes = scales.view(np.int32).astype(np.int64), offsets_to_lengths(plan.id_bounds)
+        per_id = segmented_arange(bits, 0, sizes, addresses.device).int().view(torch.float32)
+    return _sum(plan, dims, addresses, per_id, align=1)
 
 
 def _sum(

@@ -1,0 +1,186 @@
+"""`LabelCounts`: how often each id and each pair of ids was shown, and with which labels.
+
+The counts are rows of ordinary tables. In backward, a lookup's labels take the place of its
+gradient. So they are summed by key and sent to their owners as gradients are, and reach the rows
+only in `step()`, after every sample of the step has read its counts.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from embedloom import kernels
+from embedloom.errors import InputError
+from embedloom.nn.eager import eager
+from embedloom.nn.module import TableModule, TableOptions
+from embedloom.nn.requests import FeatureLayout, MatrixRequest, Request
+from embedloom.tables import Table
+from embedloom.tables.initializers import Constant
+from embedloom.tables.keys import checked_ids
+
+Counted = str | Sequence[str]
+"""A feature, or a pair of features."""
+
+# Labels are rounded to this, so that their sums are exact, and the same in any order.
+_RESOLUTION = 1 / 64
+_FIXED_OPTIONS: TableOptions = {"init": Constant(), "dtype": torch.float32, "fallback": False}
+
+
+def counts_name(counted: Counted) -> str:
+    """Return the name of the table that counts a feature or a pair.
+
+    >>> counts_name("item"), counts_name(("user", "item"))
+    ('item.counts', 'user:item.counts')
+    """
+    return ":".join(_parts(counted)) + ".counts"
+
+
+class LabelCounts(TableModule):
+    """For each id or pair of ids, the number of earlier samples with it, and their labels' sum.
+
+    A step's samples read the counts from before that step, so none sees its own label. Any of
+    `embedloom.optim` adds them in `step()`. Call `clear()` before the same samples come again.
+
+    Args:
+        features: The names of the columns of the id matrix.
+        counted: The features and the pairs of features to count. By default, each feature.
+        labels: The number of labels.
+        table_options: Overrides of `options`, by table name: `item.counts` or `user:item.counts`.
+        **options: The limits of every table, listed in `TableOptions`. Rows always start at zero,
+            are float32, and have no fallback.
+
+    Raises:
+        InputError: If something counted is not a feature or two different ones, or is repeated.
+
+    >>> from embedloom import optim
+    >>> counts = LabelCounts(["user", "item"], ["item", ("user", "item")])
+    >>> optimizer = optim.SGD(counts)
+    >>> ids = torch.tensor([[1, 20], [2, 20]])
+    >>> counts(ids, torch.tensor([1.0, 0.0])).sum().backward()
+    >>> optimizer.step()
+    >>> counts.eval()(ids)[0, :, :, 0].tolist()  # item 20, and user 1 with item 20
+    [[2.0, 1.0], [1.0, 1.0]]
+    """
+
+    def __init__(
+        self,
+        features: Sequence[str],
+        counted: Sequence[Counted] | None = None,
+        *,
+        labels: int = 1,
+        table_options: Mapping[str, TableOptions] | None = None,
+        **options: Unpack[TableOptions],
+    ) -> None:
+        groups = [_parts(own) for own in (features if counted is None else counted)]
+        _check_counted(groups, features)
+        names, table_options = list(map(counts_name, groups)), table_options or {}
+        if unknown := table_options.keys() - set(names):
+            raise InputError(f"table_options names table {min(unknown)!r}, which is not in {names}")
+        tables = []
+        for name in names:
+            own: Any = {**options, **table_options.get(name, {}), **_FIXED_OPTIONS}
+            tables.append(Table(2 * labels, name=name, **own))
+            tables[-1].counting = True
+        super().__init__({table: f"{table.name}." for table in tables})
+        self.features, self.labels = tuple(features), labels
+        place = {name: number for number, name in enumerate(features)}
+        # For each table: the column that is hashed, 1 for a pair or else 0, and the other column.
+        columns = [(place[own[0]], len(own) - 1, place[own[-1]]) for own in groups]
+        self._columns = torch.tensor(columns, device="cpu").T.contiguous()
+
+    @eager
+    def forward(
+        self, input: Tensor, labels: Tensor | None = None, *, clicks: Tensor | None = None
+    ) -> Tensor:
+        """Read the counts. In training, backward then collects the labels for the next `step()`.
+
+        Args:
+            input: Ids of shape `[batch, features]`.
+            labels: Of shape `[batch]` or `[batch, labels]`, on a scale of about 1, with NaN where
+                one is unknown. They are rounded to 1/64. Without them, nothing is counted.
+            clicks: One value per sample, for `click_weight`. Any but 0 is a click.
+
+        Returns:
+            Shape `[batch, counted, 2, labels]`: how many known labels there were, and their sum.
+
+        Raises:
+            InputError: If the ids or the labels have the wrong shape.
+        """
+        request = self._request_for(input)
+        counts = self._look_up(request, labels is None, clicks)[0].unflatten(2, (2, self.labels))
+        if labels is None or not counts.requires_grad:
+            return counts
+        if labels.numel() != len(input) * self.labels:
+            shapes = f"[{len(input)}, {self.labels}], not {list(labels.shape)}"
+            raise InputError(f"labels must have shape {shapes}")
+        labels = labels.detach().float().reshape(len(input), 1, self.labels)
+        values = (labels.nan_to_num(0, 0, 0) / _RESOLUTION).round_().mul_(_RESOLUTION)
+        return _Count.apply(counts, torch.stack([labels.isfinite().float(), values], dim=2))
+
+    def keys_for(self, ids: Tensor) -> Tensor:
+        """Return each sample's key in each table, as `[batch, counted]`.
+
+        A feature's key is its id. A pair's is its second id XOR the hash of its first.
+        """
+        ids = checked_ids(ids).long()
+        if ids.dim() != 2 or ids.shape[1] != len(self.features):
+            raise InputError(
+                f"ids must have shape [batch, {len(self.features)}], a column for each feature, "
+                f"not {list(ids.shape)}"
+            )
+        if self._columns.device != ids.device:
+            self._columns = self._columns.to(ids.device)
+        first, is_pair, last = self._columns
+        return pair_keys(ids[:, first], ids[:, last], is_pair)
+
+    def clear(self) -> None:
+        """Forget all counts. On sharded tables, every rank calls this."""
+        for table in self.tables.values():
+            table.clear()
+
+    def _request_for(self, ids: Any) -> Request:
+        if not self._layouts:
+            self._layouts[()] = FeatureLayout(list(self.tables.values()))
+        return MatrixRequest(self._layouts[()], self.keys_for(ids))
+
+    def extra_repr(self) -> str:
+        return f"{len(self.tables)} tables, labels={self.labels}"
+
+
+def pair_keys(first: Tensor, second: Tensor, is_pair: Tensor | int = 1) -> Tensor:
+    """Return the key of each pair of int64 ids, or the second id where `is_pair` is 0."""
+    hashes = kernels.on(first.device).hash_keys(first.reshape(-1).contiguous()).view(first.shape)
+    return hashes.mul_(is_pair).bitwise_xor_(second)
+
+
+class _Count(torch.autograd.Function):
+    """Passes the counts on, and hands their lookup the labels in place of a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, counts: Tensor, tally: Tensor) -> Tensor:
+        ctx.tally = tally.expand(counts.shape)
+        return counts.view_as(counts)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Any:
+        return ctx.tally, None
+
+
+def _parts(counted: Counted) -> tuple[str, ...]:
+    return (counted,) if isinstance(counted, str) else tuple(counted)
+
+
+def _check_counted(groups: Sequence[tuple[str, ...]], features: Sequence[str]) -> None:
+    if not groups:
+        raise InputError("there is no feature to count")
+    known, seen = set(features), set[frozenset[str]]()
+    for group in groups:
+        if unknown := set(group) - known:
+            raise InputError(f"cannot count {min(unknown)!r}: the ids are {', '.join(features)}")
+        if len(group) not in (1, 2) or len(set(group)) < len(group):
+            raise InputError(f"a pair is two different features, not {list(group)}")
+        if frozenset(group) in seen:
+            raise InputError(f"{counts_name(group)} would be counted twice")
+        seen.add(frozenset(group))
