@@ -1,6 +1,6 @@
 """The base of all config sections, and the tables' settings. Importing this loads no torch."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
@@ -15,6 +15,10 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Width = Annotated[int, Field(gt=0, le=65536)]
 Few = Annotated[int, Field(gt=0, le=64)]
+
+_COUNTS = ".counts"
+_OF_VECTORS = "dim", "dtype", "fallback"
+_BOUNDS = "max_keys", "max_waiting", "ttl_steps", "ttl_seconds", "memory_budget", "gpu_budget"
 
 
 class Section(BaseModel):
@@ -73,11 +77,41 @@ class TablesConfig(TableSettings):
         settings = {name: dict(common) for name in names}
         for key in sorted(self.by_name, key=lambda key: key in names):
             chosen = [key] if key in names else [name for name in names if fnmatchcase(name, key)]
-            if not chosen:
+            if not chosen and not key.endswith(_COUNTS):
                 raise InputError(f"tables.by_name: {key!r} is none of {', '.join(names)}")
             for name in chosen:
                 settings[name] |= self.by_name[key].stated()
         return settings
+
+    def for_counts(self, name: str, tables: Sequence[str]) -> dict[str, Any]:
+        """The limits of a table of label counts: its columns' tables', and then its own.
+
+        Args:
+            name: The table's name, which ends in `.counts`, as must a key of `by_name` to fit it.
+            tables: The tables of its one or two columns. Of two bounds, the lower one holds.
+        """
+        common = self.model_dump(include=set(TableSettings.model_fields))
+        changes: dict[str, Any] = {}
+        for table in tables:
+            for key, value in self._stated_for(table).items():
+                both = key in _BOUNDS and key in changes
+                changes[key] = min(changes[key], value) if both else value
+        settings = common | changes
+        if settings["ttl_seconds"]:  # A table has one clock.
+            settings["ttl_steps"] = None
+        settings |= self._stated_for(name, _COUNTS)
+        return {key: value for key, value in settings.items() if key not in _OF_VECTORS}
+
+    def check_counts(self, names: Collection[str]) -> None:
+        """Raise `InputError` if `by_name` names a table of counts that the model does not have."""
+        for key in self.by_name:
+            if key.endswith(_COUNTS) and key not in names and "*" not in key:
+                raise InputError(f"tables.by_name: {key!r} is none of {', '.join(names)}")
+
+    def _stated_for(self, name: str, ending: str = "") -> dict[str, Any]:
+        keys = [key for key in self.by_name if key.endswith(ending) and fnmatchcase(name, key)]
+        keys += [name] if name in self.by_name else []
+        return {key: value for own in keys for key, value in self.by_name[own].stated().items()}
 
     @field_serializer("by_name")
     def _without_defaults(self, by_name: dict[str, TableSettings]) -> dict[str, dict[str, Any]]:

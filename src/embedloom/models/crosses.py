@@ -127,7 +127,7 @@ def _residuals(
         return (labels - chances) * known, chances * (1 - chances) * known
 
     weights = [np.zeros(groups.size) for groups in effects]
-    prior = _PRIOR_PRECISION * max(len(effects) / 8, 1) * (1 if binary else 4)
+    prior = _PRIOR_PRECISION * (1 if binary else 4)
     for _, (groups, own) in itertools.product(range(_SWEEPS), zip(effects, weights, strict=True)):
         first, second = map(groups.sums, slopes())
         step = ((first - prior * own) / (second + prior)).clip(-2, 2)

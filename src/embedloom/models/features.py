@@ -145,6 +145,7 @@ class Features(FeatureEncoder):
         seed: Decides the values of new rows.
 
     Attributes:
+        schema: As given, and so is `config`.
         dim: The length of the longest vector.
         labels: `schema.label_columns`.
         num_outputs: The number of outputs that the model returns for a row: one per label.
@@ -168,6 +169,7 @@ class Features(FeatureEncoder):
         super().__init__(
             schema, config.dim, dims=dims, table_options=options, seed=seed, init=start
         )
+        self.schema, self.config = schema, config
         self.dim = max(self.dims.values())
         self.labels, self.histories = schema.label_columns, schema.histories
         for history, candidate in self.histories.items():

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from embedloom.models.dcn import DCNv2
 from embedloom.models.dlrm import DLRM
 from embedloom.models.features import Features
+from embedloom.models.loom import Loom
 from embedloom.ranking.config import RankingConfig
 
-__all__ = ["DLRM", "DCNv2", "Features", "RankingConfig", "evaluate", "train"]
+__all__ = ["DLRM", "DCNv2", "Features", "Loom", "RankingConfig", "evaluate", "train"]
 
 # Loaded on first use, so that serving can open a model without importing the trainer.
 if TYPE_CHECKING:

@@ -37,7 +37,9 @@ def build_model(
     features = Features(schema, config.tables, config.seed)
     with torch.random.fork_rng(devices=[]), explained_memory("Make the model smaller"):
         torch.default_generator.manual_seed(config.seed)
-        return config.model.build(features, trusted_class)
+        model = config.model.build(features, trusted_class)
+    config.tables.check_counts(tables_of(model))
+    return model
 
 
 class RankingTask:

@@ -1,0 +1,83 @@
+"""Label counts as inputs of a model: for each id and each chosen pair, its earlier labels' mean."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from embedloom.data import Batch
+from embedloom.models.features import Features
+from embedloom.models.heads import targets
+from embedloom.nn import LabelCounts
+from embedloom.nn.counts import counts_name
+
+_SMOOTHING = 2.0, 20.0
+"""Each mean is taken with so many more rows at the label's overall mean."""
+_RAREST_RATE = 1e-4
+
+
+class CountFeatures(nn.Module):
+    """Maps a batch to [rows, width]: how far the earlier labels of its ids were from the mean.
+
+    A binary label gives log-odds, and any other the mean of its `targets`. A new id gives zeros. The
+    two smoothings differ most for an id with few rows, which tells the model how far to trust it.
+
+    Args:
+        features: Has the columns, and the settings of the tables.
+        crosses: The pairs of id features to count, beside each on its own.
+
+    Attributes:
+        width: The number of values for a row.
+
+    Raises:
+        InputError: If a pair is not two different id features, or is there twice.
+    """
+
+    def __init__(self, features: Features, crosses: Sequence[Sequence[str]]) -> None:
+        super().__init__()
+        table_of = dict(features.schema.id_features)
+        taken = set(features.tables.tables)
+        singles = [(name,) for name in table_of if counts_name(name) not in taken]
+        counted = [*singles, *map(tuple, crosses)]
+        options: dict[str, Any] = {}
+        for names in counted:
+            tables = [table_of[name] for name in names if name in table_of]
+            options[counts_name(names)] = features.config.for_counts(counts_name(names), tables)
+        self._labels = labels = features.labels
+        self.tables = LabelCounts(
+            list(table_of), counted, labels=len(labels), table_options=options
+        )
+        self.width = len(counted) * len(_SMOOTHING) * len(labels)
+        self._counts_clicks = any(own["click_weight"] for own in options.values())
+
+        means = [_mean_target(own.label) for own in labels]
+        binary = torch.tensor([own.label.kind == "binary" for own in labels])
+        self.register_buffer("_binary", binary, persistent=False)
+        self.register_buffer("_means", torch.tensor(means), persistent=False)
+        # A rare label takes more rows to say as much.
+        rarity = torch.where(binary, (4 * self._means * (1 - self._means)).rsqrt(), 1)
+        self.register_buffer("_rows", torch.tensor(_SMOOTHING)[:, None] * rarity, persistent=False)
+
+    _binary: Tensor
+    _means: Tensor
+    _rows: Tensor
+
+    def forward(self, batch: Batch) -> Tensor:
+        labels = clicks = None
+        if self.training and batch.labels is not None:
+            values, known = targets(self._labels, batch.labels)
+            if batch.weights is not None:
+                known = known & (batch.weights > 0)[:, None]
+            labels = values.masked_fill(~known, math.nan)
+            if self._counts_clicks:
+                clicks = batch.label(self._labels[0].name).nan_to_num()
+        rows, sums = self.tables(batch.ids, labels, clicks=clicks).split(1, dim=2)
+        means = (sums + self._rows * self._means) / (rows + self._rows)
+        log_odds = means.logit(1e-6) - self._means.logit(1e-6)
+        return torch.where(self._binary, log_odds, 2 * (means - self._means)).flatten(1)
+
+
+def _mean_target(label: Any) -> float:
+    return min(max(label.mean, _RAREST_RATE), 1 - _RAREST_RATE) if label.kind == "binary" else 0.0

@@ -1,0 +1,85 @@
+"""Loom, the default model: vectors, label counts and attention to histories, under one MLP."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from embedloom.data import Batch
+from embedloom.models.config import NonNegative, Steps, Width
+from embedloom.models.counts import CountFeatures
+from embedloom.models.features import Features
+from embedloom.models.heads import priors
+from embedloom.models.histories import SUMMARY_WIDTH, attend
+from embedloom.models.layers import Logit, mlp
+from embedloom.models.registry import Architecture, register
+
+_QUIET_START = 0.1
+
+
+class LoomConfig(Architecture):
+    adaptive: ClassVar[bool] = True
+
+    top: list[Width] = Field(default=[256, 128])
+    """The hidden layers before the output."""
+    counts: bool = True
+    """Loom: count the labels of each id, and of each pair in `crosses`."""
+    crosses: list[tuple[str, str]] | None = None
+    """Loom: the pairs of id columns to count, as [["user", "item"]]. Unset: chosen from the data."""
+    max_crosses: Steps = 16
+    """Loom: the most pairs to choose."""
+    history_loss: NonNegative = 3.0
+    """The weight of the loss that makes the ids of a history alike. 0: learn from labels only."""
+
+
+@register("loom", LoomConfig)
+class Loom(nn.Module):
+    """An MLP reads the vectors and the statistics of a row. The statistics reach the outputs too.
+
+    The statistics are the row's numbers, the earlier labels of its ids and of some pairs of them,
+    and the summaries of its histories. A vector needs many rows to learn what a count tells after
+    one, and the direct path lets the model lean on counts from its first steps.
+
+    Args:
+        features: The tables.
+        top: The widths of the MLP, which all labels share.
+        counts: Whether to count labels.
+        crosses: The pairs of id features to count. None is no pair.
+        max_crosses: Only a new run reads it, when it chooses `crosses`.
+        history_loss: As for `attend`.
+    """
+
+    def __init__(
+        self,
+        features: Features,
+        *,
+        top: Sequence[int],
+        counts: bool,
+        crosses: Sequence[Sequence[str]] | None,
+        max_crosses: int,
+        history_loss: float,
+    ) -> None:
+        super().__init__()
+        self.features, self.history_loss = features, history_loss
+        countable = counts and features.labels and features.schema.id_features
+        self.counts = CountFeatures(features, crosses or ()) if countable else None
+        more = SUMMARY_WIDTH * len(features.histories) + (self.counts.width if self.counts else 0)
+        widths = [features.width + more, *top]
+        self.top = mlp(widths)
+        self.logit = Logit(widths[-1] + features.num_numbers + more, features.num_outputs)
+        with torch.no_grad():  # Each output starts near its label's mean.
+            self.logit.linear.weight.mul_(_QUIET_START)[:, widths[-1] :] = 0
+            self.logit.linear.bias[: len(features.labels)] = priors(features.labels)
+
+    def forward(self, batch: Batch) -> Tensor:
+        statistics = [batch.numbers, *([self.counts(batch)] if self.counts else [])]
+        if self.features.histories:
+            vectors, summaries = attend(self.features, batch, self.history_loss)
+            statistics.append(summaries)
+            inputs = [batch.numbers, *vectors.values()]
+        else:
+            inputs = [self.features.flat(batch)]
+        hidden = self.top(torch.cat([*inputs, *statistics[1:]], dim=1))
+        return self.logit(torch.cat([hidden, *statistics], dim=1))
