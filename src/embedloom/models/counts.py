@@ -21,8 +21,8 @@ _RAREST_RATE = 1e-4
 class CountFeatures(nn.Module):
     """Maps a batch to [rows, width]: how far the earlier labels of its ids were from the mean.
 
-    A binary label gives log-odds, and any other the mean of its `targets`. A new id gives zeros. The
-    two smoothings differ most for an id with few rows, which tells the model how far to trust it.
+    A binary label gives log-odds, and any other the mean of its `targets`. A new id gives zeros.
+    The two smoothings differ most for an id with few rows, which says how far to trust it.
 
     Args:
         features: Has the columns, and the settings of the tables.

@@ -1,37 +1,33 @@
 """Loom, the default model: vectors, label counts and attention to histories, under one MLP."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from embedloom.data import Batch
-from embedloom.models.config import NonNegative, Steps, Width
+from embedloom.models.config import Steps, Width
 from embedloom.models.counts import CountFeatures
 from embedloom.models.features import Features
 from embedloom.models.heads import priors
-from embedloom.models.histories import SUMMARY_WIDTH, attend
+from embedloom.models.histories import SUMMARY_WIDTH, AttentionConfig, attend
 from embedloom.models.layers import Logit, mlp
-from embedloom.models.registry import Architecture, register
+from embedloom.models.registry import register
+from embedloom.nn.dense import join
 
 _QUIET_START = 0.1
 
 
-class LoomConfig(Architecture):
-    adaptive: ClassVar[bool] = True
-
+class LoomConfig(AttentionConfig):
     top: list[Width] = Field(default=[256, 128])
     """The hidden layers before the output."""
     counts: bool = True
     """Loom: count the labels of each id, and of each pair in `crosses`."""
     crosses: list[tuple[str, str]] | None = None
-    """Loom: the pairs of id columns to count, as [["user", "item"]]. Unset: chosen from the data."""
+    """Loom: the pairs of ids to count, as [["user", "item"]]. Unset: chosen from the data."""
     max_crosses: Steps = 16
     """Loom: the most pairs to choose."""
-    history_loss: NonNegative = 3.0
-    """The weight of the loss that makes the ids of a history alike. 0: learn from labels only."""
 
 
 @register("loom", LoomConfig)
@@ -74,12 +70,13 @@ class Loom(nn.Module):
             self.logit.linear.bias[: len(features.labels)] = priors(features.labels)
 
     def forward(self, batch: Batch) -> Tensor:
-        statistics = [batch.numbers, *([self.counts(batch)] if self.counts else [])]
-        if self.features.histories:
-            vectors, summaries = attend(self.features, batch, self.history_loss)
+        features, statistics = self.features, [self.counts(batch)] if self.counts else []
+        if features.histories or batch.shared:
+            vectors, summaries = attend(features, batch, self.history_loss)
             statistics.append(summaries)
-            inputs = [batch.numbers, *vectors.values()]
+            shared = [name in batch.shared and name not in features.histories for name in vectors]
+            parts = [batch.numbers, *vectors.values(), *statistics]
+            inputs = join(parts, [False, *shared, *[False] * len(statistics)])
         else:
-            inputs = [self.features.flat(batch)]
-        hidden = self.top(torch.cat([*inputs, *statistics[1:]], dim=1))
-        return self.logit(torch.cat([hidden, *statistics], dim=1))
+            inputs = torch.cat([features.flat(batch), *statistics], dim=1)
+        return self.logit(torch.cat([self.top(inputs), batch.numbers, *statistics], dim=1))

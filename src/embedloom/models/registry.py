@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 ModelClass = TypeVar("ModelClass", bound=type[nn.Module])
 
-_DEFAULT = "dlrm"
+_DEFAULT = "loom"
 _ALWAYS_STORED_BY_0_1 = {"bottom": [64], "top": [256, 128], "cross_layers": 2, "cross_rank": 64}
 
 
@@ -86,7 +86,7 @@ class ModelChoice(Section):
     """The keys of `[model]` that belong to no one model."""
 
     name: str = _DEFAULT
-    """A built-in model, such as dlrm, din or mmoe, or your own class as package.module:Class."""
+    """A built-in model, such as loom, dlrm or din, or your own class as package.module:Class."""
     options: dict[str, Any] = Field(default={})
     """Keyword arguments for your own class."""
 

@@ -10,6 +10,7 @@ from embedloom.data import Data, Dataset
 from embedloom.data.joining import given_tables
 from embedloom.ranking.columns import open_columns, store_sides, warn_of_unused_sides
 from embedloom.ranking.config import check_model_fits, named_class
+from embedloom.ranking.crosses import with_crosses
 from embedloom.ranking.defaults import Settings
 from embedloom.ranking.task import RankingTask
 from embedloom.ranking.trained import SCHEMA_FILE, open_trained
@@ -92,6 +93,7 @@ def _train(
         log.info("No --eval: the last %g%% of the rows are held out", 100 * config.data.holdout)
 
     config, chosen = settings.for_data(train_data)
+    config = with_crosses(config, train_data)
     check_model_fits(train_data, config)
     task = RankingTask(schema, config, trusted_class=named_class(given, overrides))
     result = fit(

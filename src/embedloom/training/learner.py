@@ -259,7 +259,7 @@ class Learner:
 
 def counting_tables(task: Task) -> list[str]:
     """Return the names of the tables that hold counts of labels."""
-    return [name for name in tables_of(task.model) if name.endswith(".counts")]
+    return [name for name, table in tables_of(task.model).items() if table.counting]
 
 
 def warm_start(task: Task, config: RunConfig, optimizers: Optimizers) -> list[str]:
