@@ -66,6 +66,7 @@ TREE_INPUTS = "--data ../events.csv --items ../items.csv --config ../tree.toml -
 TREE_INIT, TREE_FIT = f"tree init {TREE_INPUTS}", f"tree fit {TREE_INPUTS}"
 TREE_TRAIN = "tree train run --data ../events.csv"
 TREE_ADD = "tree add {} --items ../new-items.csv".format
+PUBLISH = "publish run --to store"
 DELTA = "run/checkpoints/step-00000004"
 
 
@@ -165,6 +166,8 @@ STARTS = {
         "export",
         f"{predict(data='monday')} && {predict(out='scores.parquet', data='monday')}",
     ),
+    "store": ("export", f"{PUBLISH} && {train(8, '--resume')}"),
+    "two versions": ("store", PUBLISH),
     "easyrec": ("run", "checkpoint export run --to easyrec --parts 3 --out theirs"),
     "mxrec": ("run", "checkpoint export run --to mxrec --out theirs"),
     "saved": ("inputs", partial(save, 1)),
@@ -198,6 +201,12 @@ WRITERS = {
         partial(file, "items.parquet"),
         once=True,
     ),
+    "publish": Writer("run", PUBLISH, partial(scores, "store"), once=True),
+    "publish a delta": Writer("store", PUBLISH, partial(scores, "store"), once=True),
+    "publish and prune": Writer(
+        "store", f"{PUBLISH} --full --keep 1", partial(scores, "store"), once=True
+    ),
+    "rollback": Writer("two versions", "rollback store", partial(scores, "store"), once=True),
     "init": Writer(
         "inputs", "init --data ../monday.csv", partial(file, "embedloom.toml"), once=True
     ),
@@ -265,6 +274,8 @@ RACES = {
     "train and tree init": Race("inputs", train(2), TREE_INIT),
     "two predictions": Race("run", predict(), predict(data="monday")),
     "two exports": Race("run", "export run --out export", "export run --dtype int8 --out export"),
+    "two publications": Race("store", PUBLISH, "publish export --to store --dtype int8"),
+    "publish and rollback": Race("two versions", f"{PUBLISH} --dtype int8", "rollback store"),
     "two inits": Race("inputs", "init --data ../monday.csv", "init --recipe recsdk-dlrm"),
     "two saves": Race("saved", partial(save, 2), partial(save, 3)),
     "import and merge": Race(
@@ -289,6 +300,7 @@ READERS = {
     "a run": Reader("run", "run", predict()),
     "a run, resumed": Reader("run", "run", f"{train(6, '--resume')} && {predict()}"),
     "an export": Reader("export", "export", predict("export")),
+    "a store": Reader("two versions", "store", predict("store")),
     "a tree's run": Reader("tree", "run", retrieve()),
     "a tree's run, trained on": Reader("tree", "run", f"{TREE_TRAIN} && {retrieve()}"),
     "a tree's export": Reader("tree export", "export", retrieve("export")),

@@ -125,7 +125,12 @@ def message(**changes):
         ("/predict", b'"/etc/passwd"', 400, "Expected `object`"),
         ("/predict", b"[" * 100_000, 400, "not JSON"),
         ("/predict", ROW | {"item_id": [1] * 5002}, 413, "limit of 5,001"),
-        ("/predict", ROW | {"item_id": [1] * 5000, "tags": "a|" * 999}, 413, "share a list"),
+        (
+            "/predict",
+            ROW | {"item_id": [1] * 5000, "tags": "a|" * 9999},
+            400,
+            "more than the limit",
+        ),
         ("/predict", ROW | {"user_id": "u" * 400_000}, 413, "limit of 400,000 bytes"),
         ("/recommend", {"history": []}, 404, "no retriever"),
         ("/v2/repository/models/x/load", {}, 404, "/docs"),

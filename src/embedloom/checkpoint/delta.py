@@ -24,7 +24,7 @@ from embedloom.checkpoint.shards import TableReader
 from embedloom.checkpoint.writer import replaced_saves
 from embedloom.errors import InputError
 from embedloom.kernels.layout import NO_ROW
-from embedloom.storage import CHUNK_BYTES, File, explained, verify_checksums
+from embedloom.storage import CHUNK_BYTES, File, explained, fetch_again, verify_checksums
 from embedloom.tables import HashTable, PagedColumn, Table
 
 PURPOSE = "checkpoint"
@@ -57,6 +57,7 @@ def chain_of(root: Path) -> Chain:
         delta = chain[-1][0]
         with explained("read the checkpoint"):
             folder = (delta / base.path).resolve()
+            fetch_again(folder)
             if not (folder / MANIFEST).exists():
                 raise BrokenChain(f"{delta} is a delta on {folder}, which is missing")
             manifest = read_manifest(folder)

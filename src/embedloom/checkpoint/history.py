@@ -39,6 +39,7 @@ class History:
     """The checkpoints `step-00000100`, `step-00000200`, ... in one folder."""
 
     def __init__(self, folder: PathLike) -> None:
+        storage.refuse_url(folder, "a History")
         self.folder = Path(folder)
 
     def path(self, step: int) -> Path:
@@ -214,11 +215,12 @@ class RunIndex:
         return [own.name for own in dataclasses.fields(cls) if own.name not in ("run", "unlisted")]
 
     def write(self) -> None:
-        """Replace the file in one step. The caller holds the run's lock."""
+        """Replace the file in one step, and upload a run in S3. The caller holds its lock."""
         fields = {name: getattr(self, name) for name in self._stored()}
         storage.write_bytes(
             self.run / RUN_INDEX, storage.seal_fields("run", _INDEX_VERSION, fields)
         )
+        storage.send_changes(self.run)
 
     def path(self, name: str) -> Path:
         """Return the folder of the checkpoint with that name."""
@@ -309,10 +311,10 @@ def find_altered_copies(index: RunIndex) -> list[str]:
     return faults
 
 
-def fetched_run(path: PathLike) -> Path:
+def fetched_run(path: PathLike, *, beside: Path | None = None) -> Path:
     """As `storage.fetched`. For a folder in a run's checkpoints, the whole run is fetched."""
     run, inside = storage.split_url(path, CHECKPOINTS)
-    return storage.fetched(run) / inside
+    return storage.fetched(run, beside=beside) / inside
 
 
 def resolve(path: PathLike) -> Path:
@@ -320,12 +322,12 @@ def resolve(path: PathLike) -> Path:
 
     Args:
         path: A checkpoint's folder or manifest. Or a run's folder or its `checkpoints`, for the
-            newest checkpoint that training did not reject.
+            newest checkpoint that training did not reject. A URL is fetched.
 
     Raises:
         InputError: There is no such checkpoint.
     """
-    path = Path(path)
+    path = fetched_run(path)
     with explained("read the checkpoint"):
         if not path.exists():
             raise InputError(f"{path} does not exist")

@@ -17,7 +17,14 @@ from embedloom.checkpoint.format import (
     read_manifest,
     table_named,
 )
-from embedloom.checkpoint.history import CHECKPOINTS, History, RunIndex, find_run_damage, resolve
+from embedloom.checkpoint.history import (
+    CHECKPOINTS,
+    History,
+    RunIndex,
+    fetched_run,
+    find_run_damage,
+    resolve,
+)
 from embedloom.errors import InputError
 from embedloom.storage import DamagedManifest, PathLike, explained, find_damage
 
@@ -69,10 +76,10 @@ def verify(path: PathLike) -> list[str]:
     Raises:
         InputError: `path` is none of these, or has a newer format version.
     """
-    path = Path(path)
     with explained(f"verify {path}"):
         if is_export(path):
             return find_export_damage(path)
+        path = fetched_run(path)
         if path.is_dir() and not (path / MANIFEST).exists():
             return _find_damage_in_run(path)
         return _find_damage_in_checkpoint(resolve(path), set())

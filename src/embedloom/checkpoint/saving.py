@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from torch import nn
 from torch.optim import Optimizer
 
+from embedloom import storage
 from embedloom.checkpoint import delta, shards
 from embedloom.checkpoint.bundles import write_bundle
 from embedloom.checkpoint.delta import Stored
@@ -27,7 +28,7 @@ from embedloom.checkpoint.format import (
     StoredTable,
     read_manifest,
 )
-from embedloom.checkpoint.history import resolve, run_lock
+from embedloom.checkpoint.history import fetched_run, resolve, run_lock
 from embedloom.checkpoint.loading import open_checkpoint, ranks_of, table_lock_order
 from embedloom.checkpoint.shards import TableReader, in_threads, write_shard
 from embedloom.checkpoint.stores import save_store, spec_of
@@ -58,7 +59,7 @@ def save(
     """Write a checkpoint. For a parallelized model, every rank must call this.
 
     Args:
-        path: The checkpoint's folder. One that is there stays until the new one is whole.
+        path: The checkpoint's folder or S3 URL. One that is there stays until the new one is whole.
         model: Any module, with or without tables.
         optimizers: Dense and sparse optimizers.
         schedulers: Any objects with `state_dict` and `load_state_dict`, a `GradScaler` too.
@@ -71,7 +72,9 @@ def save(
         InputError: A value cannot be stored, `since` is damaged, or the folder cannot be written.
             The folder's previous checkpoint is unchanged.
     """
-    root, ranks, tables = Path(path), ranks_of(model), tables_of(model)
+    if since is not None and storage.is_url(since) != storage.is_url(path):
+        raise InputError("a delta and its base are both in S3, or both on this machine")
+    root, ranks, tables = storage.working_copy(path), ranks_of(model), tables_of(model)
     slots = ranks.run(lambda: slot_columns(tables, optimizers))
 
     with explained(f"save {root}"), contextlib.ExitStack() as cleanup:
@@ -83,6 +86,7 @@ def save(
         def begin() -> tuple[str, _BaseSave | None, dict[str, Any]]:
             """The small things first, since they are what may turn out not to be storable."""
             nonlocal writer
+            cleanup.enter_context(storage.mirrored(path, wait=True))
             writer = cleanup.enter_context(CheckpointWriter(root))
             base = None if since is None else _open_base(since, root)
             values = {
@@ -120,6 +124,7 @@ def save(
                 **bundles,
             )
             writer.commit(manifest)
+            storage.send_changes(root)
             return manifest.save_id
 
         data, base, bundles = ranks.run_on_first(begin)
@@ -139,13 +144,13 @@ class _BaseSave(NamedTuple):
 
 
 def _open_base(since: PathLike, root: Path) -> _BaseSave:
-    chain = delta.chain_of(resolve(since).resolve())
+    chain = delta.chain_of(resolve(fetched_run(since, beside=root)).resolve())
     if any(folder == root.resolve() for folder, _ in chain):
         raise InputError(f"cannot save a delta over {root}, which it would rest on")
     base = _BaseSave(chain[0][0], delta.link(chain))
     files = (file for table in base.manifest.tables.values() for file in table.files())
     verify_checksums(base.root, files, contents=False)
-    note_delta(base.root, root)
+    note_delta(base.root, root, always=storage.is_url(since))
     return base
 
 
@@ -204,8 +209,12 @@ def merge(path: PathLike, out: PathLike) -> None:
     Raises:
         InputError: A file is damaged, or `out` holds another checkpoint or cannot be written.
     """
-    out = Path(out)
-    with explained(f"merge into {out}"), run_lock(out), CheckpointWriter(out) as writer:
+    with (
+        explained(f"merge into {out}"),
+        storage.mirrored(out) as out,
+        run_lock(out),
+        CheckpointWriter(out) as writer,
+    ):
         root, manifest = open_checkpoint(path)
         if (out / MANIFEST).exists() and not out.samefile(root):
             raise InputError(f"{out} holds another checkpoint: merge into a new folder")

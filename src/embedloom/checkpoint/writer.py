@@ -106,13 +106,17 @@ def remove_checkpoint(root: Path) -> None:
     storage.remove_if_empty(root)
 
 
-def note_delta(base: Path, root: Path) -> None:
-    """Let the checkpoint in `base` find the delta that is about to be saved in `root`."""
+def note_delta(base: Path, root: Path, *, always: bool) -> None:
+    """Let the checkpoint in `base` find the delta that is about to be saved in `root`.
+
+    Unless `always`, a delta beside its base needs no note. In S3 no one looks there.
+    """
     base, root = base.resolve(), root.resolve()
-    if base.parent != root.parent:
+    if always or base.parent != root.parent:
         place = os.fsencode(os.path.relpath(root, base))
         with contextlib.suppress(InputError):  # A base may be read-only.
-            storage.write_bytes(base / f"{_NOTE}{xxhash.xxh3_64_hexdigest(place)}", place)
+            storage.write_bytes(note := base / f"{_NOTE}{xxhash.xxh3_64_hexdigest(place)}", place)
+            storage.send_file(note)
 
 
 def deltas_on(root: Path) -> set[Path]:
@@ -129,6 +133,8 @@ def _known_deltas(root: Path) -> list[tuple[Path, str]]:
     """Each delta beside `root` or noted in it, with the id of its base."""
     beside = [path.parent for path in root.resolve().parent.glob(f"*/{MANIFEST}")]
     noted = [root / os.fsdecode(note.read_bytes()) for note in root.glob(f"{_NOTE}*")]
+    for folder in noted:
+        storage.fetch_again(folder.resolve())
     return [
         (folder, save.base.id)
         for folder in (*beside, *noted)

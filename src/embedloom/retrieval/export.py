@@ -15,7 +15,7 @@ from embedloom.errors import Diverged, InputError
 from embedloom.retrieval.catalogue import TREE_FILE, Catalogue
 from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.model import ScoringModel
-from embedloom.storage import PathLike, explained, is_url, recover_folder
+from embedloom.storage import PathLike, explained, is_url, recover_folder, refuse_url
 from embedloom.training.settings import load_config, to_toml
 
 KIND = "tree"
@@ -151,6 +151,7 @@ def check_is_tree(path: Path) -> None:
     """
     if str(path).startswith("odps:"):
         raise InputError("MaxCompute (odps://) is not supported")
+    refuse_url(path, "a tree's run")
     recover_folder(path)
     if not path.exists():
         raise InputError(f"{path}: no such run")

@@ -32,6 +32,7 @@ class TreeRun(RunFolder):
     """A run folder that also has a tree and an export. Methods that write are for one rank."""
 
     def __init__(self, path: Path) -> None:
+        storage.refuse_url(path, "a tree's run")
         super().__init__(path)
         self.export = path / EXPORT_FOLDER
 

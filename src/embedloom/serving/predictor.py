@@ -78,7 +78,7 @@ class Scorer:
     Attributes:
         sides: The side tables, with the model's schema and that of a request.
         columns: The columns that a request has.
-        list_columns: Those whose single value is a list, by canonical name.
+        list_names: The canonical names of those whose single value is a list.
         score_names: The keys of what `score` returns.
     """
 
@@ -89,9 +89,7 @@ class Scorer:
         trained.weights.load_into(self._task.model.to(device))
         self._tables = tables_of(self._task.model.eval())
         self.columns = self.sides.logged.of_kind(*INPUTS)
-        self.list_columns = {
-            canonical(c.name): c for c in self.sides.logged.of_kind("list", "vector")
-        }
+        self.list_names = {canonical(c.name) for c in self.sides.logged.of_kind("list", "vector")}
 
     def encode(self, rows: Any) -> Batch:
         """Encode what `Predictor.predict` takes, and add the side tables' features."""

@@ -13,6 +13,7 @@ import fcntl
 import json
 import mmap
 import os
+import re
 import shutil
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -31,6 +32,8 @@ LOCK_FILE = ".embedloom-lock"
 # Small enough to stay in a core's cache between the copy, the hash and the next copy.
 CHUNK_BYTES = 1 << 19
 
+# `Path` turns the two slashes of a URL into one.
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+:/")
 _LOCK_FLAGS = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
 _LOCK_ATTEMPTS = 100
 _READ_THREADS = 8
@@ -48,6 +51,17 @@ class File:
     path: str
     size: int
     xxh3: str
+
+
+def is_url(path: PathLike) -> bool:
+    """Whether a path is a URL, even one that has been through `Path`."""
+    return bool(_URL.match(str(path)))
+
+
+def refuse_url(path: PathLike, what: str) -> None:
+    """Raise `InputError` for a URL, which would otherwise become a local folder called `s3:`."""
+    if is_url(path):
+        raise InputError(f"{what} needs a path on this machine, not a URL")
 
 
 @contextlib.contextmanager
@@ -74,6 +88,7 @@ def locked(folder: Path, *, wait: bool = False, busy: str | None = None) -> Iter
     Raises:
         InputError: Someone else holds the lock, or the folder cannot be written.
     """
+    refuse_url(folder, "this output")
     missing = [path for path in (folder, *folder.parents) if not path.exists()]
     with explained(f"write to {folder}"):
         try:
@@ -283,6 +298,7 @@ def _staging_folder(target: Path) -> Path:
 
 @contextlib.contextmanager
 def _staging(path: Path, wait: bool) -> Iterator[Path]:
+    refuse_url(path, "this output")
     target = path.resolve()
     folder = _staging_folder(target)
     if folder.is_symlink():

@@ -19,6 +19,7 @@ from embedloom.storage.files import explained
 from embedloom.storage.folders import files_under
 from embedloom.storage.s3 import Missing, Object, S3Folder, cache_folder, in_threads
 
+_READING = "reading"
 _MOST_LISTINGS = 5
 _SECONDS_KEPT = 24 * 3600
 
@@ -27,13 +28,14 @@ class Mirror:
     """A folder in S3 and its copy. Readers share a tree of copies, and each writer has its own.
 
     Attributes:
+        remote: The folder in S3.
         name: The URL, without options.
         bucket_root: The local folder that stands for the bucket.
         root: The local folder that stands for the URL.
     """
 
     def __init__(self, remote: S3Folder, tree: Path) -> None:
-        self._remote, self._tree, self.name = remote, tree, remote.name
+        self.remote, self._tree, self.name = remote, tree, remote.name
         self.bucket_root = tree / "files" / remote.bucket_id
         self.root = self.bucket_root / remote.prefix
         self._sent: dict[str, tuple[int, ...]] = {}
@@ -41,34 +43,35 @@ class Mirror:
     @classmethod
     def of(cls, remote: S3Folder, writing: bool) -> Self:
         """Return the copy for readers, or for the folder's writer."""
-        own = f"writing/{xxhash.xxh3_64_hexdigest(bytes(remote.root))}" if writing else "reading"
+        own = f"writing/{xxhash.xxh3_64_hexdigest(bytes(remote.root))}" if writing else _READING
         return cls(remote, cache_folder() / own)
 
     def sibling(self, remote: S3Folder) -> "Mirror":
         """Return the copy of another folder of the bucket, in the same tree."""
-        if remote.bucket_id != self._remote.bucket_id:
+        if remote.bucket_id != self.remote.bucket_id:
             raise InputError(f"{remote.name} and {self.name} must be in the same bucket")
         return Mirror(remote, self._tree)
 
     def at(self, folder: Path) -> "Mirror":
         """Return the copy that lies at this path under `bucket_root`."""
         prefix = "/".join(folder.relative_to(self.bucket_root).parts)
-        return Mirror(S3Folder(self._remote.client, self._remote.bucket, prefix), self._tree)
+        return Mirror(S3Folder(self.remote.client, self.remote.bucket, prefix), self._tree)
 
     def pull(self) -> bool:
         """Make the copy equal the folder in S3. Returns whether that has any file."""
         record = self._tree / "etags.json"
         with explained(f"keep a copy of {self.name}"), files.locked(self._tree, wait=True):
             etags = json.loads(record.read_bytes()) if record.exists() else {}
-            objects = self._remote.objects()
+            objects = self.remote.objects()
             try:
                 # A writer may be at work, and a listing is not a snapshot.
                 for _ in range(_MOST_LISTINGS):
                     if not self._copy(objects, etags):
                         break
-                    objects = self._remote.objects()
+                    objects = self.remote.objects()
             finally:
-                self._drop_unused(etags)
+                if self._tree.name == _READING:  # A writer would take that for a deletion.
+                    self._drop_unused(etags)
                 files.write_bytes(record, json.dumps(etags).encode())
         return bool(objects)
 
@@ -85,7 +88,7 @@ class Mirror:
 
         def download(name: str) -> None:
             with contextlib.suppress(Missing):
-                self._remote.download(name, self.root / name)
+                self.remote.download(name, self.root / name)
                 etags[str(self.root / name)] = objects[name].etag, time.time()
 
         in_threads(download, stale)
@@ -100,7 +103,7 @@ class Mirror:
     @contextlib.contextmanager
     def held(self, wait: bool, busy: str | None) -> Iterator[None]:
         """Lock the folder in S3, and have a fresh copy of it for the time of the block."""
-        with self._remote.locked(wait=wait, busy=busy):
+        with self.remote.locked(wait=wait, busy=busy):
             try:
                 with explained(f"keep a copy of {self.name}"):
                     files.remove(self._tree)  # A killed writer's.
@@ -124,19 +127,19 @@ class Mirror:
             manifests = [name for name in changed if files.is_sealed(self.root / name)]
 
         def upload(name: str) -> None:
-            self._remote.upload(self.root / name, name)
+            self.remote.upload(self.root / name, name)
             self._sent[name] = stamps[name]
 
         if changed:
-            self._remote.confirm_lock()
+            self.remote.confirm_lock()
         in_threads(upload, set(changed).difference(manifests))
         for name in sorted(manifests, key=lambda name: (-name.count("/"), name)):
-            self._remote.confirm_lock()
+            self.remote.confirm_lock()
             upload(name)
         gone = sorted(self._sent.keys() - stamps.keys(), reverse=True)
         singly = [[name] for name in gone if name.endswith(".json")]
         for names in *singly, [name for name in gone if not name.endswith(".json")]:
-            self._remote.delete(names)
+            self.remote.delete(names)
         self._sent = stamps
 
     def _stamps(self) -> dict[str, tuple[int, ...]]:

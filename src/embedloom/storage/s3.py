@@ -5,6 +5,7 @@ throttling and errors 500 to 504, with exponential backoff and jitter. Nothing h
 """
 
 import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -97,16 +98,8 @@ class S3Folder(Folder):
             raise InputError("an S3 URL cannot have . or .. as a part")
         if endpoint and "://" not in endpoint:
             endpoint = f"{options.get('scheme', 'https')}://{endpoint}"
-        attempts = {} if "AWS_MAX_ATTEMPTS" in os.environ else {"total_max_attempts": _ATTEMPTS}
-        config = Config(
-            retries={"mode": "standard", **attempts}, connect_timeout=10, max_pool_connections=64
-        )
-        try:
-            session = boto3.Session(region_name=options.get("region"))
-            client = session.client("s3", endpoint_url=endpoint, config=config)
-        except (BotoCoreError, ValueError) as error:
-            # Its message may quote a line of the credentials' file.
-            raise InputError(f"the AWS settings are not valid ({type(error).__name__})") from None
+        settings = [(name, own) for name, own in os.environ.items() if name.startswith("AWS_")]
+        client = _client(endpoint, options.get("region"), (os.getpid(), *settings))
         return cls(client, parts["bucket"], "/".join(names))
 
     @contextlib.contextmanager
@@ -212,6 +205,21 @@ class S3Folder(Folder):
             if _code(cause) in _MISSING:
                 raise Missing(f"{where} is missing") from None
             raise InputError(f"cannot {action} {where}: {_describe(cause or error)}") from None
+
+
+@functools.lru_cache(maxsize=8)
+def _client(endpoint: str | None, region: str | None, _process: object) -> Any:
+    """Making one takes longer than many requests. A fork, or other settings, need another."""
+    attempts = {} if "AWS_MAX_ATTEMPTS" in os.environ else {"total_max_attempts": _ATTEMPTS}
+    config = Config(
+        retries={"mode": "standard", **attempts}, connect_timeout=10, max_pool_connections=64
+    )
+    try:
+        session = boto3.Session(region_name=region)
+        return session.client("s3", endpoint_url=endpoint, config=config)
+    except (BotoCoreError, ValueError) as error:
+        # Its message may quote a line of the credentials' file.
+        raise InputError(f"the AWS settings are not valid ({type(error).__name__})") from None
 
 
 def _code(error: BaseException | None) -> str:

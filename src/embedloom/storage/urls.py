@@ -10,25 +10,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from embedloom.errors import InputError
-from embedloom.storage.files import PathLike
+from embedloom.storage.files import PathLike, is_url
 from embedloom.storage.folders import Folder
 
 if TYPE_CHECKING:
     from embedloom.storage.mirrors import Mirror
     from embedloom.storage.s3 import S3Folder
 
-# `Path` turns the two slashes of a URL into one.
-_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+):/")
-
 _written: dict[Path, "Mirror"] = {}
 """The working copies that this process holds, by their folder."""
 _read: dict[Path, "Mirror"] = {}
 """For each local folder that stands for a bucket, the last copy that was made in it."""
-
-
-def is_url(path: PathLike) -> bool:
-    """Whether a path is a URL, even one that has been through `Path`."""
-    return bool(_URL.match(str(path)))
 
 
 def split_url(path: PathLike, part: str) -> tuple[PathLike, str]:
@@ -73,9 +65,20 @@ def fetched(path: PathLike, *, beside: Path | None = None) -> Path:
 
 def fetch_again(folder: Path) -> None:
     """If a fetched folder refers to this other one, fetch that too."""
-    for bucket_root, mirror in list(_read.items()):
-        if folder.is_relative_to(bucket_root) and not folder.is_relative_to(mirror.root):
-            mirror.at(folder).pull()
+    if (mirror := _copy_around(folder)) and not any(
+        map(folder.is_relative_to, [mirror.root, *_written])
+    ):
+        mirror.at(folder).pull()
+
+
+def send_file(path: Path) -> None:
+    """If a new file is in a folder that was only fetched, upload it. That needs no lock."""
+    if (mirror := _copy_around(path)) and not any(map(path.is_relative_to, list(_written))):
+        mirror.at(path.parent).remote.upload(path, path.name)
+
+
+def _copy_around(path: Path) -> "Mirror | None":
+    return next((own for root, own in list(_read.items()) if path.is_relative_to(root)), None)
 
 
 def working_copy(path: PathLike) -> Path:
@@ -98,10 +101,12 @@ def mirrored(path: PathLike, *, wait: bool = False, busy: str | None = None) -> 
         return
     mirror = _mirror(path, writing=True)
     with mirror.held(wait, busy):
-        _written[mirror.root] = mirror
+        _written[mirror.root] = _read[mirror.bucket_root] = mirror
         try:
             yield mirror.root
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, InputError):
+                error.args = (str(error).replace(str(mirror.root), mirror.name),)
             with contextlib.suppress(InputError):  # The first error is the cause.
                 mirror.push()
             raise

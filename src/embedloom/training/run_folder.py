@@ -16,6 +16,7 @@ from embedloom.checkpoint.history import (
     CHECKPOINTS,
     RUN_INDEX,
     RunIndex,
+    fetched_run,
     find_altered_copies,
     parse_name,
 )
@@ -51,9 +52,14 @@ def refuse_export(path: Path) -> None:
 
 
 class RunFolder:
-    """The folder that a training command writes to. It need not exist yet."""
+    """The folder that a training command writes to. It need not exist yet.
+
+    For an S3 URL, `path` is a working copy while the run is `claimed`. It is uploaded with each
+    change of the run's index.
+    """
 
     def __init__(self, path: Path) -> None:
+        self._given, path = path, storage.working_copy(path)
         self.path = path
         self.config = path / CONFIG_FILE
         self.metrics = path / "metrics.jsonl"
@@ -63,7 +69,7 @@ class RunFolder:
     @classmethod
     def containing(cls, path: Path) -> "RunFolder":
         """Return the run at `path`, or the one that the checkpoint at `path` belongs to."""
-        if not path.exists():
+        if not (path := fetched_run(path)).exists():
             raise InputError(f"{path}: no such run")
         parent = path.resolve().parent
         folder = cls(parent.parent if parent.name == CHECKPOINTS else path)
@@ -74,10 +80,14 @@ class RunFolder:
     @contextlib.contextmanager
     def claimed(self, *, wait: bool = False) -> Iterator[None]:
         """Keep other jobs out of the folder. All ranks call it, before they check or read there."""
-        busy = f"{self.path} is in use by a run that is still going"
+        busy = f"{storage.open_folder(self._given).name} is in use by a run that is still going"
+
+        def claim() -> None:
+            stack.enter_context(storage.mirrored(self._given, wait=wait, busy=busy))
+            stack.enter_context(storage.locked(self.path, wait=wait, busy=busy))
+
         with contextlib.ExitStack() as stack:
-            lock = storage.locked(self.path, wait=wait, busy=busy)
-            world().run_on_first(lambda: stack.enter_context(lock))
+            world().run_on_first(claim)
             yield
 
     def index(self) -> RunIndex:
@@ -250,7 +260,7 @@ def open_model(path: Path, *, best: bool = False) -> SavedModel:
     Raises:
         InputError: There is no such model, or a file that it depends on is missing or altered.
     """
-    folder = RunFolder.containing(path)
+    folder = RunFolder.containing(path := fetched_run(path))
     index = folder.index()
     is_run = path.resolve() in (folder.path.resolve(), folder.checkpoints.resolve())
     newest = (is_run and index.newest()) or checkpoint.resolve(path)

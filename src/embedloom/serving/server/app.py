@@ -166,7 +166,7 @@ class App:
         served, length = self._named(request), request.headers.get(protocol.HEADER_LENGTH, "")
         end = int(length) if length.isdecimal() and len(length) < 19 else len(body)
         message = _parse(body[:end], protocol.InferenceRequest)
-        lists = served.model.list_columns if isinstance(served.model, Scorer) else ()
+        lists = served.model.list_names if isinstance(served.model, Scorer) else ()
         inputs = protocol.read_inputs(
             message, memoryview(body)[end:], lists, self._settings.max_rows
         )

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from embedloom.data import Column
 from embedloom.data.names import canonical
 from embedloom.errors import InputError, listed
 from embedloom.keys import to_keys
@@ -22,8 +21,6 @@ from embedloom.storage import PathLike
 Id = int | float | str
 Count = Annotated[int, msgspec.Meta(ge=1)]
 
-_MOST_CELLS = 1 << 22
-"""The limit on a request's rows times the ids of a list that they share."""
 _USUAL_ITEM_COLUMNS = "item_id", "item"
 _RETRIEVAL_OPTIONS = set(inspect.signature(Retriever.retrieve).parameters)
 
@@ -111,7 +108,9 @@ class Service:
         """Return a ranker's scores for what `Predictor.predict` takes."""
         scorer = served.model
         assert isinstance(scorer, Scorer)
-        self._check_size(scorer, rows)
+        for name, values in rows.items():
+            if isinstance(values, list | np.ndarray) and canonical(name) not in scorer.list_names:
+                self._check_rows(len(values), "rows")
         batch = scorer.encode(rows)
         self._check_rows(len(batch), "rows")
         scores = scorer.score(batch)
@@ -173,39 +172,9 @@ class Service:
                 return str(ids[canonical(name)])
         raise InputError(f"say with --item-column which of {listed(ids.values())} takes the items")
 
-    def _check_size(self, scorer: Scorer, rows: dict[str, Any]) -> None:
-        """Before any work: a list that all rows share is copied for each."""
-        count, lists = 1, []
-        for name, values in rows.items():
-            if column := scorer.list_columns.get(canonical(name)):
-                lists.append((values, column))
-            elif isinstance(values, list | np.ndarray):
-                count = max(count, len(values))
-        self._check_rows(count, "rows")
-        longest = max((_shared_length(*own, count) for own in lists), default=0)
-        if count > 1 and count * longest > _MOST_CELLS:
-            raise Refusal(
-                413,
-                f"{count:,} rows that share a list of {longest:,} ids are over the limit of "
-                f"{_MOST_CELLS:,} ids: send fewer rows, or the list's latest ids",
-            )
-
     def _check_rows(self, count: int, what: str) -> None:
         if count > (limit := self.settings.max_rows):
             raise Refusal(413, f"{count:,} {what} are over the limit of {limit:,} (--max-rows)")
-
-
-def _shared_length(values: Any, column: Column, rows: int) -> int:
-    """About how many ids a list column's value has, if it stands for every row."""
-    if isinstance(values, str | bytes):
-        text = values if isinstance(values, str) else values.decode("latin-1")
-        return text.count(column.separator) + 1 if column.separator else len(text) // 2
-    if not isinstance(values, list | np.ndarray) or not len(values):
-        return 0
-    if len(values) == 1:
-        return _shared_length(values[0], column, 0)
-    is_flat = not isinstance(values[0], list | np.ndarray)
-    return len(values) if is_flat and (column.candidate or len(values) != rows) else 0
 
 
 def _candidate_rows(
