@@ -15,6 +15,7 @@ _HOMES = {
     "InputError": "errors",
     "LabelCounts": "nn",
     "Predictor": "serving.predictor",
+    "Ranker": "estimator",
     "clip_grad_norm_": "optim.clipping",
     "convert": "nn.conversion",
     "load": "checkpoint",
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from embedloom.checkpoint import warm_start as warm_start
     from embedloom.compare import record as record
     from embedloom.errors import InputError as InputError
+    from embedloom.estimator import Ranker as Ranker
     from embedloom.keys import to_keys as to_keys
     from embedloom.nn import Embedding as Embedding
     from embedloom.nn import EmbeddingBag as EmbeddingBag

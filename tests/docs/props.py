@@ -29,6 +29,8 @@ def _click_logs():
     log = "".join(line.rpartition(",")[0] + "\n" for line in lines)  # without the tags
     for name in "train", "test", "other":
         Path(f"{name}.tsv.gz").write_bytes(gzip.compress(log.replace(",", "\t").encode()))
+    Path("users.csv").write_text("user_id,age\n" + "".join(f"u{n},{20.5 + n}\n" for n in range(30)))
+    Path("items.csv").write_text("item_id,genre\n" + "".join(f"i{n},g{n % 3}\n" for n in range(12)))
     row = "\t".join(["{}", *map(str, range(13)), *["05db9164"] * 26]) + "\n"
     for folder, text in {
         "clicks": log,

@@ -1,7 +1,6 @@
 """The `embedloom` command. Each command imports its work when it runs, to keep `--help` quick."""
 
 import gc
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -25,6 +24,7 @@ from embedloom.cli import (
     tree,
 )
 from embedloom.errors import InputError
+from embedloom.logs import logging_to_stderr
 from embedloom.signals import Stopped
 
 app = typer.Typer(
@@ -72,13 +72,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Imports would set off several full collections, each a walk over all of torch's objects.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    log, handler = logging.getLogger("embedloom"), logging.StreamHandler(_Stderr())
-    handler.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
-    callers_level = log.level
-    log.setLevel(logging.INFO)
-    log.addHandler(handler)
     try:
-        app(arguments, prog_name="embedloom", obj=arguments)
+        with logging_to_stderr():
+            app(arguments, prog_name="embedloom", obj=arguments)
     except (InputError, OSError) as error:
         file = getattr(error, "filename", None)
         cause = f"{file}: {error.strerror}" if isinstance(error, OSError) and file else error
@@ -86,13 +82,3 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(2)
     except Stopped as stopped:
         sys.exit(stopped.status)
-    finally:
-        log.removeHandler(handler)
-        log.setLevel(callers_level)
-
-
-class _Stderr:
-    """Writes to the current `sys.stderr`, which a live progress bar replaces while it is up."""
-
-    def write(self, text: str) -> None:
-        sys.stderr.write(text)

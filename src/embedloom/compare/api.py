@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from embedloom.checkpoint import resolve
+from embedloom.checkpoint.history import CHECKPOINTS
 from embedloom.compare.ascend import compare_dumps
 from embedloom.compare.checkpoints import compare_checkpoints
 from embedloom.compare.options import CompareOptions
@@ -14,6 +15,7 @@ from embedloom.compare.recordings import compare_recordings
 from embedloom.compare.report import as_text
 from embedloom.compare.result import Comparison
 from embedloom.compare.steps import IntRanges
+from embedloom.data.id_texts import IdTexts
 from embedloom.errors import InputError
 from embedloom.interop.ascend import is_dump
 from embedloom.storage import PathLike, explained
@@ -85,6 +87,7 @@ def compare(
     if shared := sum(finding.errors.shared_not_finite for finding in result.findings):
         result.notes.append(f"Values that are NaN or infinite in both runs: {shared:,}.")
     result.notes = list(dict.fromkeys(result.notes))
+    result.texts = _texts_of(sorted(result.named_keys()), [*ours.values(), *theirs.values()])
     return result
 
 
@@ -94,6 +97,16 @@ def assert_same(test: PathLike, golden: PathLike, **options: Any) -> None:
     result = compare(test, golden, **options)
     if not result.equal:
         raise AssertionError(as_text(result))
+
+
+def _texts_of(keys: list[int], folders: Iterable[Path]) -> dict[int, str]:
+    """Look the keys up in the runs that these recordings and checkpoints belong to."""
+    parents = (folder.resolve().parent for folder in folders) if keys else ()
+    texts = {}
+    for run in {parent.parent if parent.name == CHECKPOINTS else parent for parent in parents}:
+        found = zip(keys, IdTexts(run).find(keys).to_pylist(), strict=True)
+        texts |= {key: text for key, text in found if text is not None}
+    return texts
 
 
 def _names(names: Iterable[str] | None) -> list[str] | None:

@@ -47,7 +47,10 @@ def explanation(result: Comparison) -> list[str]:
     plain = part in (None, "weight", "key")
     lines = [f"{trouble[0].upper()}{trouble[1:]}." if plain else f"In {part}: {trouble}."]
     if keys := (result.first_difference or {})["keys"]:
-        lines.append(f"Keys: {', '.join(map(str, keys))}.")
+        shown = (
+            f"{key} ({result.id_of(key)})" if key in result.texts else str(key) for key in keys
+        )
+        lines.append(f"Keys: {', '.join(shown)}.")
     if others:
         lines.append(
             f"Also different in that stage: {_some(what(other.place) for other in others)}."
@@ -102,11 +105,11 @@ def what(place: Place) -> str:
     return f"{'the step' if place.name is None else place.name}{part}{rank}"
 
 
-def worst_of(cell: StageResult, most: int) -> str:
+def worst_of(result: Comparison, cell: StageResult, most: int) -> str:
     """The worst keys, or else the worst arrays."""
     faulty: list[Finding] = [finding for finding in cell.differences if finding.mismatch]
     words = [f"{what(finding.place)}: {finding.mismatch}" for finding in faulty[:1]]
-    words += [f"{name}[{key}]" for name, key in cell.worst_keys]
+    words += [f"{name}[{result.id_of(key)}]" for name, key in cell.worst_keys]
     words += [what(f.place) for f, worst in cell.worst if worst.key is None]
     return ", ".join(list(dict.fromkeys(words))[:most])
 
@@ -133,10 +136,12 @@ def _lines(result: Comparison) -> Iterator[str]:
     yield from ("", f"TEST    {result.test}", f"GOLDEN  {result.golden}")
     yield from (f"Compared as {result.kind}: {result.options}", "")
     if result.cells[0].stage == CHECKPOINT:
-        rows = [[str(cell.findings[0].place.name), *_figures(cell)] for cell in result.by_name()]
+        rows = [
+            [str(cell.findings[0].place.name), *_figures(result, cell)] for cell in result.by_name()
+        ]
         yield from _aligned([["name", *_HEADER], *rows], numeric=range(2, 8))
     else:
-        rows = [[str(cell.step), cell.stage, *_figures(cell)] for cell in result.cells]
+        rows = [[str(cell.step), cell.stage, *_figures(result, cell)] for cell in result.cells]
         yield from _aligned([["step", "stage", *_HEADER], *rows], numeric=range(3, 9))
 
     yield from ("", "Settings that differ:" if result.settings else "No setting differs.")
@@ -150,11 +155,11 @@ def _lines(result: Comparison) -> Iterator[str]:
     yield from (f"Note: {note}" for note in result.notes)
 
 
-def _figures(cell: StageResult) -> list[str]:
+def _figures(result: Comparison, cell: StageResult) -> list[str]:
     errors = cell.errors
     counts = [f"{number:,}" for number in (errors.values, errors.unequal, errors.beyond)]
     sizes = [f"{size:.1e}" if size else "0" for size in (errors.absolute, errors.relative)]
-    return [cell.verdict, *counts, *sizes, f"{errors.ulp:,}", worst_of(cell, 2)]
+    return [cell.verdict, *counts, *sizes, f"{errors.ulp:,}", worst_of(result, cell, 2)]
 
 
 def _aligned(rows: list[list[str]], numeric: range) -> Iterator[str]:

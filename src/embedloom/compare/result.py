@@ -15,6 +15,7 @@ CHECKPOINT = "checkpoint"
 """The only stage when two checkpoints are compared."""
 JUMP = 30
 """An error is a jump if it is this many times any earlier one, and the precision's epsilon."""
+_LONGEST_ID = 200
 
 Verdict = Literal["same", "close", "drift", "jump", "after jump"]
 
@@ -89,6 +90,19 @@ class Comparison:
     losses: tuple[dict[int, float], dict[int, float]] = field(default_factory=lambda: ({}, {}))
     epsilon: float = 0.0
     """The machine epsilon of the coarsest autocast type, which the arrays do not show."""
+    texts: dict[int, str] = field(default_factory=dict)
+    """The ids behind the keys that the findings name, where either run has kept their text."""
+
+    def named_keys(self) -> set[int]:
+        """The keys that the findings name."""
+        keys = {worst.key for finding in self.findings for worst in finding.errors.worst}
+        for finding in self.findings:
+            keys.update(finding.only_test.lowest + finding.only_golden.lowest)
+        return {key for key in keys if key is not None}
+
+    def id_of(self, key: int) -> str:
+        """A key for a person to read: its text in quotes if that is known, or else its digits."""
+        return repr(self.texts[key][:_LONGEST_ID]) if key in self.texts else str(key)
 
     @property
     def equal(self) -> bool:
@@ -126,14 +140,18 @@ class Comparison:
 
     @property
     def first_difference(self) -> dict[str, Any] | None:
-        """`step`, `stage`, `name`, `part`, `rank`, `keys`, `verdict` and `problem`."""
+        """`step`, `stage`, `name`, `part`, `rank`, `keys`, `verdict` and `problem`.
+
+        If any of the keys is of a text id, `texts` has the text of each, or None.
+        """
         if (cell := self.first) is None:
             return None
         finding = cell.differences[0]
         same_name = [other for other in cell.differences if other.place.name == finding.place.name]
         keys = [key for _, key in StageResult(cell.step, cell.stage, same_name).worst_keys]
         found = {"keys": keys, "verdict": cell.verdict, "problem": problem(finding)}
-        return asdict(finding.place) | found
+        texts = {"texts": [*map(self.texts.get, keys)]} if self.texts.keys() & keys else {}
+        return asdict(finding.place) | found | texts
 
     def to_json(self) -> dict[str, Any]:
         """What `embedloom compare --json` prints."""
@@ -143,7 +161,7 @@ class Comparison:
             "kind": self.kind,
             "test": str(self.test),
             "golden": str(self.golden),
-            "stages": [_cell_json(cell) for cell in self.cells],
+            "stages": [_cell_json(cell, self.texts) for cell in self.cells],
             "settings": [asdict(setting) for setting in self.settings],
             "notes": self.notes,
         }
@@ -185,14 +203,17 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _cell_json(cell: StageResult) -> dict[str, Any]:
+def _cell_json(cell: StageResult, texts: dict[int, str]) -> dict[str, Any]:
     return {
         "step": cell.step,
         "stage": cell.stage,
         "verdict": cell.verdict,
         **_errors_json(cell.errors),
         "norm": cell.norm,
-        "worst_keys": [{"name": name, "key": key} for name, key in cell.worst_keys],
+        "worst_keys": [
+            {"name": name, "key": key} | ({"text": texts[key]} if key in texts else {})
+            for name, key in cell.worst_keys
+        ],
         "differences": [
             {
                 "name": finding.place.name,

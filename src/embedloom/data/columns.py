@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from embedloom.data import lists
 from embedloom.data.chunks import FIRST, Cells, Chunk, Lists, Numbers, Texts, all_missing
+from embedloom.data.id_texts import IdTextWriter
 from embedloom.data.limits import MAX_LIST_IDS
 from embedloom.data.lists import ListSyntax
 from embedloom.data.names import quoted
@@ -53,6 +54,8 @@ class Columns:
         self.spellings = spellings
         self.faults = {row: f": {cause}" for row, cause in chunk.faults.items()}
         """For each bad row, what its message says after the row's place."""
+        self.id_texts: IdTextWriter | None = None
+        """Is given the text of each id that becomes a key."""
 
     def raw(self, name: str) -> pa.Array:
         """Returns a column as it is stored."""
@@ -236,6 +239,8 @@ class Columns:
         if notation is not PLAIN:
             respell(out[:, targets[0]], cells, sources[0], notation)
         if isinstance(cells, Texts):
+            if self.id_texts is not None:
+                self.id_texts.add(cells, sources, out, targets)
             return []
         if notation.text_only:
             rows = np.flatnonzero(out[:, targets[0]] != MISSING_KEY).tolist()

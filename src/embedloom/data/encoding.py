@@ -12,6 +12,7 @@ from embedloom.data import transforms
 from embedloom.data.batch import Batch
 from embedloom.data.chunks import Chunk, Lists, Texts
 from embedloom.data.columns import Columns, value_type
+from embedloom.data.id_texts import IdTextWriter
 from embedloom.data.labels import read_labels
 from embedloom.data.names import listing, match, positional, quoted, suggestion
 from embedloom.data.notation import PLAIN
@@ -32,13 +33,19 @@ class Encoder:
         labels: Whether to read labels, weights, groups and times.
         keep: Columns to pass on unchanged, in `Batch.kept`.
         time_format: The strptime format of times, in place of the one that the schema has.
+        id_texts: Is given the text of each hashed id.
 
     Raises:
         InputError: Labels are wanted, and the schema has none.
     """
 
     def __init__(
-        self, schema: Schema, labels: bool, keep: Sequence[str] = (), time_format: str | None = None
+        self,
+        schema: Schema,
+        labels: bool,
+        keep: Sequence[str] = (),
+        time_format: str | None = None,
+        id_texts: IdTextWriter | None = None,
     ) -> None:
         self._names = schema.batch_names
         if labels and not self._names.labels:
@@ -46,7 +53,7 @@ class Encoder:
         self.schema = schema
         self.labels = self._names.labels if labels else ()
         self._label_columns = schema.label_columns
-        self._keep = tuple(keep)
+        self._keep, self._id_texts = tuple(keep), id_texts
         self._weight = schema.weight if labels else None
         self._group = schema.group if labels else None
         self._clock = schema.time if labels else None
@@ -88,6 +95,7 @@ class Encoder:
 
     def encode(self, columns: Columns) -> Batch:
         """Encodes every row. Those that end up in `columns.faults` hold arbitrary values."""
+        columns.id_texts = self._id_texts
         labels = _labels(columns, self._label_columns) if self.labels else None
         ids = np.empty((columns.chunk.rows, len(self._names.ids)), np.int64)
         raw = columns.numbers(self._numbers, self._notations, self._may_be_text)

@@ -16,6 +16,7 @@ from embedloom.data.columns import Columns
 from embedloom.data.config import ColumnConfig, DataConfig, ReadConfig
 from embedloom.data.encoding import Encoder
 from embedloom.data.histories import link_histories
+from embedloom.data.id_texts import IdTextWriter
 from embedloom.data.inference import infer_columns, infer_schema
 from embedloom.data.loader import Dataset
 from embedloom.data.sampling import ColumnSample
@@ -90,7 +91,11 @@ def infer_joined_schema(data: Data, config: DataConfig, tables: Mapping[str, Dat
 
 
 def read_side_tables(
-    schema: Schema, config: DataConfig, tables: Mapping[str, Data], kept: SideTables | None = None
+    schema: Schema,
+    config: DataConfig,
+    tables: Mapping[str, Data],
+    kept: SideTables | None = None,
+    id_texts: IdTextWriter | None = None,
 ) -> SideTables:
     """Reads and encodes side tables.
 
@@ -99,6 +104,7 @@ def read_side_tables(
         config: How to read them.
         tables: What `given_tables` returned.
         kept: The earlier tables. Each stays unless `tables` has a newer one, which replaces it.
+        id_texts: Is given the text of each hashed id in the tables.
 
     Raises:
         InputError: The schema has no such table, a column is absent, a row is bad, or two
@@ -109,7 +115,7 @@ def read_side_tables(
     for name, data in tables.items():
         if name not in joins:
             raise InputError(f"the model was trained without --{name}, so it has no use for them")
-        table = _read(data, joins[name], schema, _reading(config, name))
+        table = _read(data, joins[name], schema, _reading(config, name), id_texts)
         if name in found and (gone := int((table.find(found[name].keys) == len(table)).sum())):
             log.warning(
                 "--%s: the new table lacks %s of the %s keys of the one that it replaces. "
@@ -291,7 +297,9 @@ def _infer_table(
     return found, {new: samples[own] for new, own in features.items() if own in samples}
 
 
-def _read(data: Data, join: Join, schema: Schema, config: DataConfig) -> SideTable:
+def _read(
+    data: Data, join: Join, schema: Schema, config: DataConfig, id_texts: IdTextWriter | None
+) -> SideTable:
     columns = {column.name: column for column in schema.columns} | {join.key.name: join.key}
     pairs = [
         (columns[new].model_copy(update={"name": own}), columns[new])
@@ -300,7 +308,9 @@ def _read(data: Data, join: Join, schema: Schema, config: DataConfig) -> SideTab
     ]
     own_schema = Schema(columns=tuple(own for own, _ in pairs))
     source = open_source(data, config)
-    dataset = Dataset(source, own_schema, config, labels=False, keep=[join.own_key])
+    dataset = Dataset(
+        source, own_schema, config, labels=False, keep=[join.own_key], id_texts=id_texts
+    )
     with dataset.batches(_READ_ROWS) as batches:
         parts = list(batches)
     if not parts:

@@ -22,6 +22,7 @@ from embedloom.data.columns import Columns
 from embedloom.data.config import DataConfig
 from embedloom.data.encoding import Encoder
 from embedloom.data.formats import ChunkReader, Hints
+from embedloom.data.id_texts import IdTextWriter
 from embedloom.data.limits import rows_per_chunk
 from embedloom.data.prefetch import ReadAhead
 from embedloom.data.schema import Schema
@@ -55,6 +56,7 @@ class Dataset:
         schema: What each column is, usually from `infer_schema`.
         config: How to read, shuffle and split the rows.
         labels: Whether to read labels, weights, groups and times.
+        id_texts: Is given the text of each hashed id that is read.
         keep: Columns to pass on unchanged, in `Batch.kept`.
         sides: The schema's side tables. Without them, the rows must hold their columns too.
 
@@ -69,13 +71,14 @@ class Dataset:
         config: DataConfig | None = None,
         *,
         labels: bool = True,
+        id_texts: IdTextWriter | None = None,
         keep: Sequence[str] = (),
         sides: SideTables | None = None,
     ) -> None:
         self.schema, self._sides = schema, sides
         schema = sides.logged if sides else schema
         self.config = config or DataConfig()
-        self._encoder = Encoder(schema, labels, keep, self.config.time_format)
+        self._encoder = Encoder(schema, labels, keep, self.config.time_format, id_texts)
         hints = Hints(self.config, tuple(column.name for column in schema.columns), schema.label)
         self._source = open_source(paths).with_hints(hints)
         self._open(self._source.splits[0])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from embedloom.checkpoint import attachments
 from embedloom.data import Data, DataConfig
+from embedloom.data.id_texts import IdTextWriter
 from embedloom.data.joining import check_keys, infer_joined_schema, read_side_tables
 from embedloom.data.sides import SideTables
 from embedloom.distributed.collectives import world
@@ -22,6 +23,7 @@ def open_columns(
     data: Data,
     config: DataConfig,
     tables: Mapping[str, Data],
+    id_texts: IdTextWriter | None = None,
 ) -> SideTables:
     """Infer and show a new run's columns, or take those of a resumed one. All ranks call this.
 
@@ -31,6 +33,7 @@ def open_columns(
         data: The training rows.
         config: How to read them.
         tables: The side tables that the caller gave, by name. They replace the run's.
+        id_texts: Is given the text of each hashed id in those tables.
 
     Returns:
         The side tables, with the schema.
@@ -44,7 +47,7 @@ def open_columns(
     else:
         schema = read_schema(folder)
         kept = stored_sides(SavedModel(folder, start), schema)
-    sides = read_side_tables(schema, config, tables, kept)
+    sides = read_side_tables(schema, config, tables, kept, id_texts)
     if schema.joins and world().broadcast(sides.texts()) != sides.texts():
         raise InputError("its side tables differ from rank 0's. Every rank needs the same")
     check_keys(data, sides, config)

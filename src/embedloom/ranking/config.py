@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from embedloom.data import DataConfig, Dataset, Schema
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
+from embedloom.models.config import Section
 from embedloom.models.registry import ModelChoice, model_section
 from embedloom.training.config import RunConfig
 from embedloom.training.devices import memory_limit
@@ -26,9 +27,19 @@ else:
     ModelConfig = model_section()
 
 
+class ReportConfig(Section):
+    """What a run keeps for people to look at."""
+
+    page: bool = True
+    """Write report.html, with the curves, calibration, importance and a baseline."""
+    id_texts: bool = True
+    """Keep the text of each hashed id, for the page, `compare` and `export --table`."""
+
+
 class RankingConfig(RunConfig):
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
+    report: ReportConfig = ReportConfig()
 
 
 class _AnyKeys(BaseModel, extra="allow"):
@@ -97,15 +108,16 @@ def _section(section: BaseModel, prefix: str = "") -> Iterator[str]:
             yield from _section(value, f"{prefix}{name}.")
         elif name != "columns":
             yield from _comment(field.description)
-            line = f"{name} = {_toml(plain[name])}".rstrip()
+            line = f"{name} = {toml_value(plain[name])}".rstrip()
             yield f"#{line}" if value == field.default else line
 
 
-def _toml(value: Any) -> str:
+def toml_value(value: Any) -> str:
+    """Return a value as one line of TOML, or nothing for None."""
     if value is None:
         return ""
     if isinstance(value, dict):
-        pairs = (f"{_toml(key)} = {_toml(item)}" for key, item in value.items())
+        pairs = (f"{toml_value(key)} = {toml_value(item)}" for key, item in value.items())
         return "{" + ", ".join(pairs) + "}"
     return json.dumps(value, ensure_ascii=False)
 

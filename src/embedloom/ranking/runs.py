@@ -12,12 +12,15 @@ from embedloom.ranking.columns import open_columns, store_sides, warn_of_unused_
 from embedloom.ranking.config import check_model_fits, named_class
 from embedloom.ranking.crosses import with_crosses
 from embedloom.ranking.defaults import Settings
+from embedloom.ranking.id_texts import KeptTexts
+from embedloom.ranking.report import write_page
 from embedloom.ranking.task import RankingTask
 from embedloom.ranking.trained import SCHEMA_FILE, open_trained
 from embedloom.training import metrics
-from embedloom.training.devices import take_device
+from embedloom.training.devices import Replica, take_device
 from embedloom.training.run_folder import Resume, RunFolder, SavedModel
 from embedloom.training.settings import Toml
+from embedloom.training.state import Evaluation
 from embedloom.training.trainer import fit
 
 log = logging.getLogger(__name__)
@@ -82,12 +85,16 @@ def _train(
     config = settings.config
     take_device(config.device)  # before any data is read
 
-    sides = open_columns(folder, start, train_path, config.data, tables)
+    texts = KeptTexts(folder, config.report.id_texts)
+    sides = open_columns(folder, start, train_path, config.data, tables, texts.writer)
     schema = sides.schema
-    train_data, eval_data = Dataset(train_path, schema, config.data, sides=sides), None
+    rows_of = functools.partial(
+        Dataset, schema=schema, config=config.data, sides=sides, id_texts=texts.writer
+    )
+    train_data, eval_data = rows_of(train_path), None
     has_eval = eval_path is not None and not (isinstance(eval_path, Sequence) and not eval_path)
     if eval_path is not None and has_eval:
-        eval_data = Dataset(eval_path, schema, config.data, sides=sides)
+        eval_data = rows_of(eval_path)
     elif config.data.holdout:
         train_data, eval_data = train_data.hold_out()
         log.info("No --eval: the last %g%% of the rows are held out", 100 * config.data.holdout)
@@ -96,6 +103,12 @@ def _train(
     config = with_crosses(config, train_data)
     check_model_fits(train_data, config)
     task = RankingTask(schema, config, trusted_class=named_class(given, overrides))
+    page = functools.partial(write_page, folder, task, config, train_data, eval_data)
+
+    def measured(replica: Replica, evaluation: Evaluation) -> None:
+        texts.flush()
+        page(replica, evaluation)
+
     result = fit(
         task,
         config,
@@ -106,7 +119,12 @@ def _train(
         resume=resume,
         prepare=functools.partial(store_sides, folder, sides),
         held_out=not has_eval,
+        measured=measured if config.report.page else None,
+        saving=texts.flush,
     )
+    if config.report.page and eval_data is None:
+        page()
+    texts.finish(sides)
     warn_of_unused_sides(folder, sides)
     return result
 

@@ -1,17 +1,21 @@
 """Writing a trained model for inference, or one of its tables: what `embedloom export` does."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from embedloom.checkpoint.export import RowType, write_export
+from embedloom.checkpoint.export import Checkpoint, RowType, TableSource, Weights, write_export
 from embedloom.checkpoint.format import table_named
 from embedloom.data import Data, open_writer
+from embedloom.data.id_texts import IdTexts
 from embedloom.errors import InputError
 from embedloom.ranking.trained import KIND, open_trained
 from embedloom.storage import PathLike
+
+log = logging.getLogger(__name__)
 
 
 def export(
@@ -52,15 +56,32 @@ def export(
 
 
 def export_table(run: Path, name: str, out: PathLike, *, best: bool = False) -> dict[str, Any]:
-    """Like `export`, but write only the table `name`: a file of the columns `key` and `vector`."""
-    source = table_named(name, open_trained(run, best=best).weights.sources, run)
+    """Like `export`, but write only the table `name`: a file of the columns `key` and `vector`.
+
+    A table of text ids gets the column `text` too, if `run` is a run that has kept their texts.
+    """
+    weights = open_trained(run, best=best).weights
+    source = table_named(name, weights.sources, run)
+    texts = _texts_for(source, weights)
+    if not isinstance(weights, Checkpoint):
+        log.info("An export has only keys. For the text of text ids too, give its run")
     with open_writer(out) as writer:
-        writer.write(_columns(np.empty(0, np.int64), np.empty((0, source.dim), np.float32)))
+        writer.write(_columns(np.empty(0, np.int64), np.empty((0, source.dim), np.float32), texts))
         for keys, rows in source.batches():
-            writer.write(_columns(keys.numpy(), rows.float().numpy()))
+            writer.write(_columns(keys.numpy(), rows.float().numpy(), texts))
     return {"tables": 1, "keys": source.num_keys, "bytes": Path(out).stat().st_size}
 
 
-def _columns(keys: np.ndarray, rows: np.ndarray) -> pa.Table:
+def _texts_for(source: TableSource, weights: Weights) -> IdTexts | None:
+    """The run's texts, if any of them is of this table."""
+    if isinstance(weights, Checkpoint) and (texts := IdTexts(weights.root.resolve().parents[1])):
+        found = (texts.find(keys.numpy()) for keys, _ in source.batches())
+        if any(part.null_count < len(part) for part in found):
+            return texts
+    return None
+
+
+def _columns(keys: np.ndarray, rows: np.ndarray, texts: IdTexts | None) -> pa.Table:
     vectors = pa.FixedSizeListArray.from_arrays(rows.reshape(-1), rows.shape[1])
-    return pa.table({"key": keys, "vector": vectors})
+    table = pa.table({"key": keys, "vector": vectors})
+    return table if texts is None else table.append_column("text", texts.find(keys))

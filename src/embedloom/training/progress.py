@@ -1,19 +1,45 @@
 """Progress on stderr: a live bar on a terminal, and plain lines anywhere else."""
 
+import contextlib
+import contextvars
+import logging
 import sys
 import time
+from collections.abc import Iterator
 
 from rich import progress
 from rich.console import Console
 
 from embedloom.distributed.collectives import world
+from embedloom.logs import logging_to_stderr
 
 _SECONDS_BETWEEN_LINES = 2.0
+
+_VERBOSE = contextvars.ContextVar("verbose", default=True)
+
+
+def is_shown() -> bool:
+    """Whether this rank, and this thread, shows progress."""
+    return _VERBOSE.get() and world().rank == 0
 
 
 def shows_bar() -> bool:
     """Whether progress is shown as a bar, which needs a total."""
     return sys.stderr.isatty()
+
+
+@contextlib.contextmanager
+def shown(verbose: bool) -> Iterator[None]:
+    """Show progress and the package's log as a command does, or else only its warnings."""
+    log, token = logging.getLogger("embedloom"), _VERBOSE.set(verbose)
+    with contextlib.ExitStack() as undo:
+        undo.callback(_VERBOSE.reset, token)
+        if verbose and not (log.hasHandlers() and log.isEnabledFor(logging.INFO)):
+            # Our handler takes the place of the caller's, which would repeat the warnings.
+            undo.callback(setattr, log, "propagate", log.propagate)
+            log.propagate = False
+            undo.enter_context(logging_to_stderr())
+        yield
 
 
 class Progress:
@@ -29,7 +55,7 @@ class Progress:
 
     def __init__(self, counter: str, total: int | None = None, *, delay: float = 0.0) -> None:
         self._counter, self._next_line = counter, time.monotonic() + delay
-        self._silent, self._bar = world().rank > 0, None
+        self._silent, self._bar = not is_shown(), None
         if shows_bar() and not self._silent:
             self._bar = progress.Progress(
                 progress.TextColumn("{task.fields[counter]}"),

@@ -13,7 +13,7 @@ from rich.filesize import decimal
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.training.config import TrainConfig
-from embedloom.training.progress import Progress
+from embedloom.training.progress import Progress, is_shown
 from embedloom.training.run_folder import RunFolder
 
 Record = Mapping[str, Any]
@@ -104,7 +104,7 @@ class _Terminal:
         self._progress = Progress("step {:,}", last_step)
 
     def write(self, record: Record) -> None:
-        if record["kind"] == "eval":
+        if record["kind"] == "eval" and is_shown():
             line = f"step {record['step']:,} eval: {describe_evaluation(record)}"
             print(line, file=sys.stderr, flush=True)
         elif record["kind"] == "train":

@@ -27,6 +27,7 @@ _FREE = [
     "train.*",
     "eval.*",
     "record.*",
+    "report.*",
     "tables.*dtype",
     "tables.*admit_after",
     "tables.*click_weight",

@@ -75,6 +75,11 @@ class Checkpoint:
     def load_into(self, model: nn.Module) -> None:
         load(self.root, model)
 
+    def keys(self, name: str) -> Iterator[Tensor]:
+        """Yield a table's keys in batches, without reading its rows or verifying checksums."""
+        reader = TableReader(self.root, self._manifest.tables[name], ("key",))
+        return (batch["key"] for batch in reader.batches())
+
     def _batches(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
         reader = TableReader(self.root, self._manifest.tables[name], ("key", "weight"))
         storage.verify_checksums(self.root, reader.files())

@@ -1,0 +1,146 @@
+"""A run's page: one HTML file that shows how its model does, and why."""
+
+import functools
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from embedloom import __version__, storage
+from embedloom.data import Dataset
+from embedloom.data.id_texts import IdTexts
+from embedloom.distributed.collectives import world
+from embedloom.errors import InputError
+from embedloom.keys import MISSING_KEY
+from embedloom.pages import line_chart, load_template
+from embedloom.ranking.config import RankingConfig
+from embedloom.ranking.report.findings import Findings, examine
+from embedloom.ranking.task import RankingTask
+from embedloom.training.devices import Replica
+from embedloom.training.run_folder import RunFolder
+from embedloom.training.settings import config_values, flatten
+from embedloom.training.state import Evaluation
+
+log = logging.getLogger(__name__)
+
+PAGE_FILE = "report.html"
+
+_MOST_POINTS = 200
+_TITLES = {
+    "auc": "AUC",
+    "logloss": "Log loss",
+    "normalized_entropy": "Normalized entropy",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R²",
+    "gini": "Gini",
+    "calibration": "Predicted / actual",
+}
+
+
+def write_page(
+    folder: RunFolder,
+    task: RankingTask,
+    config: RankingConfig,
+    train_data: Dataset,
+    eval_data: Dataset | None,
+    replica: Replica | None = None,
+    evaluation: Evaluation | None = None,
+) -> None:
+    """Write the run's page. All ranks call this. A failure is only logged, to let training end.
+
+    Args:
+        folder: The run.
+        task: Its model.
+        config: Its settings.
+        train_data: The rows that it was trained on, for the baseline.
+        eval_data: The rows that it was measured on. With None, the page has only the training loss.
+        replica: The model as it was measured, in eval mode.
+        evaluation: What was measured.
+    """
+    path = folder.path / PAGE_FILE
+
+    def write() -> None:
+        page = _template().render(
+            name=folder.path.resolve().name,
+            schema=train_data.schema,
+            settings=flatten(config_values(config)),
+            evaluation=evaluation,
+            findings=findings,
+            ids=_shown_ids(folder.path, findings),
+            **_curves(folder.metrics, task),
+        )
+        storage.write_bytes(path, page.encode())
+
+    try:
+        findings = None
+        if replica and evaluation and eval_data:
+            findings = examine(task, replica, evaluation, train_data, eval_data)
+        world().run_on_first(write)
+    except InputError as error:
+        log.warning("%s was not written: %s", path, error)
+    else:
+        log.info("The run's page is %s", path)
+
+
+def _shown_ids(run: Path, findings: Findings | None) -> dict[int, str]:
+    labels = findings.labels if findings else []
+    keys = [value.key for own in labels for values in own.values.values() for value in values]
+    texts = IdTexts(run).find(keys).to_pylist() if keys else []
+    shown = {key: text or str(key) for key, text in zip(keys, texts, strict=True)}
+    return shown | {MISSING_KEY: "(missing)"}
+
+
+def _curves(metrics: Path, task: RankingTask) -> dict[str, Any]:
+    losses: dict[int, float] = {}
+    objectives: dict[str, dict[int, float]] = {head.label: {} for head in task.heads}
+    for record in _records(metrics):
+        if record.get("kind") == "train":
+            losses[record["step"]] = record["loss"]
+        for head in task.heads if record.get("kind") == "eval" else ():
+            value = record.get("labels", {}).get(head.label, record).get(head.objective)
+            if value is not None:
+                objectives[head.label][record["step"]] = value
+    return {
+        "losses": _thinned(losses),
+        "objectives": {label: _thinned(own) for label, own in objectives.items()},
+    }
+
+
+def _records(metrics: Path) -> Iterator[dict[str, Any]]:
+    with storage.explained(f"read {metrics}"), metrics.open("rb") as file:
+        for line in file:
+            try:
+                yield dict(json.loads(line))
+            except (ValueError, TypeError):
+                continue  # Users may add lines of their own.
+
+
+def _thinned(curve: dict[int, float]) -> dict[int, float]:
+    """Average neighbouring points, until a chart has room for them."""
+    if len(curve) <= _MOST_POINTS:
+        return curve
+    runs = np.array_split(np.array(list(curve.items())), _MOST_POINTS)
+    return {int(run[-1, 0]): float(run[:, 1].mean()) for run in runs}
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "–"  # noqa: RUF001
+    return (
+        f"{value:,.0f}"
+        if abs(value) >= 1e4
+        else f"{value:.4f}"
+        if abs(value) < 10
+        else f"{value:,.2f}"
+    )
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    names = {"chart": line_chart, "titles": _TITLES, "version": __version__}
+    return load_template("ranking/report/page.html", {"figure": _figure}, names)
