@@ -23,6 +23,7 @@ _HOMES = {
     "prefetch": "nn.prefetching",
     "read_table": "checkpoint",
     "record": "compare",
+    "revert": "nn.reverting",
     "save": "checkpoint",
     "set_time": "nn.clock",
     "to_keys": "keys",
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
     from embedloom.nn.conversion import convert as convert
     from embedloom.nn.parallel import parallelize as parallelize
     from embedloom.nn.prefetching import prefetch as prefetch
+    from embedloom.nn.reverting import revert as revert
     from embedloom.optim.clipping import clip_grad_norm_ as clip_grad_norm_
     from embedloom.serving.predictor import Predictor as Predictor
 else:

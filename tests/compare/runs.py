@@ -61,7 +61,7 @@ class Run:
         tables = [
             self.model.get_submodule(n) for n, _ in self.model.named_modules() if _is_table(n)
         ]
-        plain = isinstance(tables[0], nn.Embedding)
+        plain = not isinstance(tables[0], el.nn.TableModule)
         dense = [p for name, p in self.model.named_parameters() if "top." in name]
         self.dense = torch.optim.Adam(dense, lr=0.01)
         trained = [table.weight for table in tables] if plain else tables

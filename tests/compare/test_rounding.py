@@ -42,7 +42,7 @@ def batch_of(step):
 def train(path, model, dense_class=torch.optim.Adagrad, before=None, after=None, flip=False):
     """`before` and `after` are called round each backward pass. `flip` changes only rounding."""
     dense = dense_class([*model.attend.parameters(), *model.top.parameters()], lr=0.05)
-    if isinstance(model.item, nn.Embedding):
+    if not isinstance(model.item, el.Embedding):
         sparse = torch.optim.Adagrad(model.item.parameters(), lr=0.05, eps=1e-6)
     else:
         sparse = el.optim.Adagrad(model, lr=0.05)

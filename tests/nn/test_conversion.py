@@ -32,8 +32,7 @@ def test_it_keeps_rows_and_settings_and_reports(caplog):
         assert_close(ours[name](ids), plain[name](ids))
     assert_close(ours.deep[0](ids[:, None]), plain.deep[0].weight)
     assert ours.word(torch.tensor(-(2**60))).any()
-    with pytest.raises(AttributeError, match="read_only=True"):
-        _ = ours.word.weight
+    assert [name for name, _ in ours.named_parameters()] == list(plain.state_dict())
 
 
 def test_it_keeps_sharing():
@@ -50,7 +49,7 @@ def test_it_keeps_sharing():
 
 def test_only_those_named():
     model = el.convert(nn.Sequential(nn.Embedding(2, 2), nn.Embedding(2, 2)), ["1"])
-    assert [type(module) for module in model] == [nn.Embedding, el.Embedding]
+    assert [isinstance(module, el.Embedding) for module in model] == [False, True]
     with pytest.raises(el.InputError, match="'2' is no embedding"):
         el.convert(model, ["2"])
 
@@ -64,9 +63,9 @@ class Scaled(nn.Embedding):
         return 2 * super().forward(ids)
 
 
-def tied():
+def aliased():
     both = nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 4))
-    both[1].weight = both[0].weight
+    both[1].weight = nn.Parameter(both[0].weight.data)
     return both
 
 
@@ -79,7 +78,7 @@ def tied():
         (nn.Embedding(4, 2).double(), "float64"),
         (nn.utils.parametrizations.weight_norm(nn.Embedding(4, 2)), "computed"),
         (Scaled(4, 2), "forward of its own"),
-        (tied(), r"'1\.0': its weight is tied to '1\.1\.weight'"),
+        (aliased(), r"'1\.0': '1\.1\.weight' shares its memory"),
     ],
 )
 def test_what_cannot_be_kept_is_refused_before_any_swap(module, cause):

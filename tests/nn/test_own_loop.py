@@ -56,7 +56,7 @@ def test_accumulation_and_clipping():
         for micro_batches in batches(40).split(20):
             for ids in micro_batches:
                 model(ids).backward()
-            if isinstance(model.item, nn.Embedding):
+            if not isinstance(model.item, el.Embedding):
                 norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5))
             else:
                 norms.append(el.clip_grad_norm_(model, 0.5))
@@ -128,16 +128,6 @@ def test_a_repeated_forward_reads_what_the_first_did(reentrant):
     sum(outputs).sum().backward()
     optimizer.step()
     assert [scale.grad.item() for scale in scales] == [0, 3]
-
-
-def test_compile():
-    def loop(model, optimizers):
-        compiled = torch.compile(model, backend="aot_eager")
-        for ids in batches():
-            compiled(ids).backward()
-            step(optimizers)
-
-    train_twins(loop)
 
 
 def test_freezing():

@@ -48,9 +48,31 @@ def test_bad_options(options, cause):
         el.Embedding(**{"dim": 4, "name": "t", **options})
 
 
-def test_torchs_signature_is_an_error():
-    with pytest.raises(TypeError):
-        el.Embedding(1000, 64)
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        (lambda: el.Embedding(1000, 64), r"write el.Embedding\(dim=64, name='item'\)"),
+        (
+            lambda: el.EmbeddingBag(num_embeddings=9, embedding_dim=4),
+            r"el.convert\(nn.EmbeddingBag",
+        ),
+        (lambda: el.Embedding(4, name="t", sparse=True), "'sparse'.*leave it out"),
+        (lambda: el.EmbeddingCollection(["a"], 4, max_key=5), "'max_key': it takes .*max_keys"),
+        (lambda: el.optim.Adam(el.Embedding(4, name="t"), weight_decay=0.1), "el.optim.AdamW"),
+        (lambda: el.optim.SGD(el.Embedding(4, name="t"), 0.1, 0.9), r"el.optim.SGD\(model, lr="),
+    ],
+)
+def test_torchs_arguments_are_told_what_to_write(call, advice):
+    with pytest.raises(TypeError, match=advice):
+        call()
+
+
+def test_a_table_that_was_not_converted_has_no_weight():
+    table = el.Embedding(4, name="t")
+    with pytest.raises(AttributeError, match=r"module\(keys\), which keeps the gradient"):
+        _ = table.weight
+    with pytest.raises(el.InputError, match="assign"):
+        table.weight = torch.nn.Parameter(torch.ones(3, 4))
 
 
 def test_a_collection_names_what_is_wrong():

@@ -75,6 +75,7 @@ class StoredTable(StoredColumns, frozen=True):
     waiting: StoredColumns | None = None
     limits: dict[str, Any] = field(default_factory=dict)
     stats: dict[str, int] = field(default_factory=dict)
+    row_scale: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         if not {"key", "weight"} <= self.columns.keys():

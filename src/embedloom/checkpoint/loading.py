@@ -29,6 +29,7 @@ from embedloom.distributed.collectives import Group, world
 from embedloom.errors import InputError, listed
 from embedloom.nn import dense_state_dict, is_parallel, load_dense_state_dict, tables_of
 from embedloom.optim import SparseOptimizer
+from embedloom.optim.combined import separated
 from embedloom.storage import PathLike, explained, verify_checksums
 from embedloom.tables import HashTable, PagedColumn, Stats, Table, eviction
 
@@ -76,7 +77,7 @@ def load(
         # An import has slots, but no settings to go with them.
         owners = [
             optimizer
-            for optimizer in optimizers
+            for optimizer in separated(optimizers)
             if not (manifest.imported_from and isinstance(optimizer, SparseOptimizer))
         ]
         plan.add_dense(manifest.dense)
@@ -96,6 +97,8 @@ def load(
     for name, table in tables.items():
         stored = manifest.tables[name]
         table.restore_clocks(stored.clock, stored.now)
+        if table.row_scale and stored.row_scale:
+            table.row_scale = stored.row_scale
         if "last_seen" not in stored.columns:
             table.mark_all_seen()
     fallbacks.reset(own)

@@ -42,6 +42,7 @@ from embedloom.checkpoint.training_state import (
 from embedloom.checkpoint.writer import CheckpointWriter, note_delta
 from embedloom.errors import InputError
 from embedloom.nn import dense_state_dict, tables_of
+from embedloom.optim.combined import separated
 from embedloom.storage import PathLike, copy_file, explained, verify_checksums
 from embedloom.tables import HashTable, PagedColumn, Table, buckets_of
 
@@ -75,6 +76,7 @@ def save(
     if since is not None and storage.is_url(since) != storage.is_url(path):
         raise InputError("a delta and its base are both in S3, or both on this machine")
     root, ranks, tables = storage.working_copy(path), ranks_of(model), tables_of(model)
+    optimizers = separated(optimizers)
     slots = ranks.run(lambda: slot_columns(tables, optimizers))
 
     with explained(f"save {root}"), contextlib.ExitStack() as cleanup:
@@ -180,6 +182,7 @@ def _save_table(
         waiting=waiting,
         limits=dataclasses.asdict(table.limits),
         stats=dataclasses.asdict(table.stats),
+        row_scale=table.row_scale,
     )
 
 

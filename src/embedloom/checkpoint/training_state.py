@@ -17,6 +17,7 @@ from embedloom.errors import InputError, listed
 from embedloom.kernels import BACKENDS
 from embedloom.nn.anchors import table_behind
 from embedloom.optim import SparseOptimizer
+from embedloom.optim.combined import separated
 from embedloom.tables import PagedColumn, Table
 
 
@@ -37,7 +38,7 @@ def slot_columns(
         InputError: An optimizer trains a table of another model, or two keep the same slot.
     """
     slots: dict[str, dict[str, PagedColumn]] = {name: {} for name in tables}
-    for optimizer in optimizers:
+    for optimizer in separated(optimizers):
         if not isinstance(optimizer, SparseOptimizer):
             continue
         for name, table in optimizer.tables.items():

@@ -9,14 +9,15 @@ from torch import nn
 
 from embedloom.errors import InputError
 from embedloom.kernels import BACKENDS
-from embedloom.nn.embedding import Embedding, EmbeddingBag
-from embedloom.nn.module import TableOptions, tables_of
+from embedloom.nn.converted import UNSUPPORTED, convert_module
+from embedloom.nn.module import TableModule, TableOptions, tables_of
+from embedloom.nn.views import TableView
+from embedloom.nn.weight import adopt, checked_rows, write_rows
 from embedloom.tables import Table
 from embedloom.tables.hash_table import ENCODINGS
 
 TorchEmbedding = nn.Embedding | nn.EmbeddingBag
 
-_BLOCK = 1 << 16
 _ROOT_NAME = "embedding"
 _log = logging.getLogger("embedloom")
 
@@ -24,24 +25,28 @@ _log = logging.getLogger("embedloom")
 def convert(
     model: nn.Module, names: Iterable[str] | None = None, **options: Unpack[TableOptions]
 ) -> nn.Module:
-    """Replace the `nn.Embedding` and `nn.EmbeddingBag` modules of a model, keeping their rows.
+    """Turn the `nn.Embedding` and `nn.EmbeddingBag` modules of a model into tables, in place.
 
-    Rows 0 to N-1 become those keys, and any other id is a new key. A table is named by its
-    module's path. Make the optimizers afterwards.
+    Rows 0 to N-1 become those keys, and stay the module's `weight`. Any other id is a new key,
+    whose row starts on the scale of those. A table is named by its module's path.
 
     Args:
-        model: The model, which is changed in place.
-        names: The paths of the modules to replace. By default, all.
+        model: The model, or an embedding module.
+        names: The paths of the modules to convert. By default, all.
         **options: The options of every new table.
 
     Returns:
-        The model, or its replacement if it is itself an embedding module.
+        The model.
 
     Raises:
         InputError: If a module cannot be converted. The model is then left as it was.
     """
     modules = dict(model.named_modules(remove_duplicate=False))
-    found = {path: module for path, module in modules.items() if isinstance(module, TorchEmbedding)}
+    found = {
+        path: module
+        for path, module in modules.items()
+        if isinstance(module, TorchEmbedding) and not isinstance(module, TableModule)
+    }
     chosen = _choose(found, names)
     taken = tables_of(model)
     for path, module in chosen.items():
@@ -51,18 +56,17 @@ def convert(
             raise InputError(f"cannot convert {path!r}: the model has a table of that name")
 
     tables: dict[torch.Tensor, Table] = {}
-    swaps: dict[nn.Module, nn.Module] = {}
     for path, module in chosen.items():
         if module.weight not in tables:
             tables[module.weight] = _table_from(module, path or _ROOT_NAME, options)
-        if module not in swaps:
-            swaps[module] = _module_around(tables[module.weight], module)
-    for path, module in chosen.items():
-        if path:
-            parent, _, child = path.rpartition(".")
-            modules[parent].register_module(child, swaps[module])
+    users = {module: module.weight for module in chosen.values()}
+    for weight, table in tables.items():
+        adopt(table, weight)
+        vars(weight)["is_shared"] = sum(weight is other for other in users.values()) > 1
+    for module, weight in users.items():
+        convert_module(module, tables[weight])
     _report(chosen)
-    return swaps.get(model, model)
+    return model
 
 
 def _choose(
@@ -78,16 +82,23 @@ def _choose(
 
 def _obstacle(module: TorchEmbedding) -> str | None:
     base = nn.Embedding if isinstance(module, nn.Embedding) else nn.EmbeddingBag
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks
+    weight = module.weight
+    has_more = len(module._parameters) > 1 or module._buffers or module._modules
     reasons = {
-        "max_norm is not supported": module.max_norm is not None,
-        "scale_grad_by_freq is not supported": module.scale_grad_by_freq,
+        **{
+            f"{name} is not supported": getattr(module, name) != off
+            for name, off in UNSUPPORTED.items()
+        },
         "mode='max' is not supported": getattr(module, "mode", None) == "max",
         "its weight is computed, not stored": "weight" not in module._parameters,
         f"{type(module).__name__} has a forward of its own": type(module).forward != base.forward,
-        "its hooks would be lost": any(hooks) or module._backward_pre_hooks,
-        f"rows cannot be {module.weight.dtype}": module.weight.dtype not in ENCODINGS,
-        f"its weight is on {module.weight.device}": module.weight.device.type not in BACKENDS,
+        "it has parameters, buffers or modules besides its weight": has_more,
+        "its weight is another table's": isinstance(weight, TableView),
+        "add the hooks of its weight afterwards": (
+            weight._backward_hooks or weight._post_accumulate_grad_hooks
+        ),
+        f"rows cannot be {weight.dtype}": weight.dtype not in ENCODINGS,
+        f"its weight is on {weight.device}": weight.device.type not in BACKENDS,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
@@ -95,15 +106,23 @@ def _obstacle(module: TorchEmbedding) -> str | None:
 def _tie(
     module: TorchEmbedding, modules: dict[str, nn.Module], chosen: dict[str, TorchEmbedding]
 ) -> str | None:
+    """Whatever holds the weight itself follows it into the table. Another view of it would not."""
     memory = module.weight.untyped_storage().data_ptr()
     for path, other in modules.items():
         if path in chosen and other.weight is module.weight:
             if other.padding_idx != module.padding_idx:
                 return f"it shares its weight with {path!r}, which has another padding_idx"
             continue
-        for name, tensor in other.named_parameters(path, recurse=False):
-            if not nn.parameter.is_lazy(tensor) and memory == tensor.untyped_storage().data_ptr():
-                return f"its weight is tied to {name!r}"
+        own = (
+            *other.named_parameters(path, recurse=False),
+            *other.named_buffers(path, recurse=False),
+        )
+        for name, tensor in own:
+            has_memory = not (nn.parameter.is_lazy(tensor) or isinstance(tensor, TableView))
+            if tensor is module.weight or not has_memory or tensor.layout != torch.strided:
+                continue
+            if memory and memory == tensor.untyped_storage().data_ptr():
+                return f"{name!r} shares its memory: set that to the weight itself"
     return None
 
 
@@ -112,23 +131,10 @@ def _table_from(module: TorchEmbedding, name: str, options: TableOptions) -> Tab
     own = {"dtype": weight.dtype, "device": weight.device, "padding_idx": module.padding_idx}
     settings: Any = own | options
     table = Table(module.embedding_dim, name=name, **settings)
-    if table.limits.max_keys and table.limits.max_keys < len(weight):
-        raise InputError(f"cannot convert {name!r}: its {len(weight):,} rows exceed max_keys")
-    for keys in torch.arange(len(weight), device=weight.device).split(_BLOCK):
-        table.assign(keys, weight[keys])
-    table.anchor.data = table.anchor.to(weight.dtype)
+    if "init" not in options:
+        table.row_scale = 0.0, 1.0  # torch's, until the rows are measured.
+    write_rows(table, checked_rows(table, weight))
     return table
-
-
-def _module_around(table: Table, old: TorchEmbedding) -> nn.Module:
-    new: Embedding | EmbeddingBag
-    if isinstance(old, nn.Embedding):
-        new = Embedding(table.dim, name=table.name)
-    else:
-        settings: Any = {"mode": old.mode, "include_last_offset": old.include_last_offset}
-        new = EmbeddingBag(table.dim, name=table.name, **settings)
-    new._use(table)
-    return new.requires_grad_(old.weight.requires_grad).train(old.training)
 
 
 def _report(chosen: dict[str, TorchEmbedding]) -> None:
@@ -140,7 +146,7 @@ def _report(chosen: dict[str, TorchEmbedding]) -> None:
         for path, module in chosen.items()
     )
     _log.warning(
-        "Embedloom converted %s. Give the model to an optimizer from embedloom.optim as well. "
-        "Momentum and weight decay are now lazy: they reach only the rows that a step touches.",
+        "Embedloom converted %s. New keys need an optimizer from embedloom.optim. Its momentum "
+        "and weight decay are lazy: they reach only the rows that a step touches.",
         swapped,
     )

@@ -16,6 +16,7 @@ from embedloom.errors import InputError
 from embedloom.nn.eager import eager
 from embedloom.nn.module import TableModule, TableOptions
 from embedloom.nn.requests import FeatureLayout, MatrixRequest, Request
+from embedloom.nn.tracing import refuse_export
 from embedloom.tables import Table
 from embedloom.tables.initializers import Constant
 from embedloom.tables.keys import checked_ids
@@ -108,6 +109,7 @@ class LabelCounts(TableModule):
         Raises:
             InputError: If the ids or the labels have the wrong shape.
         """
+        refuse_export(self)
         request = self._request_for(input)
         counts = self._look_up(request, labels is None, clicks)[0].unflatten(2, (2, self.labels))
         if labels is None or not counts.requires_grad:

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from embedloom.errors import InputError
-from embedloom.nn.eager import eager
 from embedloom.nn.module import TableModule, TableOptions
 from embedloom.nn.requests import (
     Bags,
@@ -19,14 +19,23 @@ from embedloom.nn.requests import (
     pooled,
     unpooled,
 )
+from embedloom.nn.tracing import Shapes
 from embedloom.tables import Table
+from embedloom.tables.arguments import explains_arguments
 from embedloom.tables.keys import checked_ids
 
 Feature = Tensor | tuple[Tensor | None, ...]
 Value = TypeVar("Value")
 
+_USAGE = (
+    "A table takes a name and no size: write el.{0}(dim=64, name='item'), "
+    "or el.convert(nn.{0}(1000, 64)) to keep torch's arguments and weight"
+)
 
-class _OneTable(TableModule):
+
+class OneTable(TableModule):
+    """The base of `Embedding` and `EmbeddingBag`."""
+
     def __init__(self, dim: int, name: str, options: TableOptions) -> None:
         super().__init__({})
         self._use(Table(dim, name=name, **options))
@@ -84,16 +93,22 @@ class _OneTable(TableModule):
     def __getattr__(self, name: str) -> Any:
         if name in ("weight", "num_embeddings"):
             raise AttributeError(
-                f"table {self.name!r} has no {name}, since it has no fixed size. Read rows with "
-                "module(keys, read_only=True), list keys with keys(), and write with assign()"
+                f"table {self.name!r} has no {name}, since it has no fixed size. For a tied layer "
+                "or a penalty write module(keys), which keeps the gradient. List keys with keys(), "
+                "and set rows with assign(). el.convert(nn.Embedding(size, dim)) has a weight"
             )
         return super().__getattr__(name)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        if name == "weight":
+            raise InputError(f"table {self.name!r} has no weight: write module.assign(keys, rows)")
+        super().register_parameter(name, param)
 
     def extra_repr(self) -> str:
         return f"{self.dim}, name={self.name!r}, num_keys={self.num_keys}"
 
 
-class Embedding(_OneTable):
+class Embedding(OneTable):
     """A vector for each int64 id, with no collisions and no size to choose.
 
     Args:
@@ -107,10 +122,10 @@ class Embedding(_OneTable):
     (torch.Size([2, 2, 4]), 3)
     """
 
+    @explains_arguments(_USAGE)
     def __init__(self, dim: int, *, name: str, **options: Unpack[TableOptions]) -> None:
         super().__init__(dim, name, options)
 
-    @eager
     def forward(
         self, input: Tensor, *, read_only: bool = False, clicks: Tensor | None = None
     ) -> Tensor:
@@ -127,10 +142,16 @@ class Embedding(_OneTable):
         Raises:
             InputError: If the ids are not integers on the table's device.
         """
-        return self._look_up(self._request(unpooled(input)), read_only, clicks)[0]
+        return self._vectors(input, read_only, clicks)[0]
+
+    def _request_of(self, input: Tensor) -> Request:
+        return self._request(unpooled(input))
+
+    def _shapes_of(self, input: Tensor) -> Shapes:
+        return [(*input.shape, self.dim)]
 
 
-class EmbeddingBag(_OneTable):
+class EmbeddingBag(OneTable):
     """The sum or mean of the vectors of each bag of ids. An empty bag gives zeros.
 
     Args:
@@ -146,6 +167,7 @@ class EmbeddingBag(_OneTable):
     torch.Size([3, 4])
     """
 
+    @explains_arguments(_USAGE)
     def __init__(
         self,
         dim: int,
@@ -158,7 +180,6 @@ class EmbeddingBag(_OneTable):
         super().__init__(dim, name, options)
         self.mode, self.include_last_offset = checked_mode(mode), include_last_offset
 
-    @eager
     def forward(
         self,
         input: Tensor,
@@ -183,14 +204,14 @@ class EmbeddingBag(_OneTable):
         Raises:
             InputError: If the ids, offsets or weights do not fit together.
         """
-        feature = pooled(
-            input,
-            offsets,
-            per_sample_weights,
-            mode=self.mode,
-            include_last_offset=self.include_last_offset,
-        )
-        return self._look_up(self._request(feature), read_only, clicks)[0]
+        return self._vectors((input, offsets, per_sample_weights), read_only, clicks)[0]
+
+    def _request_of(self, input: Any) -> Request:
+        closed = self.include_last_offset
+        return self._request(pooled(*input, mode=self.mode, include_last_offset=closed))
+
+    def _shapes_of(self, input: Any) -> Shapes:
+        return [(_count_bags(input, self.include_last_offset), self.dim)]
 
 
 class EmbeddingCollection(TableModule):
@@ -252,7 +273,6 @@ class EmbeddingCollection(TableModule):
         """How many keys have a row, in all tables together."""
         return sum(table.num_keys for table in self.tables.values() if not table.is_fallback)
 
-    @eager
     def forward(
         self,
         input: Tensor | Mapping[str, Feature],
@@ -276,20 +296,38 @@ class EmbeddingCollection(TableModule):
             InputError: If a feature is unknown or malformed.
         """
         if not isinstance(input, Mapping):
-            return self._look_up(self._matrix_request(input), read_only, clicks)[0]
+            return self._vectors(input, read_only, clicks)[0]
         if not input:
             return {}
-        outputs = self._look_up(self._named_request(input), read_only, clicks)
-        by_name = dict(zip(self._in_order(input), outputs, strict=True))
+        ordered = {name: input[name] for name in self._in_order(input)}
+        by_name = dict(zip(ordered, self._vectors(ordered, read_only, clicks), strict=True))
         return {name: by_name[name] for name in input}
 
+    def _request_of(self, input: Any) -> Request:
+        if isinstance(input, Mapping):
+            return self._named_request(input, tuple(input))
+        return self._matrix_request(input)
+
+    def _shapes_of(self, input: Any) -> Shapes:
+        if not isinstance(input, Mapping):
+            return [(*input.shape, self._table_of[self.features[0]].dim)]
+        return [
+            (
+                *(own.shape if isinstance(own, Tensor) else [_count_bags(own)]),
+                self._table_of[name].dim,
+            )
+            for name, own in input.items()
+        ]
+
     def _request_for(self, ids: Any) -> Request:
-        return self._named_request(ids) if isinstance(ids, Mapping) else self._matrix_request(ids)
+        if isinstance(ids, Mapping):
+            return self._named_request(ids, self._in_order(ids))
+        return self._matrix_request(ids)
 
     def _in_order(self, names: Mapping[str, Feature]) -> tuple[str, ...]:
         """The collection's own order, so that sums and plans do not depend on the caller's."""
         _check_known(names, self._table_of, "the input has feature")
-        return tuple(filter(names.__contains__, self.features))
+        return tuple([name for name in self.features if name in names])
 
     def _matrix_request(self, ids: Tensor) -> Request:
         ids, layout = checked_ids(ids), self._layout(self.features)
@@ -302,8 +340,8 @@ class EmbeddingCollection(TableModule):
             raise InputError("the features differ in dim, so pass them by name, not as a matrix")
         return MatrixRequest(layout, ids)
 
-    def _named_request(self, features: Mapping[str, Feature]) -> Request:
-        names, parts = self._in_order(features), []
+    def _named_request(self, features: Mapping[str, Feature], names: tuple[str, ...]) -> Request:
+        parts = []
         for name in names:
             label = f"feature {name!r}: "
             try:
@@ -327,6 +365,11 @@ class EmbeddingCollection(TableModule):
 
     def extra_repr(self) -> str:
         return f"{len(self.features)} features, {len(self.tables)} tables, num_keys={self.num_keys}"
+
+
+def _count_bags(feature: Sequence[Any], include_last_offset: bool = False) -> int:
+    ids, offsets = feature[0], feature[1]
+    return ids.shape[0] if offsets is None else offsets.shape[0] - int(include_last_offset)
 
 
 def _check_known(names: Iterable[str], known: Collection[str], what: str) -> None:

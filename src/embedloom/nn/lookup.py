@@ -1,5 +1,6 @@
 """One lookup: fetching its rows, the forward and backward pass, and repeats of it."""
 
+import enum
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,16 +11,45 @@ import torch
 from torch import Tensor
 
 from embedloom import kernels
+from embedloom.errors import InputError
 from embedloom.kernels.layout import NO_ROW
 from embedloom.kernels.plans import NO_COUNTS, KeySet, Plan, offsets_to_lengths
 from embedloom.kernels.transfers import send
-from embedloom.nn.requests import FeatureLayout, Request
+from embedloom.nn.anchors import gradient_matrix, note_gradient
+from embedloom.nn.requests import BagsRequest, FeatureLayout, Request, unpooled
+from embedloom.nn.views import TableView
 from embedloom.tables import FetchedRows, Table, gradients, owners_of
 from embedloom.tables.gradients import Gradient
+from embedloom.tables.keys import make_plan
 from embedloom.tables.rows import copy_rows
 
 _MOST_PENDING = 16
 _MOST_REMEMBERED = 64
+
+
+class Destination(enum.Enum):
+    """Where a backward pass puts the rows' gradient."""
+
+    TABLE = enum.auto()
+    AUTOGRAD = enum.auto()
+    """It becomes the gradient of a converted table's `weight`, as a matrix."""
+    NOWHERE = enum.auto()
+
+
+def destination_of(node: Any, table: Table) -> Destination:
+    """Return what the running backward pass wants of a table, given its anchor's autograd node."""
+    anchor = table.anchor
+    try:
+        if not torch._C._will_engine_execute_node(node):
+            return Destination.NOWHERE
+    except RuntimeError:  # So torch answers for an input of `torch.autograd.grad`.
+        return Destination.AUTOGRAD if isinstance(anchor, TableView) else Destination.NOWHERE
+    # A `weight` has one hook of its own, and others must see all of its gradient.
+    if isinstance(anchor, TableView) and (
+        anchor._backward_hooks or len(anchor._post_accumulate_grad_hooks or ()) > 1
+    ):
+        return Destination.AUTOGRAD
+    return Destination.TABLE
 
 
 class Lookup:
@@ -28,7 +58,10 @@ class Lookup:
     Attributes:
         learning: For each table, whether it takes a gradient.
         finished: Whether the backward pass has run.
+        in_eval: Whether its module was in eval mode, where tables must take no gradient.
     """
+
+    in_eval = False
 
     def __init__(
         self, request: Request, plan: Plan, rows: FetchedRows, learning: list[bool]
@@ -40,15 +73,19 @@ class Lookup:
     def run(self) -> Sequence[Tensor]:
         """Return the outputs, as part of autograd's graph if anything needs a gradient."""
         weights = list(self.request.weights.values())
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in weights):
-            # Their gradient needs the rows as they are now.
-            self.rows = copy_rows(self.rows, self.plan.distinct.bounds, self.request.layout.dims)
-        elif not any(self.learning):
+        weights_learn = torch.is_grad_enabled() and any(t.requires_grad for t in weights)
+        if not (weights_learn or any(self.learning)):
             return self.forward()
-        for table in self.request.layout.evicting:
-            table.readers.add(self)
+        self.prepare_backward(weights_learn)
         anchor = self.tables[self.learning.index(True)].anchor if any(self.learning) else None
         return _LookupFunction.apply(self, anchor, *weights)
+
+    def prepare_backward(self, weights_learn: bool) -> None:
+        """Keep the keys from eviction, and copy the rows if per-sample weights take a gradient."""
+        if weights_learn:
+            self.rows = copy_rows(self.rows, self.plan.distinct.bounds, self.request.layout.dims)
+        for table in self.request.layout.evicting:
+            table.readers.add(self)
 
     def forward(self) -> Sequence[Tensor]:
         """Expand or pool the rows into new outputs."""
@@ -60,8 +97,10 @@ class Lookup:
         request.ops.read_bags(request.features, plan, self.rows.addresses, self.rows.copy is None)
         return outputs
 
-    def backward(self, given: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Any]:
-        """Hand the tables their gradients, and return those of the per-sample weights."""
+    def backward(
+        self, given: Sequence[Tensor | None], wanted: Sequence[bool], destination: Destination
+    ) -> list[Any]:
+        """Sum the rows' gradients. Return the anchor's, and those of the per-sample weights."""
         request, plan = self.request, self.plan
         learning = self.learning
         if any(gradient is None for gradient in given):
@@ -73,14 +112,20 @@ class Lookup:
             pairs = zip(given, self._shapes, strict=True)
             given = [zero.expand(shape) if g is None else g for g, shape in pairs]
         _alive = request.point_at(cast(Sequence[Tensor], given))
-        if any(learning):
+        matrix = None
+        if any(learning) and destination is not Destination.NOWHERE:
             dims = np.array(request.layout.dims)
             sums = request.ops.sum_gradients(request.features, plan, dims, request.scaled)
-            self._collect(sums, learning)
-        self.finished = True
-        for table in request.layout.evicting:
-            table.readers.discard(self)
-        return [
+            if destination is Destination.TABLE:
+                self._collect(sums, learning)
+            else:
+                sums = sums.view(-1, dims[0]).masked_fill((self.rows.numbers == NO_ROW)[:, None], 0)
+                matrix = gradient_matrix(self.tables[0], plan.distinct.keys, sums)
+        if destination is Destination.TABLE:
+            self.finished = True
+            for table in request.layout.evicting:
+                table.readers.discard(self)
+        return [matrix] + [
             self._weight_gradient(feature) if is_wanted else None
             for feature, is_wanted in zip(request.weights, wanted, strict=True)
         ]
@@ -90,6 +135,12 @@ class Lookup:
         return self.plan.distinct.keys.split(self.plan.distinct.sizes)[self.tables.index(table)]
 
     def _collect(self, values: Tensor, learning: list[bool]) -> None:
+        if self.in_eval:
+            raise InputError(
+                f"table {self.tables[0].name!r} was read in eval mode, where it takes no gradient: "
+                "call train() on its module to train it, or requires_grad_(False) to freeze it"
+            )
+        note_gradient(self.tables[0])
         distinct, stores, rows = self.plan.distinct, self.request.layout.group.stores, self.rows
         parts = gradients.GroupGradient(
             stores, distinct.keys, distinct.bounds, rows.numbers, values, rows.versions
@@ -98,7 +149,7 @@ class Lookup:
             for table, learns, part in zip(self.tables, learning, parts, strict=True):
                 if not learns:
                     continue
-                if not table.optimizers:
+                if not table.optimizers and not isinstance(table.anchor, TableView):
                     warnings.warn(
                         f"table {table.name!r} gets gradients, but no optimizer updates it: "
                         "give it to one from embedloom.optim, or freeze it",
@@ -133,7 +184,18 @@ class _LookupFunction(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *output_gradients: Tensor | None) -> Any:
         _ = ctx.saved_tensors  # Raises if the weights were changed in place.
-        return None, None, *ctx.lookup.backward(output_gradients, ctx.needs_input_grad[2:])
+        lookup, destination = ctx.lookup, Destination.TABLE
+        if ctx.needs_input_grad[1]:
+            destination = destination_of(ctx.next_functions[0][0], lookup.tables[0])
+        return None, *lookup.backward(output_gradients, ctx.needs_input_grad[2:], destination)
+
+
+def read_rows(table: Table, keys: Tensor) -> Tensor:
+    """Return what these keys read in eval mode, as float32. No statistic counts it."""
+    request = BagsRequest(FeatureLayout([table]), [unpooled(keys)])
+    plan = make_plan(request.ids, request.id_bounds, False, request.world)
+    with table.lock:
+        return Lookup(request, plan, fetch_rows(request, plan), [False]).forward()[0]
 
 
 def fetch_rows(

@@ -8,22 +8,28 @@ from typing import Any, Literal, Self, TypedDict
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 
 from embedloom.errors import InputError
 from embedloom.kernels import checked_device
 from embedloom.kernels.plans import Plan
 from embedloom.nn.anchors import Anchors
+from embedloom.nn.eager import eager
 from embedloom.nn.lookup import Lookup, RecentLookups, fetch_rows, is_recomputation
 from embedloom.nn.requests import FeatureLayout, Request
+from embedloom.nn.tracing import Handle, Shapes, is_traced, traced_lookup
+from embedloom.nn.views import TableView
 from embedloom.tables import Table
-from embedloom.tables.hash_table import ENCODINGS
 from embedloom.tables.initializers import Initializer
 from embedloom.tables.keys import make_plan
 from embedloom.tables.lock import Lock
 
 _COUNTERS = ("key", "count", "last_seen")
 _REQUIRED = {*_COUNTERS, "weight", "clock"}
-_STATE_NAMES = (*_COUNTERS, "weight", "clock", "now", *(f"waiting_{name}" for name in _COUNTERS))
+_STATE_NAMES = (
+    *(*_COUNTERS, "weight", "clock", "now", "row_scale"),
+    *(f"waiting_{name}" for name in _COUNTERS),
+)
 
 
 class TableOptions(TypedDict, total=False):
@@ -50,17 +56,20 @@ class TableOptions(TypedDict, total=False):
 class TableModule(Module):
     """A module that holds tables. `prefixes` gives each one's place in the `state_dict`."""
 
+    _must_train_to_learn = False
+    """Whether a backward pass through a lookup in eval mode is an error, or leaves the rows out."""
+
     def __init__(self, prefixes: dict[Table, str]) -> None:
         super().__init__()
         self._hold(prefixes)
+
+    def _hold(self, prefixes: dict[Table, str]) -> None:
         self._layouts: dict[tuple[str, ...], FeatureLayout] = {}
         self._prepared: dict[int, Plan] = {}
         self._recent = RecentLookups()
         self._with_state = True
         self.observers: list[Callable[[Lookup], None]] = []
         """Called with each lookup in training, while its rows can be read. For the recorder."""
-
-    def _hold(self, prefixes: dict[Table, str]) -> None:
         fallbacks = {t.fallback: f"{p}fallback." for t, p in prefixes.items() if t.fallback}
         self._prefixes = prefixes | fallbacks
         if len({table.device for table in prefixes}) > 1:
@@ -72,6 +81,7 @@ class TableModule(Module):
         for number, table in enumerate(anchors.tables):
             table.lock = lock
             anchors[f"anchor{number or ''}"] = table.anchor
+        self._handle = Handle(self)
 
     @property
     def _device(self) -> torch.device:
@@ -86,6 +96,27 @@ class TableModule(Module):
         """Return a request with the same ids as a call with this input, for planning ahead."""
         raise NotImplementedError
 
+    def _request_of(self, input: Any) -> Request:
+        """Return the request for what `_vectors` was given."""
+        return self._request_for(input)
+
+    def _shapes_of(self, input: Any) -> Shapes:
+        """Return the shapes of the outputs for what `_vectors` was given, for a tracer."""
+        raise NotImplementedError
+
+    def _vectors(self, input: Any, read_only: bool, clicks: Tensor | None) -> Sequence[Tensor]:
+        """Look up ids, a tuple of ids, offsets and weights, or such features by name."""
+        if is_traced():
+            return traced_lookup(self, input, self._shapes_of(input), read_only, clicks)
+        return self._untraced(input, read_only, clicks)
+
+    @eager
+    def _untraced(self, input: Any, read_only: bool, clicks: Tensor | None) -> Sequence[Tensor]:
+        return self._look_up(self._request_of(input), read_only, clicks)
+
+    def _may_learn(self, read_only: bool) -> bool:
+        return not read_only and (self.training or self._must_train_to_learn)
+
     def _plan(self, request: Request, backward: bool) -> Plan:
         for plan in list(self._prepared.values()):
             if request.fits(plan) and (len(plan.positions) or not backward):
@@ -93,12 +124,18 @@ class TableModule(Module):
         return make_plan(request.ids, request.id_bounds, backward, request.world)
 
     def _look_up(
-        self, request: Request, read_only: bool, clicks: Tensor | None
+        self,
+        request: Request,
+        read_only: bool,
+        clicks: Tensor | None,
+        run: Callable[[Lookup], Sequence[Tensor]] = Lookup.run,
     ) -> Sequence[Tensor]:
         tables = request.layout.tables
         training = self.training and not read_only
-        learns = training and torch.is_grad_enabled()
+        learns = torch.is_grad_enabled() and self._may_learn(read_only)
         learning = [learns and table.anchor.requires_grad for table in tables]
+        if DistributedDataParallel._active_ddp_module is not None and training and any(learning):
+            _check_sharded(tables[0], DistributedDataParallel._active_ddp_module)
         plan = self._plan(request, backward=any(learning) and request.needs_positions)
         request.check()
         repeated = training and is_recomputation()
@@ -112,11 +149,12 @@ class TableModule(Module):
                 if counting or not self.training:
                     request.layout.group.count_lookup(plan, rows.known, counting)
             lookup = Lookup(request, plan, rows, learning)
+            lookup.in_eval = not training
             if training and not repeated:
                 self._recent.remember(lookup)
                 for observe in self.observers:
                     observe(lookup)
-            outputs = lookup.run()
+            outputs = run(lookup)
         dtype = tables[0].anchor.dtype
         return outputs if dtype == torch.float32 else [output.to(dtype) for output in outputs]
 
@@ -130,6 +168,8 @@ class TableModule(Module):
             for table in tables:  # One kernel serves them all, so they stay together.
                 table.move_to(home)
             raise
+        finally:
+            self._handle = Handle(self)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -172,23 +212,32 @@ class TableModule(Module):
     def __getstate__(self) -> dict[str, Any]:
         # A layout holds addresses, which a copy must not share.
         passing = {"_layouts": {}, "_recent": RecentLookups(), "_prepared": {}, "observers": []}
-        return super().__getstate__() | passing
+        return super().__getstate__() | passing | {"_handle": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._handle = Handle(self)
+
+
+def _check_sharded(table: Table, ddp: DistributedDataParallel) -> None:
+    if table.is_local and ddp.process_group.size() > 1:
+        raise InputError(
+            f"DistributedDataParallel does not average rows, so each rank would train its own "
+            f"table {table.name!r}: write el.parallelize(model) in its place"
+        )
 
 
 def _follow(table: Table, convert: Callable[[Tensor], Tensor]) -> None:
     """Give a table the dtype and device that `.to()` would give its anchor."""
     try:
-        anchor = convert(table.anchor.detach())
+        anchor = convert(table.anchor.new_empty(0))
     except (AssertionError, RuntimeError) as error:
         if "CUDA" in str(error) or "NVIDIA" in str(error):
             checked_device("cuda")  # It names the cause, if there is no GPU to move to.
         raise
     if anchor.dtype != table.anchor.dtype and not table.counting:
-        stored = anchor.dtype if anchor.dtype in ENCODINGS else torch.float32
-        with table.lock:
-            if stored != table.dtype:
-                table.store.convert(stored)
-        table.anchor.data = table.anchor.to(anchor.dtype)
+        table.store_as(anchor.dtype)
+        table.anchor.data = table.anchor.new_empty(0, dtype=anchor.dtype)
     if anchor.device != table.device:
         table.move_to(anchor.device)
 
@@ -227,13 +276,24 @@ def load_dense_state_dict(model: Module, state: Mapping[str, Any], strict: bool 
 @contextlib.contextmanager
 def _without_tables(model: Module) -> Iterator[None]:
     modules = [module for module in model.modules() if isinstance(module, TableModule)]
+    tied = [  # Such as an output layer that shares a converted table's weight.
+        (module._parameters, name, parameter)
+        for module in model.modules()
+        if not isinstance(module, TableModule)
+        for name, parameter in module._parameters.items()
+        if isinstance(parameter, TableView)
+    ]
     for module in modules:
         module._with_state = False
+    for parameters, name, _ in tied:
+        parameters[name] = None
     try:
         yield
     finally:
         for module in modules:
             module._with_state = True
+        for parameters, name, parameter in tied:
+            parameters[name] = parameter
 
 
 def _read_state(table: Table) -> dict[str, Tensor]:
@@ -242,6 +302,8 @@ def _read_state(table: Table) -> dict[str, Tensor]:
         state = table.store.read() | {"clock": torch.tensor(table.clock)}
         if table.limits.ttl_seconds:
             state["now"] = torch.tensor(table.now)
+        if table.row_scale is not None:
+            state["row_scale"] = torch.tensor(table.row_scale, dtype=torch.float64, device="cpu")
         if table.waiting is not None:
             state |= {f"waiting_{name}": part for name, part in table.waiting.read().items()}
     return state
@@ -257,6 +319,8 @@ def _write_state(table: Table, state: dict[str, Tensor]) -> None:
         table.discard_gradients()
         if table.waiting is not None:
             table.waiting.write(waiting)
+        if table.row_scale is not None and "row_scale" in state:
+            table.row_scale = tuple(state["row_scale"].tolist())
         table.restore_clocks(int(state["clock"]), int(state["now"]) if "now" in state else None)
 
 

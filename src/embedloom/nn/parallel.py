@@ -53,6 +53,12 @@ def shard_tables(model: Module, *, ordered: bool = False) -> ShardedBackend:
     check_same_tables(tables, group)
     if group.size > 1:
         reshard([store for table in tables for store in table.stores], group)
+        # A new row must not depend on its rank, and the rows that were kept are the first rank's.
+        for table, scale in zip(
+            tables, group.all_gather_object([t.row_scale for t in tables])[0], strict=True
+        ):
+            if scale is not None:
+                table.row_scale = scale
     setattr(model, _MARK, True)
     return ShardedBackend(tables, group, ordered)
 

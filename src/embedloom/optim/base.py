@@ -17,6 +17,7 @@ from torch.nn import Module
 
 from embedloom.errors import InputError
 from embedloom.nn import table_behind, tables_of
+from embedloom.nn.anchors import RowGradient, ShowsGradient
 from embedloom.nn.eager import eager
 from embedloom.tables import PagedColumn, Table, TableGroup, eviction, ready_gradients
 from embedloom.tables.group import Update
@@ -135,6 +136,9 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         self._table_group.update(self._rule, updates, factor)
         self._table_group.update("sgd", counts)
         self._steps = steps
+        # A graph that has kept a converted table's `weight` for backward must notice the change.
+        if weights := [table.anchor for table, *_ in updates if table.anchor.dim() == 2]:
+            torch.autograd.graph.increment_version(weights)
         if not any(self._steps.values()) and any(t.anchor.requires_grad for t in tables):
             warnings.warn(
                 f"{type(self).__name__}.step() found no gradient for any table: call backward() "
@@ -236,11 +240,17 @@ class GradientHandle(Tensor):
             table.backend.share_overflow()
             if table.backend.overflowed:
                 return torch.full((1,), math.inf, device=table.device)
+            if isinstance(table.anchor, ShowsGradient) and (table.pending or not table.is_local):
+                shown = RowGradient.of(table, len(table.anchor), torch.float32)
+                shown.of_optimizer = True
+                return shown
             (gradient,) = ready_gradients([table])
         return None if gradient is None or table.counting else gradient.values.view(-1, table.dim)
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
+        if isinstance(value, RowGradient) and value.table is self.table:
+            return  # As in `p.grad *= 2`.
         if value is not None:
             raise InputError("a table's gradient can be cleared or changed in place, not replaced")
         self.table.discard_gradients()

@@ -9,7 +9,7 @@ from torch import Tensor
 from embedloom import kernels
 from embedloom.errors import InputError
 from embedloom.kernels.layout import NO_ROW
-from embedloom.nn import tables_of
+from embedloom.nn import table_behind, tables_of
 from embedloom.optim.base import delivered
 from embedloom.tables import Backend, Table, ready_gradients
 from embedloom.tables.gradients import Gradient
@@ -35,7 +35,7 @@ def clip_grad_norm_(
     if not isinstance(model, torch.nn.Module):
         raise InputError("clip_grad_norm_ takes the model itself, not its parameters")
     tables = list(tables_of(model).values())
-    dense = [p.grad for p in list(model.parameters()) if p.grad is not None]
+    dense = [p.grad for p in list(model.parameters()) if not table_behind(p) and p.grad is not None]
     squares = _square_norms(dense)
     with delivered(tables):
         tables = [table for table in tables if not table.counting]

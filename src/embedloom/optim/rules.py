@@ -4,6 +4,9 @@ import math
 from typing import Any
 
 from embedloom.optim.base import ParamGroup, SlotSpecs, SparseOptimizer
+from embedloom.tables.arguments import explains_arguments
+
+_explained = explains_arguments("Write el.optim.{0}(model, lr=0.01), with other settings by name")
 
 
 class SGD(SparseOptimizer):
@@ -11,6 +14,7 @@ class SGD(SparseOptimizer):
 
     _rule = "sgd"
 
+    @_explained
     def __init__(self, params: Any, lr: float = 1e-3, *, weight_decay: float = 0.0) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
 
@@ -26,6 +30,7 @@ class Adagrad(SparseOptimizer):
 
     _rule = "adagrad"
 
+    @_explained
     def __init__(
         self,
         params: Any,
@@ -71,6 +76,7 @@ class _LazyAdam(SparseOptimizer):
 class Adam(_LazyAdam):
     """`torch.optim.SparseAdam`: only rows with a gradient move, and only their moments decay."""
 
+    @_explained
     def __init__(
         self,
         params: Any,
@@ -87,6 +93,7 @@ class Adam(_LazyAdam):
 class AdamW(_LazyAdam):
     """`Adam` that first shrinks each row that it updates by `lr * weight_decay`."""
 
+    @_explained
     def __init__(
         self,
         params: Any,
@@ -113,6 +120,7 @@ class FTRL(SparseOptimizer):
 
     _rule = "ftrl"
 
+    @_explained
     def __init__(
         self,
         params: Any,

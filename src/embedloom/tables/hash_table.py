@@ -60,14 +60,14 @@ class HashTable:
         seed: int = 0,
         draw: Distribution = _ZEROS,
     ) -> None:
-        self.dim, self._seed, self._draw, self.device = dim, seed, draw, CPU
+        self.dim, self._seed, self.device = dim, seed, CPU
         self.version = 0
         self.queues: dict[bool, Any] = {}
         self.deferred: collections.deque[Callable[[], None]] = collections.deque()
         self._memory = np.zeros(1, layout.STORE)
         self.header, self.address = self._memory[0], self._memory.ctypes.data
-        for field, value in {"dim": dim, "seed": seed, **draw._asdict()}.items():
-            self.header[field] = value
+        self.header["dim"], self.header["seed"] = dim, seed
+        self.set_draw(draw)
 
         self._entries = Pages(layout.ENTRY.itemsize)
         self.columns = {
@@ -85,6 +85,12 @@ class HashTable:
         if self.deferred:
             self.synchronize()
         return self.size
+
+    def set_draw(self, draw: Distribution) -> None:
+        """Draw the weights of later rows from this distribution."""
+        self._draw = draw
+        for field, value in draw._asdict().items():
+            self.header[field] = value
 
     def synchronize(self) -> None:
         """Wait for the lookups that are queued on a GPU, and do their deferred bookkeeping."""

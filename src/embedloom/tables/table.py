@@ -1,5 +1,7 @@
 """One embedding table: its options, and reading and writing rows by key."""
 
+import dataclasses
+import inspect
 import operator
 import os
 from pathlib import Path
@@ -12,6 +14,7 @@ from torch import Tensor
 from embedloom import kernels
 from embedloom.errors import InputError
 from embedloom.kernels.layout import NO_ROW
+from embedloom.tables.arguments import check_keywords
 from embedloom.tables.backend import Backend, LocalBackend
 from embedloom.tables.backing_stores import DiskStore
 from embedloom.tables.hash_table import ENCODINGS, HashTable
@@ -30,6 +33,8 @@ class Table(TableState):
     different keys. `num_keys`, `nbytes` and `keys` describe this rank's part.
     """
 
+    _row_scale: tuple[float, float] | None = None
+
     def __init__(
         self,
         dim: int,
@@ -46,6 +51,7 @@ class Table(TableState):
         device: str | torch.device | None = None,
         **limits: Any,
     ) -> None:
+        check_keywords(f"table {name!r}", limits, _OPTIONS)
         if not isinstance(name, str) or not name:
             raise InputError(f"a table's name must be text and not empty, not {name!r}")
         if isinstance(dim, bool) or operator.index(dim) < 1:
@@ -91,7 +97,24 @@ class Table(TableState):
                     store.move_to(device)
             self.pending = [gradient.moved_to(self.store) for gradient in self.pending]
             self.delivered = [gradient.moved_to(self.store) for gradient in self.delivered]
-            self.anchor.data = self.anchor.to(device)
+            self.anchor.data = self.anchor.new_empty(0, device=device)
+
+    def store_as(self, dtype: torch.dtype) -> None:
+        """Store the rows in this dtype, or in float32 if rows cannot have it."""
+        stored = dtype if dtype in ENCODINGS else torch.float32
+        with self.lock:
+            if stored != self.dtype:
+                self.store.convert(stored)
+
+    @property
+    def row_scale(self) -> tuple[float, float] | None:
+        """The mean and deviation of new rows, if they were measured and not given as `init`."""
+        return self._row_scale
+
+    @row_scale.setter
+    def row_scale(self, scale: tuple[float, float]) -> None:
+        self.store.set_draw(Normal(mean=scale[0], std=scale[1]).draw(self.dim))
+        self._row_scale = scale
 
     @property
     def dtype(self) -> torch.dtype:
@@ -183,6 +206,12 @@ class Table(TableState):
 
     def __repr__(self) -> str:
         return f"Table({self.dim}, name={self.name!r}, num_keys={self.num_keys})"
+
+
+_OPTIONS = [
+    *inspect.getfullargspec(Table.__init__).kwonlyargs,
+    *(field.name for field in dataclasses.fields(Limits)),
+]
 
 
 def _forget(store: HashTable, keys: Tensor) -> None:

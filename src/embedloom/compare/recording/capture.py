@@ -179,7 +179,9 @@ class TorchTables(TableProbe):
         self._names: dict[nn.Module, str] = {}
         by_weight: dict[Tensor, str] = {}
         for path, module in model.named_modules():
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and not isinstance(
+                module, TableModule
+            ):
                 name = self._names[module] = by_weight.setdefault(module.weight, path)
                 self._modules.setdefault(name, module)
         self.weights = set(by_weight)

@@ -27,6 +27,7 @@ from embedloom.errors import InputError
 from embedloom.nn import is_parallel
 from embedloom.nn.eager import eager
 from embedloom.nn.parallel import Parallel
+from embedloom.optim.combined import separated
 from embedloom.storage import PathLike
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -77,7 +78,7 @@ def record(
         isinstance(module, DistributedDataParallel) for module in model.modules()
     )
     subject, settings = (
-        RecordedModel(_unwrapped(model), given),
+        RecordedModel(_unwrapped(model), separated(given)),
         flat_settings(config or {}, "config"),
     )
     writer = RecordingWriter(Path(path), rank, world, first_step, complete=first_step > chosen.last)

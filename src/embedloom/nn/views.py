@@ -1,0 +1,151 @@
+"""Tensors that have no memory of their own, and stand for a matrix that a table holds.
+
+Every torch operator on such a tensor arrives in `__torch_dispatch__`, below autograd. There the
+matrix is read, the operator runs on that copy, and the copy is written back if it was changed.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from embedloom.errors import InputError
+from embedloom.nn.eager import eager
+from embedloom.tables import Table
+
+_NEED_NO_VALUES = {
+    *(f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn")),
+    *(f"new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")),
+}
+
+
+class TableView(Tensor):
+    """A matrix with a row for each key from 0 to `num_rows - 1`, or a strided part of it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    table: Table
+    num_rows: int
+
+    @classmethod
+    def of(
+        cls, table: Table, num_rows: int, dtype: torch.dtype, part: Tensor | None = None
+    ) -> Self:
+        """Make a view of the whole matrix, or one with the shape, strides and offset of `part`."""
+        shape: Sequence[int] = (num_rows, table.dim) if part is None else part.shape
+        strides, offset = (None, None) if part is None else (part.stride(), part.storage_offset())
+        view = Tensor._make_wrapper_subclass(
+            cls, shape, strides, offset, dtype=dtype, device=table.device
+        )
+        view.table, view.num_rows = table, num_rows
+        return view
+
+    def read_matrix(self) -> Tensor:
+        """Return a copy of the whole matrix, in this view's dtype."""
+        raise NotImplementedError
+
+    def write_matrix(self, matrix: Tensor, sources: Sequence["TableView"] = ()) -> None:
+        """Store the whole matrix. `sources` are the views that it was computed from."""
+        raise NotImplementedError
+
+    def apply_to_whole(self, operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        """Run an operator on the whole matrix, given no other. A subclass may reach all keys."""
+        return _run_on_copies(operator, (self, *args), kwargs)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this view has every value of the matrix."""
+        return self.shape == (self.num_rows, self.table.dim) and self.is_contiguous()
+
+    @classmethod
+    @eager
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name, first = kwargs or {}, name_of(operator), args[0]
+        if not isinstance(first, TableView):
+            return _run_on_copies(operator, args, kwargs)
+        if torch.Tag.inplace_view in operator.tags:
+            raise InputError(f"table {first.table.name!r}: call {name}() on a clone() of its rows")
+        if operator.is_view:
+            return first._view(operator, args[1:], kwargs)
+        if name in _NEED_NO_VALUES:
+            blank = torch.empty((), dtype=first.dtype, device=first.device).expand(first.shape)
+            return operator(blank, *args[1:], **kwargs)
+        tensors = [leaf for leaf in tree_leaves((args[1:], kwargs)) if isinstance(leaf, Tensor)]
+        if first.is_whole and all(tensor.numel() == 1 for tensor in tensors):
+            return first.apply_to_whole(operator, *args[1:], **kwargs)
+        return _run_on_copies(operator, args, kwargs)
+
+    def _view(self, operator: OpOverload, args: Any, kwargs: Any) -> Any:
+        # In inference mode, operators such as `to` and `reshape` arrive before they are decomposed.
+        if (result := operator.decompose(self, *args, **kwargs)) is not NotImplemented:
+            return result
+        if operator is torch.ops.aten.view.dtype:
+            return _run_on_copies(operator, (self, *args), kwargs)
+        outline = torch.empty(self.num_rows, self.table.dim, device="meta")
+        parts = operator(self._part_of(outline), *args, **kwargs)
+        with torch.inference_mode(self.is_inference()):
+            return tree_map(lambda p: self.of(self.table, self.num_rows, self.dtype, p), parts)
+
+    def _part_of(self, matrix: Tensor) -> Tensor:
+        return matrix.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        """Return a copy, which is read-only since a change to it could not reach the table."""
+        array = self.clone().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.detach().clone().tolist()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        if not self.table.is_local:  # Reading would need the other ranks.
+            return f"{type(self).__name__}({list(self.shape)}, table={self.table.name!r})"
+        return repr(self.detach().clone().requires_grad_(self.requires_grad))
+
+    def _copy(self) -> Tensor:
+        if self.table.backend.world > 1:
+            raise InputError(
+                f"table {self.table.name!r} is sharded and cannot be copied: use el.save"
+            )
+        copy = self.detach().clone()
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._copy().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self._copy()
+
+
+def name_of(operator: OpOverload) -> str:
+    """Return an operator's name without its namespace and overload, such as `mul_`."""
+    return operator.overloadpacket.__name__
+
+
+def _run_on_copies(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    matrices: dict[tuple[type, Table], Tensor] = {}
+    views: dict[int, TableView] = {}
+
+    def copy_of(view: TableView) -> Tensor:
+        if (key := (type(view), view.table)) not in matrices:
+            matrices[key] = view.read_matrix()
+        part = view._part_of(matrices[key])
+        views[id(part)] = view
+        return part
+
+    plain_args, plain_kwargs = tree_map_only(TableView, copy_of, (args, kwargs))
+    result = operator(*plain_args, **plain_kwargs)
+    schema = operator._schema.arguments
+    given = {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
+    changed = [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
+    for view in tree_leaves(changed):
+        if isinstance(view, TableView):
+            view.write_matrix(matrices[type(view), view.table], list(views.values()))
+    return tree_map_only(Tensor, lambda tensor: views.get(id(tensor), tensor), result)

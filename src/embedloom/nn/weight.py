@@ -1,0 +1,218 @@
+"""The `weight` of a converted module: a parameter that is a view of its table's first keys."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+from embedloom.errors import InputError
+from embedloom.kernels.layout import NO_ROW
+from embedloom.nn.anchors import ShowsGradient, collect_matrix, show_gradient, table_behind
+from embedloom.nn.lookup import read_rows
+from embedloom.nn.views import TableView, name_of
+from embedloom.tables import Table
+
+_BLOCK = 1 << 16
+_MOST_MEASURED = 1 << 16
+_FILLS = {"normal_", "uniform_", "fill_", "zero_"}
+_raw: Any = torch._C.TensorBase
+
+
+class _Original(weakref.ref[Table]):
+    """A weak reference that is left out when its holder is saved."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+class Weight(ShowsGradient, TableView):  # type: ignore[misc]
+    """The rows of the keys from 0 to `num_rows - 1`. On a sharded table, any use is collective.
+
+    Attributes:
+        is_shared: Whether several modules look rows up in this table.
+        copied_from: The table that this one is a deep copy of, if any.
+    """
+
+    is_shared = False
+    copied_from: _Original | None = None
+
+    def read_matrix(self) -> Tensor:
+        keys = torch.arange(self.num_rows, device=self.table.device)
+        return read_rows(self.table, keys).to(self.dtype)
+
+    def write_matrix(self, matrix: Tensor, sources: Sequence[TableView] = ()) -> None:
+        if self.is_whole:
+            self._check_nothing_is_skipped(sources)
+            write_rows(self.table, matrix)
+        else:  # Only these, so that evicted keys stay away and a delta stays small.
+            keys = (matrix != self.read_matrix()).any(1).nonzero()[:, 0]
+            self.table.assign(keys, matrix[keys])
+
+    def apply_to_whole(self, operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        """Initializers, scaling and clamping also reach the keys that came after the conversion."""
+        result = super().apply_to_whole(operator, *args, **kwargs)
+        name, store = name_of(operator), self.table.store
+        if name in _FILLS or (name.endswith("_") and torch.Tag.pointwise in operator.tags):
+            with self.table.lock:
+                for rows in store.row_blocks():
+                    rows = rows.to(store.device)
+                    keys = store.columns["key"].gather(rows)
+                    if len(keys := keys[(keys < 0) | (keys >= self.num_rows)]):
+                        rows, column = store.find_or_append(keys), store.columns["weight"]
+                        column.scatter(rows, operator(column.gather(rows).float(), *args, **kwargs))
+        return result
+
+    def _check_nothing_is_skipped(self, sources: Sequence[TableView]) -> None:
+        """Averaging two models over `parameters()` cannot reach keys that are in no `weight`."""
+        anchor: Any = self.table.anchor
+        tables = [view.table for view in sources if isinstance(view, Weight)]
+        if anchor.copied_from and not self.table.optimizers and not self.table.pending:
+            tables.append(anchor.copied_from())  # A copy that is not trained follows its original.
+        for other in filter(None, tables):
+            if other is not self.table and other.name == self.table.name and _has_new_keys(other):
+                raise InputError(
+                    f"table {other.name!r} has keys outside range({len(other.anchor)}), which "
+                    "copying or averaging its weight would skip. Copy a model with "
+                    "load_state_dict(), and average rows by key: "
+                    "copy.assign(keys, copy(keys, read_only=True).lerp(module(keys, "
+                    "read_only=True), share)) with keys = module.keys()"
+                )
+
+    @property
+    def data(self) -> Tensor:
+        return _raw.data.__get__(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        table = table_behind(self)
+        if table is None:
+            raise InputError("set the data of a converted module's weight, not of a view of it")
+        if value is self:
+            return
+        # A table that is moved or cast gives its anchor an empty tensor, which brings no rows.
+        rows = None if value.shape == (0,) else checked_rows(table, value)
+        if value.device != table.device:
+            table.move_to(value.device)
+        if value.dtype != self.dtype:
+            table.store_as(value.dtype)
+        self.num_rows = self.num_rows if rows is None else len(rows)
+        _raw.data.__set__(self, Weight.of(table, self.num_rows, value.dtype))
+        if rows is not None:
+            self.write_matrix(rows)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        copy: Any = self._copy()  # The copy of the module makes it a `Weight` again.
+        copy.copied_from = _Original(self.table) if table_behind(self) else None
+        return copy
+
+
+class SavedRows(Tensor):
+    """The `weight` in a `state_dict`. It is a copy, but changes to it reach the table.
+
+    In torch it shares the model's memory, and moving averages are often kept through that.
+    """
+
+    origin: tuple[weakref.ref[Table], Tensor, Tensor]
+
+    @classmethod
+    def of(cls, table: Table, keys: Tensor, rows: Tensor) -> "SavedRows":
+        """Mark `rows` as a copy of those of `keys`."""
+        saved = rows.as_subclass(cls)
+        saved.origin = weakref.ref(table), keys, rows
+        return saved
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            given = [t for t in tree_leaves((args, kwargs)) if hasattr(t, "origin")]
+            given = [t for t in given if isinstance(t, cls) and not t.is_inference()]
+            versions = [tensor._version for tensor in given]
+            result = function(*args, **(kwargs or {}))
+            for tensor, version in zip(given, versions, strict=True):
+                reference, keys, rows = tensor.origin
+                if tensor._version != version and (table := reference()) is not None:
+                    with table.lock:
+                        column = table.store.columns["weight"]
+                        column.scatter(table.store.find_or_append(keys), rows.view(-1, table.dim))
+                if type(result) is Tensor and torch._C._is_alias_of(result, rows):
+                    result = result.as_subclass(cls)
+                    result.origin = tensor.origin
+            return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+
+def checked_rows(table: Table, rows: Tensor) -> Tensor:
+    """Return `rows` as a plain tensor, and raise `InputError` if they cannot be a `weight`."""
+    if rows.dim() != 2 or rows.shape[1] != table.dim or not rows.is_floating_point():
+        raise InputError(
+            f"the weight of table {table.name!r} must be floats of shape [rows, {table.dim}], not "
+            f"{rows.dtype} of shape {list(rows.shape)}: for another dim, convert a new nn.Embedding"
+        )
+    if table.limits.max_keys and table.limits.max_keys < len(rows):
+        raise InputError(f"table {table.name!r}: its {len(rows):,} rows exceed max_keys")
+    return rows.detach().clone() if isinstance(rows, TableView) else rows.detach()
+
+
+def write_rows(table: Table, rows: Tensor) -> None:
+    """Set the rows of the keys from 0 on. Unless `init` was given, new keys get their scale."""
+    for keys in torch.arange(len(rows), device=rows.device).split(_BLOCK):
+        table.assign(keys, rows[keys])
+    if table.row_scale is None:
+        return
+    keys = torch.arange(0, len(rows), 1 + len(rows) // _MOST_MEASURED, device=rows.device)
+    values = rows[keys[keys != (-1 if table.padding_idx is None else table.padding_idx)]].double()
+    if len(values := values[values.isfinite()]):
+        mean, std = values.mean().item(), values.std(correction=0).item()
+        is_centered = abs(mean) <= std  # A small mean is chance.
+        table.row_scale = (0.0, (mean**2 + std**2) ** 0.5) if is_centered else (mean, std)
+
+
+def adopt(table: Table, parameter: Tensor) -> None:
+    """Turn a parameter into the table's anchor and `Weight`, for all that refer to it.
+
+    Its values must be in the table already. Its memory is freed.
+    """
+    with torch.inference_mode(False):
+        weight, learns = Weight.of(table, len(parameter), parameter.dtype), parameter.requires_grad
+        weight._is_param = True  # type: ignore[attr-defined]
+        _replace(parameter, weight)
+        parameter.requires_grad_().register_post_accumulate_grad_hook(_hand_over_gradient)
+        table.anchor = parameter.requires_grad_(learns)  # type: ignore[assignment]
+    show_gradient(table)
+
+
+def release(weight: Weight, rows: Tensor) -> None:
+    """Turn a `Weight` back into an ordinary parameter, with these values."""
+    _replace(weight, torch.nn.Parameter(rows, weight.requires_grad))
+
+
+def _replace(tensor: Tensor, new: Tensor) -> None:
+    """As `torch.utils.swap_tensors`, which refuses a tensor that an old output still refers to."""
+    tensor.__class__, new.__class__ = type(new), type(tensor)
+    own = {k: v for k, v in vars(tensor).items() if k not in ("table", "num_rows", "_is_param")}
+    tensor.__dict__ = own | vars(new)
+    torch._C._swap_tensor_impl(tensor, new)  # type: ignore[attr-defined]
+
+
+def _hand_over_gradient(weight: Any) -> None:
+    gradient = _raw.grad.__get__(weight)
+    if gradient is not None:
+        _raw.grad.__set__(weight, None)
+        collect_matrix(weight.table, gradient)
+
+
+def _has_new_keys(table: Table) -> bool:
+    originals = table.store.find(torch.arange(len(table.anchor), device=table.device))
+    return table.num_keys > int((originals != NO_ROW).sum())
