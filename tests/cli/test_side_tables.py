@@ -12,6 +12,7 @@ from embedloom import checkpoint, ranking
 from embedloom.data import DataConfig, Dataset
 from embedloom.data.joining import check_keys, given_tables, infer_joined_schema, read_side_tables
 from embedloom.data.sides import to_tensors
+from tests.serving.servers import serving, wait_until
 
 QUICK = ["train.batch_size=100", "train.epochs=1"]
 
@@ -198,6 +199,32 @@ def test_the_tables_travel_with_the_model_and_newer_ones_replace_them(run, tmp_p
     assert (old[known] != new[known]).all()
     measure = ["eval", tmp_path / "old", "--data", tmp_path / "log.csv", "--json"]
     assert command(*measure, *newer)["logloss"] > command(*measure)["logloss"]
+
+
+def test_a_server_needs_only_ids_and_switches_to_a_newer_table(run, tmp_path, command):
+    _, _, items = make_tables()
+    store, comedy = tmp_path / "store", items[items.genre == "comedy"][:1]
+    newer = pd.concat([items, comedy.assign(item_id=77)])
+    newer.to_parquet(tmp_path / "newer.parquet")
+    request = {"user_id": "u3", "item_id": [77, 78], "price": 1.5}
+    command("publish", shutil.copytree(run, tmp_path / "run"), "--to", store)
+    shutil.rmtree(tmp_path / "run")
+
+    with serving(tmp_path / "log", store) as client:
+        assert {own["name"] for own in client.ok("/v2/models/model")["inputs"]} == request.keys()
+        before = client.ok("/predict", request)["score"]
+        np.testing.assert_allclose(before, el.Predictor(run).predict(request), atol=1e-6)
+        result = command(
+            "publish", store, "--to", store, "--items", tmp_path / "newer.parquet", "--json"
+        )
+        assert (result["delta"], result["changed"]) == (True, 0)
+        wait_until(lambda: client.ok("/predict", request)["version"] == 2)
+        after = client.ok("/predict", request)["score"]
+    np.testing.assert_allclose(after, el.Predictor(run, items=newer).predict(request), atol=1e-6)
+    assert after[0] > before[0]
+    assert after[1] == before[1]
+    command("rollback", store)
+    np.testing.assert_allclose(el.Predictor(store).predict(request), before, atol=1e-6)
 
 
 def test_a_damaged_table_is_named(run, tmp_path, command):
