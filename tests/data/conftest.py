@@ -32,7 +32,8 @@ def shop(tmp_path_factory):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Puts the edges of blocks and chunks all over a small file."""
-    for module in ("base", "tfrecord"):
+    for module in ("streams", "tfrecord"):
         monkeypatch.setattr(f"embedloom.data.formats.{module}.BLOCK_BYTES", 301)
-    for module in ("csv", "columnar", "jsonl", "tfrecord"):
+    for module in ("csv", "columnar", "streams", "tfrecord"):
         monkeypatch.setattr(f"embedloom.data.formats.{module}.chunk_rows", lambda columns: 3)
+    monkeypatch.setattr("embedloom.data.pieces.chunk_rows", lambda columns: 3)

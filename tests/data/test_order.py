@@ -1,6 +1,7 @@
 """Global batch t depends on the rows, the seed, the epoch and t alone."""
 
 import gc
+import gzip
 import os
 import shutil
 import subprocess
@@ -8,13 +9,15 @@ import sys
 import threading
 import tracemalloc
 
+import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 
 from embedloom import InputError
 from embedloom.data import Column, DataConfig, Dataset, Schema
-from tests.data.support import delimited, tfrecords
-from tests.data.test_formats import parquet
+from tests.data.support import delimited, json_lines, tfrecords
+from tests.data.test_formats import FORMATS, parquet
 
 SCHEMA = Schema(
     columns=[
@@ -54,6 +57,14 @@ def order(dataset, size=16, **options):
     return batches
 
 
+def equal_shares(ranks):
+    return [lambda n, r=r: (n * r // ranks, n * (r + 1) // ranks) for r in range(ranks)]
+
+
+def numbered_rows(count):
+    return [{"label": int(i % 4 == 0), "row": i, "bag": [i] * (i % 3)} for i in range(count)]
+
+
 def flat(batches):
     return [row for batch in batches for row in batch]
 
@@ -71,39 +82,129 @@ def test_each_seed_and_epoch_has_its_own_order_of_all_rows(folder):
     assert all(sorted(rows) == list(range(ROWS)) for rows in orders)
     assert len(set(map(tuple, orders))) == 4
     # Saved runs resume in this order. It must never change.
-    assert orders[0][:6] == [13, 29, 41, 20, 45, 31]
+    assert orders[0][:6] == [0, 12, 26, 39, 50, 64]
 
 
-def test_the_order_ignores_formats_threads_blocks_and_batch_size(folder, request):
-    config = DataConfig(shuffle_rows=50, keep_negatives=0.5)
-    expected = flat(order(Dataset(folder(), SCHEMA, config), training=True, threads=1))
+WRITERS = {name: FORMATS[name] for name in ("csv gzip", "csv zstd", "parquet", "orc")} | {
+    "jsonl with blank lines": lambda rows: json_lines(rows).replace("}\n", "}\r\n \n").strip(),
+    "tfrecord": tfrecords,
+    "tfrecord gzip": lambda rows: gzip.compress(tfrecords(rows)),
+    "utf-16": lambda rows: delimited(rows).encode("utf-16"),
+    "csv with a mark and CR": lambda rows: "\ufeff" + delimited(rows, lineterminator="\r").strip(),
+    "csv with quoted breaks and blank rows": lambda rows: (
+        "My log\n\n"
+        + delimited(
+            [{"note": ['a\n"b"\n1,2,3', "", " é"][row["row"] % 3]} | row for row in rows]
+        ).replace("7\n", "7\n\n,,,\n \r\n")
+    ),
+}
+
+
+@pytest.mark.parametrize("room", [1 << 30, 0], ids=["temporary files", "no room for them"])
+@pytest.mark.parametrize("name", WRITERS)
+def test_the_order_ignores_formats_threads_and_blocks(name, room, save, request, monkeypatch):
+    rows, config = numbered_rows(700), DataConfig(shuffle_rows=200, keep_negatives=0.5)
+    table = pa.Table.from_pylist(rows)
+    expected = order(Dataset(table, SCHEMA, config), 3, training=True, threads=1)
     request.getfixturevalue("small_blocks")
-    for write in (delimited, parquet, tfrecords):
-        dataset = Dataset(folder(write, write.__name__), SCHEMA, config)
-        assert flat(order(dataset, 7, training=True, threads=3)) == expected
+    monkeypatch.setattr("embedloom.data.scratch._MOST_BYTES", room)
+    dataset = Dataset(save(WRITERS[name](rows)), SCHEMA, config)
+    assert order(dataset, 3, training=True, threads=3) == expected
+    assert flat(order(dataset, start=30)) == list(range(480, 700))
 
 
-def test_starting_at_a_later_batch(folder):
-    dataset = Dataset(folder(), SCHEMA, DataConfig(shuffle_rows=50))
-    whole = order(dataset, training=True)
-    for start in (1, 12, 13):
-        assert order(dataset, training=True, start=start) == whole[start:]
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(("size", "ranks"), [(1, 2), (16, 3), (16, 13), (70, 2), (70, 5), (500, 3)])
+def test_the_shares_of_all_ranks_make_up_each_batch_from_any_start(training, size, ranks, folder):
+    dataset = Dataset(folder(), SCHEMA, DataConfig(shuffle_rows=1))
+    whole = order(dataset, size, training=training)
+    assert sorted(flat(whole)) == list(range(ROWS))
+    for start in {0, len(whole) * 2 // 3, len(whole) - 1, len(whole)}:
+        options = {"training": training, "start": start, "threads": 1}
+        parts = [order(dataset, size, share=share, **options) for share in equal_shares(ranks)]
+        assert [flat(step) for step in zip(*parts, strict=True)] == whole[start:]
+    own = dataset.batches(size, training=training, share=equal_shares(ranks)[0])
+    assert [batch.global_rows for batch in own] == list(map(len, whole))
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 5, 13])
-def test_the_shares_of_all_ranks_make_up_each_global_batch(ranks, folder):
-    dataset = Dataset(folder(), SCHEMA)
-    shares = [lambda n, r=r: (n * r // ranks, n * (r + 1) // ranks) for r in range(ranks)]
-    parts = [order(dataset, training=True, share=share) for share in shares]
-    assert [flat(step) for step in zip(*parts, strict=True)] == order(dataset, training=True)
-    assert [batch.global_rows for batch in dataset.batches(16, share=shares[0])] == [16] * 12 + [11]
+def test_shares_in_any_order_are_consecutive_rows(folder):
+    dataset = Dataset(folder(), SCHEMA, any_order=True)
+    parts = [order(dataset, share=share) for share in equal_shares(3)]
+    assert flat(map(flat, parts)) == list(range(ROWS))
+    assert [len(flat(step)) for step in zip(*parts, strict=True)] == [16] * 12 + [11]
+
+
+def test_kept_columns_follow_their_rows_through_a_temporary_file(save):
+    config = DataConfig(shuffle_rows=100)
+    dataset = Dataset(save(parquet(numbered_rows(300))), SCHEMA, config, keep=["row"])
+    kept = [batch.kept["row"].to_pylist() for batch in dataset.batches(16, training=True)]
+    assert kept == order(dataset, training=True)
+
+
+@pytest.mark.parametrize("write", [str.encode, lambda text: gzip.compress(text.encode(), 1)])
+def test_every_batch_of_a_file_that_is_sorted_by_label_is_mixed(write, save):
+    text = "label,row,bag\n" + "".join(f"{int(i >= 90_000)},{i},\n" for i in range(100_000))
+    dataset = Dataset(save(write(text)), SCHEMA, DataConfig(shuffle_rows=16_384))
+    batches = list(dataset.batches(1024, training=True))
+    assert all(0.08 < batch.labels.mean() < 0.12 for batch in batches)
+    rows = torch.cat([batch.ids[:, 0] for batch in batches]).numpy()
+    assert np.array_equal(np.sort(rows), np.arange(100_000))
+    assert abs(np.corrcoef(rows, np.arange(100_000))[0, 1]) < 0.02
+
+
+def test_a_rank_and_a_resume_do_not_decode_the_rows_of_others(save):
+    """Every row that they do not need, or that is not near one, is bad."""
+    lines = [f"{i % 2},{i},\n" for i in range(40_000)]
+    config, path = DataConfig(shuffle_rows=4096), save("label,row,bag\n" + "".join(lines))
+    for options, most in ({"share": equal_shares(4)[1]}, 0.26), ({"start": 75}, 0.3):
+        path.write_text("label,row,bag\n" + "".join(lines))
+        options |= {"training": True}
+        rows = torch.cat(
+            [b.ids[:, 0] for b in Dataset(path, SCHEMA, config).batches(512, **options)]
+        )
+        near = set((rows // 64).tolist())
+        assert len(near) * 64 < most * len(lines)
+        spoiled = [line if i // 64 in near else "x" + line[1:] for i, line in enumerate(lines)]
+        path.write_text("label,row,bag\n" + "".join(spoiled))
+        again = Dataset(path, SCHEMA, config).batches(512, **options)
+        assert torch.cat([batch.ids[:, 0] for batch in again]).equal(rows)
+
+
+@pytest.mark.parametrize(
+    ("write", "place"),
+    [
+        (delimited, "line 602"),
+        (json_lines, "line 601"),
+        (tfrecords, "record 601"),
+        (parquet, "row 601"),
+    ],
+)
+def test_a_bad_row_in_a_shuffled_pass_is_placed_or_skipped(write, place, save):
+    rows = numbered_rows(700)
+    rows[600]["label"] = 7
+    path = save(write(rows))
+    with pytest.raises(InputError, match=f"{place}, column 'label'"):
+        order(Dataset(path, SCHEMA, DataConfig(shuffle_rows=200)), 2, training=True)
+    dataset = Dataset(path, SCHEMA, DataConfig(shuffle_rows=200, skip_bad_rows=True))
+    parts = [order(dataset, training=True, share=share) for share in equal_shares(2)]
+    assert sorted(flat(map(flat, parts))) == [i for i in range(700) if i != 600]
+    assert dataset.skipped_rows == 1
+
+
+def test_a_file_that_is_cut_between_two_epochs_is_refused(save):
+    path = save(delimited(numbered_rows(300)))
+    order(dataset := Dataset(path, SCHEMA), training=True)
+    path.write_text(delimited(numbered_rows(200)))
+    with pytest.raises(InputError, match="has changed"):
+        order(dataset, training=True, epoch=1)
 
 
 def test_thinning_keeps_all_positives_and_only_applies_to_training(folder):
     dataset = Dataset(folder(), SCHEMA, DataConfig(keep_negatives=0.25))
     rows = flat(order(dataset, training=True))
     assert sorted(row for row in rows if row % 4 == 0) == list(range(0, ROWS, 4))
-    assert 20 < sum(row % 4 != 0 for row in rows) < 56
+    assert sum(row % 4 != 0 for row in rows) == 38
+    assert set(rows) != set(flat(order(dataset, training=True, epoch=1)))
     assert dataset.estimate_rows(training=True) == 51 + 38
     assert len(flat(order(dataset))) == dataset.estimate_rows() == ROWS
 
@@ -189,10 +290,10 @@ def test_threads_end_when_batches_are_closed_or_dropped(folder, small_blocks):
 
 
 def test_rows_that_were_read_are_not_held(save, monkeypatch):
-    monkeypatch.setattr("embedloom.data.formats.base.BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr("embedloom.data.formats.streams.BLOCK_BYTES", 1 << 16)
     rows = 2_000_000
     path = save("label,row,bag\n" + "1,123456,7\n" * rows)
-    dataset = Dataset(path, SCHEMA, DataConfig(shuffle_rows=10_000))
+    dataset = Dataset(path, SCHEMA, DataConfig(shuffle_rows=40_000))
     next(dataset.batches(1))
     tracemalloc.start()
     try:

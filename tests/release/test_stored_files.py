@@ -75,12 +75,19 @@ def test_a_finished_run_trains_on_and_keeps_its_best_step(expected):
     assert_close(scores(checkpoint("finished", 10)), expected["scores"][expected["best"]])
 
 
-@pytest.mark.parametrize(("run", "command"), [("stopped", RESUME), ("limited", NEW_DATA)])
-def test_a_run_resumes_to_the_model_that_its_release_reached(expected, run, command):
-    wanted = expected["resumed"][run]
-    assert embedloom(f"{command} {run}")["steps"] == wanted["steps"]
-    found = scores(checkpoint(run, wanted["steps"]))
-    # One of the runs rounds its rows to bf16, which magnifies a difference in the last bit.
+def test_a_run_that_was_stopped_within_an_epoch_starts_it_again(expected, caplog):
+    (stopped,) = Path("stopped/checkpoints").glob("step-*")
+    step, steps_per_epoch = int(stopped.name[5:]), expected["resumed"]["stopped"]["steps"] // 2
+    assert step % steps_per_epoch
+    assert embedloom(f"{RESUME} stopped")["steps"] == step + steps_per_epoch
+    assert "within epoch 2" in caplog.text
+
+
+def test_a_run_takes_new_data_to_the_model_that_its_release_reached(expected):
+    wanted = expected["resumed"]["limited"]
+    assert embedloom(f"{NEW_DATA} limited")["steps"] == wanted["steps"]
+    found = scores(checkpoint("limited", wanted["steps"]))
+    # The run rounds its rows to bf16, which magnifies a difference in the last bit.
     np.testing.assert_allclose(found, wanted["scores"], atol=1e-3)
 
 

@@ -1,50 +1,48 @@
 """`Dataset`: a source under a schema, as repeatable epochs of shuffled batches.
 
-The order of an epoch depends only on the rows, the config, the seed and the epoch. It does not
-depend on formats, block sizes, threads or ranks. Resuming a saved run relies on that.
+The order of an epoch depends only on the data, the config, the batch size, the seed and the epoch.
+It does not depend on threads or ranks. Resuming a saved run relies on that.
 """
 
-import collections
 import contextlib
 import copy
 import functools
 import itertools
+import logging
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
 
-from embedloom.data.batch import Batch, concatenate, row_bytes, tensor_bytes
+from embedloom.data import batching, selection
+from embedloom.data.batch import Batch, tensor_bytes
 from embedloom.data.chunks import Chunk
-from embedloom.data.columns import Columns
+from embedloom.data.columns import Columns, WrongTypeError
 from embedloom.data.config import DataConfig
 from embedloom.data.encoding import Encoder
 from embedloom.data.formats import ChunkReader, Hints
 from embedloom.data.id_texts import IdTextWriter
-from embedloom.data.limits import rows_per_chunk
-from embedloom.data.prefetch import ReadAhead
+from embedloom.data.order import Epoch, Share
+from embedloom.data.pieces import Index
+from embedloom.data.prefetch import ReadAhead, Workers
 from embedloom.data.schema import Schema
+from embedloom.data.selection import Counts, Cut, Downsampling, Survey
 from embedloom.data.sides import SideTables
-from embedloom.data.sources import Data, Split, open_source
+from embedloom.data.sources import Data, open_source
 from embedloom.data.sources.base import Converted
+from embedloom.distributed.collectives import Group
 from embedloom.errors import InputError
 
-Share = Callable[[int], tuple[int, int]]
+log = logging.getLogger("embedloom.data")
+
+Item = TypeVar("Item")
 
 _MAX_THREADS = 4
 _ROWS_AHEAD = 65_536
 _BATCHES_AHEAD = 64
 _LABEL_SAMPLE_ROWS = 65_536
-
-# These decide the order of an epoch, so changing one changes what a resumed run reads.
-_OPEN_FILES = 4
-_TURN_ROWS = 8192
-_TURN_BYTES = 64 << 20
-_WINDOW_BYTES = 256 << 20
-_WINDOW_BYTES_PER_ROW = 1024
-_PURPOSES = ("files", "rows", "negatives")
 
 
 class Dataset:
@@ -59,6 +57,10 @@ class Dataset:
         id_texts: Is given the text of each hashed id that is read.
         keep: Columns to pass on unchanged, in `Batch.kept`.
         sides: The schema's side tables. Without them, the rows must hold their columns too.
+        group: The ranks that read this data together. They divide the work of scanning it, so all
+            of them must call `hold_out`, and `batches` for training or for a share.
+        any_order: Outside of training, let a rank's shares be consecutive rows of the files, so
+            that it reads less. The global batches then depend on the number of ranks.
 
     Raises:
         InputError: There is no data, or the first file lacks some of the schema's columns.
@@ -74,6 +76,8 @@ class Dataset:
         id_texts: IdTextWriter | None = None,
         keep: Sequence[str] = (),
         sides: SideTables | None = None,
+        group: Group | None = None,
+        any_order: bool = False,
     ) -> None:
         self.schema, self._sides = schema, sides
         schema = sides.logged if sides else schema
@@ -81,12 +85,18 @@ class Dataset:
         self._encoder = Encoder(schema, labels, keep, self.config.time_format, id_texts)
         hints = Hints(self.config, tuple(column.name for column in schema.columns), schema.label)
         self._source = open_source(paths).with_hints(hints)
-        self._open(self._source.splits[0])
+        self._group, self._any_order = group or Group(), any_order
+        self._cut: Cut | None = None
+        self._is_held_out = False
+        self._counts: Counts | None = None
+        self._skipped: int | None = None
+        reader = self._source.open(self._source.splits[0])
+        self._source.warn(reader.name, self._check(reader))
 
     @property
     def skipped_rows(self) -> int:
-        """The bad rows that the latest pass has skipped so far."""
-        return self._source.skipped_rows
+        """The bad rows that the latest pass skips. One that streams counts them as it goes."""
+        return self._source.skipped_rows if self._skipped is None else self._skipped
 
     def batches(
         self,
@@ -105,182 +115,251 @@ class Dataset:
             batch_size: The rows in a global batch. The last may have fewer.
             epoch: With `seed`, it decides the order.
             seed: The seed of shuffling and downsampling.
-            start: The first global batch to yield.
+            start: The first global batch to yield. Those before it are not read.
             training: Shuffle and downsample negatives as the config says. Otherwise every row
                 comes, in order.
             share: Maps the size of a global batch to the start and stop of the rows to yield.
+                Only the pieces of the files that hold such rows are read.
             threads: How many threads decode. By default as many as torch uses, up to four.
 
         Raises:
-            InputError: While iterating, if a file is damaged or a row is bad and not skipped.
+            InputError: Now or while iterating, if a file is damaged or a bad row is not skipped.
         """
         if batch_size < 1:
             raise InputError(f"the batch size must be at least 1, not {batch_size}")
-        workers = threads or min(torch.get_num_threads(), _MAX_THREADS)
+        config = self.config
+        shuffle = training and config.shuffle
+        thin = training and config.keep_negatives < 1 and bool(self._encoder.labels)
+        is_whole = share is None or (self._group.size == 1 and share(batch_size) == (0, batch_size))
+        shares: Callable[[Workers], Iterator[Batch]]
+        if is_whole and not (shuffle or thin or start or self._cut):
+            self._source.skipped_rows, self._skipped = 0, None
+            shares = functools.partial(self._streamed, batch_size)
+        else:
+            counts = self._counted()
+            self._skipped, rows, thinning = counts.bad, counts.rows, None
+            if thin:
+                thinning = Downsampling(counts.negatives, config.keep_negatives, seed, epoch)
+                rows = rows - thinning.dropped
+            plan = Epoch(rows, batch_size, share)
+
+            def shares(workers: Workers) -> Iterator[Batch]:
+                read = functools.partial(self._selected, workers, thinning)
+                if shuffle:
+                    rounds = plan.rounds(self._index.window_rows, seed, epoch, start)
+                    own = batching.shuffled(plan, rounds, self._index, read)
+                else:
+                    own = batching.in_order(plan, read, start, self._any_order and not training)
+                return batching.shares(own, plan, start, self._no_rows)
 
         def produce(stop: threading.Event) -> Generator[Batch, None, None]:
-            self._source.skipped_rows = 0
-            with contextlib.ExitStack() as stack:
-                pool = ThreadPoolExecutor(workers, "embedloom-decode") if workers > 1 else None
-                if pool:
-                    stack.callback(pool.shutdown, cancel_futures=True)
-                read = functools.partial(self._read, pool=pool, ahead=workers, stop=stop)
-                pieces = self._ordered(read, seed, epoch, training)
-                for batch in itertools.islice(_rebatch(pieces, batch_size), start, None):
-                    batch.global_rows = len(batch)
-                    own = batch[slice(*share(len(batch)))] if share else batch
-                    yield self._sides.join(own) if self._sides else own
+            with Workers(threads or _threads(), stop) as workers:
+                for batch in shares(workers):
+                    yield self._sides.join(batch) if self._sides else batch
 
         return ReadAhead(produce, min(_BATCHES_AHEAD, _ROWS_AHEAD // batch_size), _held_bytes)
 
     def hold_out(self) -> tuple["Dataset", "Dataset"]:
-        """Returns all but the last `config.holdout` of the rows, and those last rows.
+        """Sets `config.holdout` of the rows aside for validation, and logs which.
+
+        With a clock they are the latest rows, wherever those are in the files. Without one they
+        are the last rows, or an even sample if the rows are sorted by their label.
+
+        Returns:
+            The other rows, and those held out. Either can be trained on.
 
         Raises:
-            InputError: There are fewer than two rows.
+            InputError: There are fewer than two rows, a file is damaged or a row is bad.
         """
-        train, test = copy.copy(self), copy.copy(self)
-        train._source, test._source = self._source.hold_out(self.config.holdout)
-        return train, test
+        share, total = self.config.holdout, int(self._index.starts[-1])
+        if total < 2:
+            raise InputError(f"{self._source.name}: {total} row(s) are too few to hold some out")
+        timed = bool(self._encoder.schema.time and self._encoder.labels)
+        survey = self._survey(timed)
+        cut = survey.latest(share) if timed else None
+        if not cut and self._encoder.labels:
+            read = functools.partial(self._facts, self._roles_encoder)
+            if selection.is_sorted_by_label(self._index, read, self._group):
+                cut = Cut(share=share)
+        if not cut or not all(c.rows.any() for c in survey.count(cut)):
+            cut = Cut(first_row=total - selection.held_rows(total, share))
+        left, held = copy.copy(self), copy.copy(self)
+        left._cut = held._cut = cut
+        left._counts, held._counts = survey.count(cut)
+        held._is_held_out = True
+        log.info(
+            "%s of %s rows are held out for validation: %s",
+            *(f"{held._counts.rows.sum():,}", f"{total:,}", cut.describe(self.schema.time)),
+        )
+        return left, held
 
     def estimate_rows(self, training: bool = False) -> int:
-        """Estimates the rows in an epoch, bad ones included.
+        """Estimates the rows in an epoch.
 
-        It is exact for up to 64 MB of files, unless negatives are downsampled.
+        It is exact after `hold_out`. Otherwise it counts bad rows too, and is exact for up to
+        64 MB of files unless negatives are downsampled.
         """
-        rows, kept = self._source.estimate_rows(), self.config.keep_negatives
-        if not training or kept == 1 or not self._encoder.labels:
-            return rows
-        positive = self._positive_share()
-        return round(rows * (positive + (1 - positive) * kept))
+        dropped = 1 - self.config.keep_negatives if training and self._encoder.labels else 0
+        if self._cut and self._counts:
+            return round(self._counts.rows.sum() - dropped * self._counts.negatives.sum())
+        return round(self._estimated_rows * (1 - dropped * (dropped and self._negative_share)))
 
     def fingerprint(self) -> str:
         """Returns a hash of every byte of the data. Moving or copying the files keeps it."""
-        return self._source.fingerprint()
+        side = "held out" if self._is_held_out else "without"
+        return self._source.fingerprint() + (f" {side} {tuple(self._cut)}" if self._cut else "")
 
     def matches(self, stored: str) -> bool:
         """Returns whether a fingerprint that a run has stored, in any version, is of this data."""
-        return self._source.matches(stored)
+        if not self._cut:
+            return self._source.matches(stored)
+        digest, is_of_state_1, rows = stored.partition(":")
+        if not is_of_state_1:
+            return stored == self.fingerprint()
+        # Such a run held out the last rows. It hashed the files of each side, and added its rows.
+        index, total = self._index, int(self._index.starts[-1])
+        cut = total - selection.held_rows(total, self.config.holdout)
+        if self._is_held_out and self._cut != Cut(first_row=cut):
+            return False
+        start, stop = (cut, total) if self._is_held_out else (0, cut)
+        files = np.unique(index.files[(index.starts[1:] > start) & (index.starts[:-1] < stop)])
+        first, last = index.starts[index.files.searchsorted(files[[0, -1]])]
+        source = open_source(self._source)
+        source.splits = [source.splits[file] for file in files]
+        return rows == f"{start - first}-{stop - last}" and source.matches(digest)
 
-    def _positive_share(self) -> float:
+    @functools.cached_property
+    def _index(self) -> Index:
+        return Index(self._source, self.config.shuffle_rows, self._check, self._group)
+
+    @functools.cached_property
+    def _roles_encoder(self) -> Encoder:
+        """Encodes only the labels and the clock."""
+        schema = self._encoder.schema
+        roles = tuple(c for c in schema.columns if c.kind == "label" or c.name == schema.time)
+        return Encoder(Schema(columns=roles, time=schema.time), True, (), self.config.time_format)
+
+    @functools.cached_property
+    def _estimated_rows(self) -> int:
+        return self._source.estimate_rows()
+
+    @functools.cached_property
+    def _negative_share(self) -> float:
         sample = copy.copy(self)  # so that `skipped_rows` stays as it is
         sample._source = open_source(self._source)
-        labels, left = [], _LABEL_SAMPLE_ROWS
-        for piece in itertools.chain.from_iterable(map(sample._read, sample._source.splits)):
-            labels.append(_first_label(piece)[:left])
-            if not (left := left - len(labels[-1])):
+        masks, left = [], _LABEL_SAMPLE_ROWS
+        for batch in sample._stream(Workers()):
+            masks.append(selection.is_negative(batch)[:left])
+            if not (left := left - len(masks[-1])):
                 break
-        return float(np.concatenate(labels).mean()) if left < _LABEL_SAMPLE_ROWS else 0.0
+        return float(np.concatenate(masks).mean()) if left < _LABEL_SAMPLE_ROWS else 1.0
 
-    def _ordered(
-        self, read: Callable[[Split], Iterator[Batch]], seed: int, epoch: int, training: bool
-    ) -> Iterator[Batch]:
-        config, splits = self.config, self._source.splits
-        random = functools.partial(_random_state, seed, epoch)
-        shuffled = training and config.shuffle
-        if shuffled and len(splits) > 1:
-            pieces = _interleave(read(splits[i]) for i in random("files").permutation(len(splits)))
-        else:
-            pieces = itertools.chain.from_iterable(map(read, splits))
-        if training and config.keep_negatives < 1 and self._encoder.labels:
-            pieces = _downsample_negatives(pieces, config.keep_negatives, random("negatives"))
-        return _shuffle(pieces, config.shuffle_rows, random("rows")) if shuffled else pieces
+    def _survey(self, timed: bool) -> Survey:
+        """Decodes no more than it takes to know which rows a pass will keep."""
+        read = None
+        if self.config.skip_bad_rows:
+            read = functools.partial(self._facts, self._encoder)
+        elif timed or (self.config.keep_negatives < 1 and self._encoder.labels):
+            read = functools.partial(self._facts, self._roles_encoder)
+        return Survey(self._index, read, self._group)
 
-    def _open(self, split: Split) -> ChunkReader:
-        reader = self._source.open(split)
-        if reader.names:
-            absent = self._encoder.check_names(reader.name, reader.names, reader.sparse)
-            unknown = self._encoder.check_unknown(reader.names)
-            self._source.warn(reader.name, [*reader.warnings, *absent, *unknown])
-        return reader
+    def _counted(self) -> Counts:
+        if self._counts is None:
+            self._counts = self._survey(timed=False).count(None)[0]
+        return self._counts
+
+    def _check(self, reader: ChunkReader) -> list[str]:
+        if not reader.names:
+            return []
+        absent = self._encoder.check_names(reader.name, reader.names, reader.sparse)
+        return [*reader.warnings, *absent, *self._encoder.check_unknown(reader.names)]
+
+    def _encode(
+        self, encoder: Encoder, reader: ChunkReader, chunk: Chunk, first: bool
+    ) -> Converted[Batch]:
+        columns = Columns(chunk, encoder.spellings(chunk.names))
+        batch = encoder.encode(columns)
+        if encoder is not self._encoder:
+            return Converted(batch, columns.faults)
+        warnings = list(encoder.check_values(columns, reader.typed, first))
+        if reader.sparse and len(chunk.names) != len(reader.names):
+            warnings += encoder.check_unknown(chunk.names)
+        return Converted(batch, columns.faults, warnings)
+
+    def _stream(self, workers: Workers) -> Iterator[Batch]:
+        """Reads the files from first row to last, which needs no index."""
+        for split in self._source.splits:
+            reader = self._source.open(split)
+            self._source.warn(reader.name, self._check(reader))
+            encode = functools.partial(self._encode, self._encoder, reader)
+            wanted = set(self._encoder.spellings(reader.names).values())
+            yield from self._source.read(reader, split, wanted, encode, workers)
+
+    def _streamed(self, batch_size: int, workers: Workers) -> Iterator[Batch]:
+        for batch in batching.regroup(self._stream(workers), itertools.repeat(batch_size)):
+            batch.global_rows = len(batch)
+            yield batch
 
     def _read(
         self,
-        split: Split,
-        pool: Executor | None = None,
-        ahead: int = 0,
-        stop: threading.Event | None = None,
-    ) -> Iterator[Batch]:
-        reader, encoder = self._open(split), self._encoder
+        encoder: Encoder,
+        pieces: np.ndarray,
+        workers: Workers,
+        finish: Callable[[np.ndarray, Batch, np.ndarray], Item],
+    ) -> Iterator[Item]:
+        """Encodes pieces. `finish` takes some of them, their rows, and a mask of the bad ones."""
 
-        def encode(chunk: Chunk, first: bool) -> Converted[Batch]:
-            columns = Columns(chunk, encoder.spellings(chunk.names))
-            batch = encoder.encode(columns)
-            warnings = list(encoder.check_values(columns, reader.typed)) if first else []
-            if reader.sparse and len(chunk.names) != len(reader.names):
-                warnings += encoder.check_unknown(chunk.names)
-            return Converted(batch, columns.faults, warnings)
+        def convert(
+            reader: ChunkReader, chunk: Chunk, run: np.ndarray
+        ) -> tuple[Item, str, Sequence[str], list[str], int]:
+            first = self._index.begins_file(run[0])
+            try:
+                batch, faults, warnings = self._encode(encoder, reader, chunk, first)
+            except WrongTypeError as error:
+                raise InputError(f"{reader.name}: {error}") from None
+            bad = np.zeros(len(batch), bool)
+            bad[list(faults)] = True
+            places = [chunk.place(row) + faults[row] for row in sorted(faults)]
+            return finish(run, batch, bad), reader.name, warnings, places, len(bad) - len(faults)
 
-        wanted = set(encoder.spellings(reader.names).values())
-        yield from self._source.read(reader, split, wanted, encode, pool, ahead, stop)
+        def wanted(reader: ChunkReader) -> set[str]:
+            return set(encoder.spellings(reader.names).values())
+
+        with contextlib.closing(self._index.read(pieces, wanted, convert, workers)) as results:
+            for item, name, warnings, places, good_rows in results:
+                self._source.warn(name, warnings)
+                self._source.skip(name, places, good_rows)
+                yield item
+
+    def _facts(self, encoder: Encoder, pieces: np.ndarray) -> Iterator[tuple[Batch, np.ndarray]]:
+        with Workers(_threads()) as workers:
+            yield from self._read(encoder, pieces, workers, lambda _, batch, bad: (batch, bad))
+
+    def _selected(
+        self, workers: Workers, thinning: Downsampling | None, pieces: np.ndarray
+    ) -> Iterator[batching.Part]:
+        """Reads the rows of some pieces that this pass takes."""
+
+        def select(run: np.ndarray, batch: Batch, bad: np.ndarray) -> batching.Part:
+            taken = ~bad
+            if self._cut:
+                times = None if batch.times is None else batch.times.numpy()
+                held = self._cut.holds_out(self._index.row_numbers(run), times)
+                taken &= held == self._is_held_out
+            if thinning:
+                thinning.apply(self._index, run, batch, taken)
+            return run, batch if taken.all() else batch.take(np.flatnonzero(taken))
+
+        return self._read(self._encoder, pieces, workers, select)
+
+    def _no_rows(self) -> Batch:
+        ((batch, _),) = self._facts(self._encoder, np.zeros(1, np.int64))
+        return batch.take(np.empty(0, np.int64))
+
+
+def _threads() -> int:
+    return min(torch.get_num_threads(), _MAX_THREADS)
 
 
 def _held_bytes(batch: Batch) -> int:
-    """A share is a view, which keeps its whole global batch in memory."""
-    size = tensor_bytes(batch) + (0 if batch.kept is None else batch.kept.nbytes)
-    return size * batch.global_rows // max(len(batch), 1)
-
-
-def _first_label(batch: Batch) -> np.ndarray:
-    return batch.label(batch.names.labels[0]).numpy()
-
-
-def _random_state(seed: int, epoch: int, purpose: str) -> np.random.RandomState:
-    """NumPy guarantees that the output of `RandomState` never changes, unlike `Generator`'s."""
-    high, low = divmod(seed % 2**64, 2**32)
-    return np.random.RandomState([high, low, epoch, _PURPOSES.index(purpose)])
-
-
-def _rebatch(pieces: Iterable[Batch], rows: int, max_bytes: int = 0) -> Iterator[Batch]:
-    """Regroups rows. A batch ends at `rows` rows, or with the row that reaches `max_bytes`."""
-    waiting: list[Batch] = []
-    rows_left, bytes_left = rows, max_bytes
-    for piece in pieces:
-        start, length = 0, len(piece)
-        if max_bytes and length:
-            offsets = np.append(0, row_bytes(piece).cumsum())
-        while start < length:
-            stop = min(start + rows_left, length)
-            if max_bytes:
-                stop = min(stop, int(offsets.searchsorted(offsets[start] + bytes_left)))
-                bytes_left -= offsets[stop] - offsets[start]
-            waiting.append(piece[start:stop])
-            rows_left, start = rows_left - (stop - start), stop
-            if not rows_left or (max_bytes and bytes_left <= 0):
-                batch, waiting, rows_left, bytes_left = concatenate(waiting), [], rows, max_bytes
-                yield batch
-                del batch  # before the next one is gathered
-    if waiting:
-        batch, waiting = concatenate(waiting), []
-        yield batch
-
-
-def _interleave(files: Iterable[Iterator[Batch]]) -> Iterator[Batch]:
-    """Takes turns among a few files, so that a shuffle window has rows of several."""
-    streams = (_rebatch(file, _TURN_ROWS, _TURN_BYTES) for file in files)
-    active = collections.deque(itertools.islice(streams, _OPEN_FILES))
-    while active:
-        stream = active.popleft()
-        if (piece := next(stream, None)) is None:
-            active.extend(itertools.islice(streams, 1))
-        else:
-            active.append(stream)
-            yield piece
-
-
-def _shuffle(pieces: Iterable[Batch], rows: int, random: np.random.RandomState) -> Iterator[Batch]:
-    """Permutes each window of `rows` rows, or of fewer if the rows are large."""
-    for window in _rebatch(pieces, rows, max(_WINDOW_BYTES, rows * _WINDOW_BYTES_PER_ROW)):
-        order = random.permutation(len(window))
-        step = min(_TURN_ROWS, rows_per_chunk(len(window), tensor_bytes(window)))
-        for start in range(0, len(window), step):
-            yield window.take(order[start : start + step])
-        del window  # before the next one is gathered
-
-
-def _downsample_negatives(
-    pieces: Iterable[Batch], share: float, random: np.random.RandomState
-) -> Iterator[Batch]:
-    for piece in pieces:
-        chosen = (random.random_sample(len(piece)) < share) | (_first_label(piece) == 1)
-        yield piece.take(np.flatnonzero(chosen))
+    return tensor_bytes(batch) + (0 if batch.kept is None else batch.kept.nbytes)

@@ -7,7 +7,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, Generic, Self, TypeVar
 
 from embedloom.errors import InputError
@@ -17,13 +17,35 @@ Item = TypeVar("Item")
 _QUEUE_BYTES = 64 << 20
 
 
-def map_in_order(
-    tasks: Iterator[Callable[[], Item]], pool: Executor | None, ahead: int
-) -> Generator[Item, None, None]:
-    """Yields the tasks' results in order. An error is raised after the results before it."""
-    if pool is None:
-        yield from (task() for task in tasks)
-        return
+class Workers:
+    """The threads that decode for one pass. Leaving its context ends them.
+
+    Args:
+        threads: How many. With 1, the caller's own thread does the work.
+        stop: Ends the work with `StoppedError` once it is set.
+    """
+
+    def __init__(self, threads: int = 1, stop: threading.Event | None = None) -> None:
+        self._pool = ThreadPoolExecutor(threads, "embedloom-decode") if threads > 1 else None
+        self._threads, self._stop = threads, stop or threading.Event()
+
+    def map(self, tasks: Iterator[Callable[[], Item]]) -> Generator[Item, None, None]:
+        """Yields the tasks' results in order. An error is raised after the results before it."""
+        pool = self._pool
+        for result in _map_ahead(tasks, pool, self._threads) if pool else (t() for t in tasks):
+            if self._stop.is_set():
+                raise StoppedError
+            yield result
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+
+
+def _map_ahead(tasks: Iterator[Callable[[], Item]], pool: Executor, ahead: int) -> Iterator[Item]:
     pending: collections.deque[Future[Item]] = collections.deque()
     failure = None
     while True:

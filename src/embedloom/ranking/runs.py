@@ -1,15 +1,17 @@
 """Training a click model on files, and what such a run keeps in its folder."""
 
 import functools
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from embedloom.data import Data, Dataset
+from embedloom.data.id_texts import IdTextWriter
 from embedloom.data.joining import given_tables
+from embedloom.data.sides import SideTables
+from embedloom.distributed.collectives import world
 from embedloom.ranking.columns import open_columns, store_sides, warn_of_unused_sides
-from embedloom.ranking.config import check_model_fits, named_class
+from embedloom.ranking.config import RankingConfig, check_model_fits, named_class
 from embedloom.ranking.crosses import with_crosses
 from embedloom.ranking.defaults import Settings
 from embedloom.ranking.id_texts import KeptTexts
@@ -22,8 +24,6 @@ from embedloom.training.run_folder import Resume, RunFolder, SavedModel
 from embedloom.training.settings import Toml
 from embedloom.training.state import Evaluation
 from embedloom.training.trainer import fit
-
-log = logging.getLogger(__name__)
 
 
 def train(
@@ -88,16 +88,13 @@ def _train(
     texts = KeptTexts(folder, config.report.id_texts)
     sides = open_columns(folder, start, train_path, config.data, tables, texts.writer)
     schema = sides.schema
-    rows_of = functools.partial(
-        Dataset, schema=schema, config=config.data, sides=sides, id_texts=texts.writer
-    )
+    rows_of = functools.partial(_open_data, sides=sides, config=config, id_texts=texts.writer)
     train_data, eval_data = rows_of(train_path), None
     has_eval = eval_path is not None and not (isinstance(eval_path, Sequence) and not eval_path)
     if eval_path is not None and has_eval:
         eval_data = rows_of(eval_path)
     elif config.data.holdout:
         train_data, eval_data = train_data.hold_out()
-        log.info("No --eval: the last %g%% of the rows are held out", 100 * config.data.holdout)
 
     config, chosen = settings.for_data(train_data)
     config = with_crosses(config, train_data)
@@ -129,6 +126,22 @@ def _train(
     return result
 
 
+def _open_data(
+    data: Data, sides: SideTables, config: RankingConfig, id_texts: IdTextWriter | None = None
+) -> Dataset:
+    # Which rows are scored together changes only the rounding, unless just some are scored.
+    any_order = not config.deterministic and config.eval.batches is None
+    return Dataset(
+        data,
+        sides.schema,
+        config.data,
+        id_texts=id_texts,
+        sides=sides,
+        group=world(),
+        any_order=any_order,
+    )
+
+
 def evaluate(
     run: Path,
     data_path: Data,
@@ -157,6 +170,6 @@ def evaluate(
     # A limit that kept evaluations short during training is not meant for other data.
     trained = open_trained(run, ["eval.batches=", *overrides], best=best, users=users, items=items)
     task = trained.new_task()
-    data = Dataset(data_path, trained.schema, trained.config.data, sides=trained.sides)
+    data = _open_data(data_path, trained.sides, trained.config)
     with trained.load(task) as replica:
         return metrics.evaluate(task, replica, data, trained.config)

@@ -1,5 +1,6 @@
 """Where a run starts, and what may differ when it is taken up again."""
 
+import logging
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from embedloom.training.run_folder import Resume, RunFolder, SavedModel
 from embedloom.training.settings import config_values, flatten, load_config
 from embedloom.training.state import Evaluation, RunState
 from embedloom.training.task import Source
+
+log = logging.getLogger(__name__)
 
 # These decide which rows batch t holds, so they change only together with the files.
 _DATA_ORDER = [
@@ -88,6 +91,7 @@ def starting_state(
         _check_data_order(saved, config)
         if (measured := _before_held_out_rows(saved, config)) is not None:
             path, state, went_back = measured.checkpoint, measured.state, True
+    _leave_earlier_order(state, config, new_eval)
     _take_good_model(state, folder, path)
     if new_files or new_eval:
         state.best = state.baseline = state.fault = None
@@ -128,6 +132,22 @@ def _before_held_out_rows(saved: SavedModel, config: RunConfig) -> SavedModel | 
             f"from {state.held_out.after}, which is no longer there"
         )
     return SavedModel(saved.folder, index.path(state.held_out.after))
+
+
+def _leave_earlier_order(state: RunState, config: RunConfig, new_eval: bool) -> None:
+    """Start the epoch again, if the position in it is of an order that is no longer read."""
+    values = flatten(config_values(config))
+    reordered = "data.shuffle" in values and (
+        values["data.shuffle"] or values["data.keep_negatives"] != 1 or new_eval
+    )
+    if state.earlier_order and state.batch and reordered:
+        log.warning(
+            "An earlier release stopped this run within epoch %d. Rows now come in another "
+            "order, so that epoch starts again, with the weights as they were saved",
+            state.epoch + 1,
+        )
+        state.batch = 0
+    state.earlier_order = False
 
 
 def _take_good_model(state: RunState, folder: RunFolder, path: Path) -> None:

@@ -59,6 +59,8 @@ class RunState(BaseModel):
     """Batches taken of the current epoch."""
     train_data: str
     """The fingerprint of the files that `epoch` and `batch` refer to."""
+    earlier_order: bool = False
+    """`batch` counts the batches of 0.1.0, which shuffled files in another way."""
     eval_data: str
     """The fingerprint of the files that `best` was measured on."""
     train_rows: int = 0
@@ -178,7 +180,7 @@ class RunState(BaseModel):
 def _from_version_1(old: dict[str, Any], name: str) -> dict[str, Any]:
     """Such a run stood for its newest checkpoint, and its best one had the highest AUC."""
     new: dict[str, Any] = old | {"version": 2, "files": {}, "best": None}
-    new |= {"sound": name, "concluded": True}
+    new |= {"sound": name, "concluded": True, "earlier_order": True}
     common = {"eval_data": old["eval_data"]}
     if (step := old["evaluated_step"]) is not None:
         new["latest"] = common | {"step": step, "metrics": old["evaluation"]}

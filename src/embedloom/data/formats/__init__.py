@@ -4,13 +4,12 @@ import contextlib
 import re
 import zlib
 
-import pyarrow as pa
-
-from embedloom.data.formats.base import ChunkReader, Decode, Hints, InputFile, text_encoding
+from embedloom.data.formats.base import ChunkReader, Decode, Hints, InputFile
 from embedloom.data.formats.columnar import OrcReader, ParquetReader
 from embedloom.data.formats.csv import CsvReader
 from embedloom.data.formats.jsonl import JsonLinesReader
 from embedloom.data.formats.lines import LinesReader
+from embedloom.data.formats.streams import decompressed, text_encoding
 from embedloom.data.formats.tfrecord import TFRecordReader
 from embedloom.data.formats.tfrecord_kernels import is_record_header
 from embedloom.errors import InputError
@@ -45,7 +44,7 @@ def open_reader(file: InputFile, hints: Hints) -> ChunkReader:
             compression = None if is_record_header(start) else _compression(start)
             if compression:
                 source.seek(0)
-                start = pa.input_stream(source, compression).read(_START_BYTES)
+                start = decompressed(source, compression).read(_START_BYTES)
         if is_record_header(start):
             return TFRecordReader(file, hints, compression)
         binary = _BINARY.search(start)
@@ -81,7 +80,7 @@ def _compression(start: bytes) -> str | None:
         inflater = zlib.decompressobj()
         inflater.decompress(start)
         if inflater.eof or _BINARY.search(start):
-            return "gzip"  # Arrow's gzip reads ZLIB as well.
+            return "zlib"
     return None
 
 

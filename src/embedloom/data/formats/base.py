@@ -1,28 +1,29 @@
-"""What the readers of all formats share: opening, decompression, text decoding and errors."""
+"""What the readers of all formats share: opening a file, its pieces, and its errors."""
 
-import codecs
 import contextlib
 import functools
-import json
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from isal import isal_zlib
 from pyarrow import fs
 
 from embedloom.data.chunks import Chunk, Texts
 from embedloom.data.config import ReadConfig
-from embedloom.data.limits import BLOCK_BYTES, MAX_COLUMNS, MAX_LINE_BYTES
+from embedloom.data.limits import MAX_COLUMNS
 from embedloom.data.names import canonical, quoted
+from embedloom.data.scratch import Scratch
 from embedloom.errors import InputError
 from embedloom.keys.loads import as_bytes
 
-HEAD_BYTES = 256 << 10
-NOT_UTF8 = "the text is not UTF-8; set data.encoding (Windows often uses cp1252)"
+PIECE = np.dtype([(field, np.int64) for field in ("row", "rows", "offset", "size", "line")])
+"""Consecutive rows of a file that can be read by themselves: the first and their number, their
+bytes once decompressed, and the line or record that they begin on."""
 
 Decode = Callable[[], Chunk]
 """Decodes one chunk whose bytes have been read. Any thread may call it, in any order."""
@@ -66,7 +67,7 @@ class InputFile:
             raise InputError(f"{where}: the text cannot be decoded ({error})") from None
         except MemoryError:
             raise
-        except (OSError, pa.ArrowException) as error:
+        except (OSError, EOFError, isal_zlib.error, pa.ArrowException) as error:
             cause = str(error).strip().partition("\n")[0]
             raise InputError(f"{where}: damaged, cut off or unreadable ({cause})") from None
 
@@ -82,6 +83,8 @@ class ChunkReader(ABC):
     """Whether a row may omit a column, so that `names` may be incomplete."""
     typed = False
     """Whether the format stores each column's type."""
+    packed = False
+    """Whether the file is a compressed or transcoded stream, which `unpack` can copy."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -102,6 +105,27 @@ class ChunkReader(ABC):
     def decoders(self, wanted: Collection[str] | None = None) -> Generator[Decode, None, None]:
         """Yields a decoder per chunk, in order, for at least the `wanted` columns (None: all)."""
 
+    @abstractmethod
+    def scan(self, rows: int, size: int) -> np.ndarray:
+        """Returns the file's `PIECE`s. Each ends after `rows` rows, or about `size` bytes."""
+
+    @abstractmethod
+    def run_decoders(
+        self, runs: Iterable[np.ndarray], wanted: Collection[str] | None
+    ) -> Generator[Decode, None, None]:
+        """Yields a decoder for each run: some of the pieces, which make up one chunk.
+
+        The pieces must rise from run to run. Several threads may each use such a generator.
+        """
+
+    @property
+    def seeks(self) -> bool:
+        """Whether a piece can be read without going through the rows before it."""
+        return True
+
+    def unpack(self, scratch: Scratch, room: int) -> None:  # noqa: B027
+        """Copies the stream to `scratch`, so that it seeks, if that stays within `room` bytes."""
+
     def stated_rows(self) -> int | None:
         """Returns the number of rows, if that is known without reading them."""
         return None
@@ -120,11 +144,34 @@ class FormatReader(ChunkReader):
     @abstractmethod
     def _decoders(self, wanted: Collection[str] | None) -> Iterator[Decode]: ...
 
+    @abstractmethod
+    def _scan(self, rows: int, size: int) -> np.ndarray: ...
+
+    @abstractmethod
+    def _run_decoders(
+        self, runs: Iterable[np.ndarray], wanted: Collection[str] | None
+    ) -> Iterator[Decode]: ...
+
     def decoders(self, wanted: Collection[str] | None = None) -> Generator[Decode, None, None]:
         if self.names:
             with self.file.explained():
                 for decode in self._decoders(wanted):
                     yield functools.partial(self._finish, decode)
+
+    def scan(self, rows: int, size: int) -> np.ndarray:
+        with self.file.explained():
+            return self._scan(rows, size) if self.names else np.empty(0, PIECE)
+
+    def run_decoders(
+        self, runs: Iterable[np.ndarray], wanted: Collection[str] | None
+    ) -> Generator[Decode, None, None]:
+        with self.file.explained():
+            for decode in self._run_decoders(runs, wanted):
+                yield functools.partial(self._finish, decode)
+
+    def _check_size(self, found: int, scanned: int) -> None:
+        if found != scanned:
+            raise InputError(f"{self.name}: the file has changed while it was being read")
 
     def _finish(self, decode: Decode) -> Chunk:
         with self.file.explained():
@@ -135,87 +182,16 @@ class FormatReader(ChunkReader):
         return chunk
 
 
-class StreamReader(FormatReader):
-    """A reader of a file that is read from start to end, and may be compressed."""
-
-    def __init__(self, file: InputFile, hints: Hints, compression: str | None) -> None:
-        self._compression = compression
-        super().__init__(file, hints)
-
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[Any]:
-        with self.file.open() as self._source:
-            yield pa.input_stream(self._source, self._compression)
-
-    def _extend(self, stream: Any, rest: bytes | bytearray, size: int) -> tuple[bytearray, bool]:
-        """Returns `rest` with up to `size` further bytes, and whether the stream has ended."""
-        block = bytearray(len(rest) + size)
-        block[: len(rest)] = rest
-        filled = self._fill(stream, block, len(rest))
-        return (block, False) if filled == len(block) else (block[:filled], True)
-
-    def _fill(self, stream: Any, block: Any, filled: int) -> int:
-        """Reads into `block` from position `filled` on, and returns the position reached."""
-        while filled < len(block) and (count := stream.readinto(memoryview(block)[filled:])):
-            filled += count
-        self.bytes_read = self._source.tell()
-        return filled
+def even_pieces(total: int, rows: int, size: int, row_bytes: float) -> np.ndarray:
+    """Returns what `ChunkReader.scan` does, for `total` rows of about `row_bytes` each."""
+    step = max(1, min(rows, int(size / max(row_bytes, 1))))
+    pieces = np.zeros(-(-total // step), PIECE)
+    pieces["row"] = np.arange(0, total, step)
+    pieces["rows"] = np.diff(pieces["row"], append=total)
+    pieces["size"] = pieces["rows"] * row_bytes
+    return pieces
 
 
-def text_encoding(start: bytes, config: ReadConfig) -> str:
-    """Returns the encoding that a file's byte order mark declares, or else the configured one."""
-    declared = json.detect_encoding(start)
-    return declared if declared in ("utf-8-sig", "utf-16", "utf-32") else config.encoding or "utf-8"
-
-
-class TextReader(StreamReader):
-    """A reader of lines of text. Subclasses see UTF-8 without a byte order mark."""
-
-    def __init__(
-        self, file: InputFile, hints: Hints, compression: str | None, encoding: str
-    ) -> None:
-        self._encoding = encoding
-        super().__init__(file, hints, compression)
-
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[Any]:
-        with super()._open() as stream:
-            if self._encoding == "utf-8-sig":  # The rest is UTF-8 already, and needs no copy.
-                stream.read(len(codecs.BOM_UTF8))
-                yield stream
-            else:
-                yield pa.transcoding_input_stream(stream, self._encoding, "utf-8")
-
-    def _text(self, block: bytes | bytearray, line: int, ended: bool = True) -> str:
-        """Decodes a block that starts on `line`. Unless `ended`, it may end within a character."""
-        try:
-            return codecs.utf_8_decode(block, "strict", ended)[0]
-        except UnicodeDecodeError as error:
-            line += block.count(b"\n", 0, error.start) or block.count(b"\r", 0, error.start)
-            raise InputError(f"{self.name}, line {line}: {NOT_UTF8}") from None
-
-    def _head(self) -> bytes:
-        """Returns the first lines, whole: at least a few, however long they are."""
-        with self.file.explained("line 1 or later"), self._open() as stream:
-            head, ended = self._extend(stream, b"", HEAD_BYTES)
-            while not ended and head.count(b"\n") + head.count(b"\r") < 16:
-                if len(head) > MAX_LINE_BYTES:
-                    break
-                head, ended = self._extend(stream, head, len(head))
-        end = len(head) if ended else (head.rfind(b"\n") + 1 or head.rfind(b"\r") + 1)
-        if not end and not ended:
-            raise self._too_long(1)
-        return bytes(head[:end])
-
-    def _next_block(self, stream: Any, rest: bytearray, line: int) -> tuple[bytearray, bool]:
-        """Extends the unfinished line `rest` by a block, but never far beyond the line limit."""
-        if len(rest) > MAX_LINE_BYTES:
-            raise self._too_long(line)
-        with self.file.explained(f"line {line} or later"):
-            return self._extend(stream, rest, min(BLOCK_BYTES, MAX_LINE_BYTES + 1 - len(rest)))
-
-    def _too_long(self, line: int) -> InputError:
-        return InputError(
-            f"{self.name}, line {line}: longer than the limit of {MAX_LINE_BYTES >> 20} MiB,"
-            " or a quote is never closed"
-        )
+def numbered(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Returns `counts[i]` consecutive numbers from each `firsts[i]` on."""
+    return np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())

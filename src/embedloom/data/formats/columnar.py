@@ -1,17 +1,22 @@
 """Parquet and ORC."""
 
+import contextlib
 import functools
 from abc import abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from embedloom.data.chunks import arrow_chunk
-from embedloom.data.formats.base import Decode, FormatReader
+from embedloom.data.chunks import Chunk, arrow_chunk
+from embedloom.data.formats.base import Decode, FormatReader, even_pieces, numbered
 from embedloom.data.limits import chunk_rows, rows_per_chunk
 
-_FIRST_ROWS = 4096
+Batches = Callable[[int], Iterator[pa.RecordBatch]]
+"""Yields the rows from a given row group or stripe on."""
+
+_FIRST_ROWS = 1024
 _BUFFER_BYTES = 32 << 20
 """Of all of a Parquet file's columns together."""
 
@@ -23,7 +28,15 @@ class _ColumnarReader(FormatReader):
     def _footer(self, source: pa.NativeFile) -> tuple[pa.Schema, int]: ...
 
     @abstractmethod
-    def _batches(self, source: pa.NativeFile, fields: list[str]) -> Iterator[pa.RecordBatch]: ...
+    def _batches(self, source: pa.NativeFile, fields: list[str]) -> Batches: ...
+
+    @abstractmethod
+    def _groups(self, source: pa.NativeFile) -> tuple[list[int], int]:
+        """Returns the rows in each row group or stripe, and what the footer says all take."""
+
+    @property
+    def seeks(self) -> bool:
+        return False  # Only to the start of a row group.
 
     def stated_rows(self) -> int:
         return self._rows
@@ -34,17 +47,56 @@ class _ColumnarReader(FormatReader):
         self._columns = [(f.name, arrow_chunk(_no_rows(f), str).names) for f in schema]
         return [name for _, names in self._columns for name in names]
 
-    def _decoders(self, wanted: Collection[str] | None) -> Iterator[Decode]:
+    @contextlib.contextmanager
+    def _open(self, wanted: Collection[str] | None) -> Generator[Batches]:
         fields = [
             field
             for field, names in self._columns
             if wanted is None or any(name in wanted for name in names)
         ]
-        first = 1
         with self.file.open() as source:
-            for batch in self._batches(source, fields or [self._columns[0][0]]):
+            yield self._batches(source, fields or [self._columns[0][0]])
+
+    @functools.cached_property
+    def _layout(self) -> tuple[np.ndarray, int]:
+        with self.file.open() as source:
+            rows, size = self._groups(source)
+        return np.cumsum([0, *rows]), size
+
+    def _decoders(self, wanted: Collection[str] | None) -> Iterator[Decode]:
+        first = 1
+        with self._open(wanted) as batches:
+            for batch in batches(0):
                 yield functools.partial(arrow_chunk, batch, functools.partial(_place, first))
                 first += batch.num_rows
+
+    def _scan(self, rows: int, size: int) -> np.ndarray:
+        row_bytes = self._layout[1] / max(self._rows, 1)
+        with self._open(None) as batches:
+            # The footer does not show how far dictionary-encoded text expands.
+            if first := next(batches(0), None):
+                row_bytes = max(row_bytes, first.nbytes / first.num_rows)
+        return even_pieces(self._rows, rows, size, row_bytes)
+
+    def _run_decoders(
+        self, runs: Iterable[np.ndarray], wanted: Collection[str] | None
+    ) -> Iterator[Decode]:
+        bounds = self._layout[0]
+        first, end = 0, -1  # the rows of `batch`
+        with self._open(wanted) as batches:
+            for run in runs:
+                parts = []
+                for row, stop in _joined(run):
+                    group = int(bounds.searchsorted(row, "right")) - 1
+                    if bounds[group] > end:
+                        stream, end = batches(group), bounds[group]
+                    while row < stop:
+                        while end <= row:
+                            batch = next(stream)
+                            first, end = end, end + batch.num_rows
+                        parts.append(batch.slice(row - first, stop - row))
+                        row += parts[-1].num_rows
+                yield functools.partial(run_chunk, pa.Table.from_batches(parts), run, 1)
 
 
 class ParquetReader(_ColumnarReader):
@@ -54,18 +106,27 @@ class ParquetReader(_ColumnarReader):
         parquet = pq.ParquetFile(source)
         return parquet.schema_arrow, parquet.metadata.num_rows
 
-    def _batches(self, source: pa.NativeFile, fields: list[str]) -> Iterator[pa.RecordBatch]:
+    def _groups(self, source: pa.NativeFile) -> tuple[list[int], int]:
+        groups = list(_row_groups(pq.ParquetFile(source).metadata))
+        return [rows for rows, _ in groups], sum(size for _, size in groups)
+
+    def _batches(self, source: pa.NativeFile, fields: list[str]) -> Batches:
         buffer_size = min(256 << 10, _BUFFER_BYTES // len(fields))
         parquet = pq.ParquetFile(
             source, buffer_size=buffer_size, pre_buffer=False, page_checksum_verification=True
         )
-        most = min([chunk_rows(len(fields)), *_rows_per_chunk_by_group(parquet.metadata)])
-        first = min(most, _FIRST_ROWS)
-        for batch in parquet.iter_batches(first, columns=fields, use_threads=False):
-            # The footer does not show how far dictionary-encoded text expands.
-            fitting = rows_per_chunk(batch.num_rows, batch.get_total_buffer_size())
-            parquet.reader.set_batch_size(min(most, fitting))
-            yield batch
+        groups = list(_row_groups(parquet.metadata))
+        most = min([chunk_rows(len(fields)), *(rows_per_chunk(*g) for g in groups if g[0])])
+
+        def batches(first: int) -> Iterator[pa.RecordBatch]:
+            rest = range(first, len(groups))
+            for batch in parquet.iter_batches(min(most, _FIRST_ROWS), rest, fields, False):
+                # The footer does not show how far dictionary-encoded text expands.
+                fitting = rows_per_chunk(batch.num_rows, batch.get_total_buffer_size())
+                parquet.reader.set_batch_size(min(most, fitting))
+                yield batch
+
+        return batches
 
 
 class OrcReader(_ColumnarReader):
@@ -77,23 +138,46 @@ class OrcReader(_ColumnarReader):
         opened = orc.ORCFile(source)
         return opened.schema, opened.nrows
 
-    def _batches(self, source: pa.NativeFile, fields: list[str]) -> Iterator[pa.RecordBatch]:
+    def _groups(self, source: pa.NativeFile) -> tuple[list[int], int]:
+        from pyarrow import orc
+
+        opened, one = orc.ORCFile(source), [self._columns[0][0]]
+        return [len(opened.read_stripe(i, one)) for i in range(opened.nstripes)], self.file.size
+
+    def _batches(self, source: pa.NativeFile, fields: list[str]) -> Batches:
         from pyarrow import orc
 
         opened = orc.ORCFile(source)
-        for index in range(opened.nstripes):
-            stripe = opened.read_stripe(index, columns=fields)
-            step = min(chunk_rows(len(fields)), rows_per_chunk(stripe.num_rows, stripe.nbytes))
-            for start in range(0, stripe.num_rows, step):
-                yield stripe.slice(start, step)
+
+        def batches(first: int) -> Iterator[pa.RecordBatch]:
+            for index in range(first, opened.nstripes):
+                stripe = opened.read_stripe(index, columns=fields)
+                step = min(chunk_rows(len(fields)), rows_per_chunk(stripe.num_rows, stripe.nbytes))
+                for start in range(0, stripe.num_rows, step):
+                    yield stripe.slice(start, step)
+
+        return batches
 
 
-def _rows_per_chunk_by_group(footer: pq.FileMetaData) -> Iterator[int]:
+def run_chunk(table: pa.Table, run: np.ndarray, first_row: int) -> Chunk:
+    """Wraps the rows of some pieces. Messages give a file's first row the number `first_row`."""
+    numbers = numbered(first_row + run["row"], run["rows"])
+    return arrow_chunk(table, lambda row: f"row {numbers[row]}")
+
+
+def _joined(run: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Yields the start and stop of each range of consecutive pieces."""
+    starts, stops = run["row"], run["row"] + run["rows"]
+    gaps = starts[1:] != stops[:-1]
+    return zip(starts[np.append(True, gaps)], stops[np.append(gaps, True)], strict=True)
+
+
+def _row_groups(footer: pq.FileMetaData) -> Iterator[tuple[int, int]]:
+    """Yields each row group's rows, and about how many bytes they take once they are decoded."""
     lists = [i for i in range(footer.num_columns) if footer.schema.column(i).max_repetition_level]
     for group in map(footer.row_group, range(footer.num_row_groups)):
-        if group.num_rows:
-            keys = sum(group.column(i).num_values for i in lists)
-            yield rows_per_chunk(group.num_rows, max(group.total_byte_size, 8 * keys))
+        keys = sum(group.column(i).num_values for i in lists)
+        yield group.num_rows, max(group.total_byte_size, 8 * keys)
 
 
 def _no_rows(field: pa.Field) -> pa.RecordBatch:

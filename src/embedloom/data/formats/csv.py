@@ -11,8 +11,9 @@ import numpy as np
 
 from embedloom.data import names
 from embedloom.data.chunks import Chunk, Texts
-from embedloom.data.formats.base import Decode, Hints, TextReader
-from embedloom.data.formats.csv_kernels import OPEN_QUOTE, STRAY_QUOTE, split_fields
+from embedloom.data.formats.base import Decode, Hints
+from embedloom.data.formats.csv_kernels import OPEN_QUOTE, STRAY_QUOTE, find_rows, split_fields
+from embedloom.data.formats.streams import Starts, TextReader
 from embedloom.data.limits import MAX_COLUMNS, chunk_rows
 from embedloom.data.parsing import ambiguous_number, decimal_mark, possible_values
 from embedloom.errors import InputError
@@ -20,6 +21,7 @@ from embedloom.keys.loads import as_bytes
 
 _SEPARATORS = "\t;,|\x01"
 _SAMPLE_ROWS = 400
+_SCANNED_ROWS = 65_536
 _HEX_ID = re.compile(r"[0-9a-f]{8}|")
 
 
@@ -66,6 +68,37 @@ class CsvReader(TextReader):
                         )
                         yield functools.partial(self._chunk, texts, *notes[:, used])
                 rest = block[at:]
+
+    def _starts(self) -> Iterator[Starts]:
+        dialect = self._dialect
+        marks, spare = (ord(dialect.separator), ord(dialect.newline)), np.empty((2, 1, 1), np.int64)
+        rest, offset, line, ended = bytearray(), 0, 1, False
+        starts, lines = np.empty((2, _SCANNED_ROWS), np.int64)
+        with self._open() as stream:
+            while not ended:
+                block, ended = self._next_block(stream, rest, line)
+                data, at, rows = np.frombuffer(block, np.uint8), 0, len(lines)
+                while rows == len(lines):
+                    rows, at, line = find_rows(data, at, line, *marks, ended, starts, lines, *spare)
+                    used = slice(np.searchsorted(lines[:rows], dialect.first_line), rows)
+                    yield Starts(offset + np.append(starts[used], at), lines[used])
+                rest, offset = block[at:], offset + at
+
+    def _decode_run(self, data: np.ndarray, run: np.ndarray) -> Chunk:
+        dialect, counts = self._dialect, run["rows"]
+        if data.max() > 127:
+            for piece, line in zip(np.split(data, run["size"].cumsum()), run["line"], strict=False):
+                self._text(piece.tobytes(), line)
+        spans = np.empty((2, counts.sum(), len(dialect.names)), np.int64)
+        lines, fields = np.empty((2, counts.sum()), np.int64)
+        marks = ord(dialect.separator), ord(dialect.newline)
+        self._check_size(
+            split_fields(data, 0, 1, *marks, True, *spans, lines, fields)[0], len(lines)
+        )
+        lines += np.repeat(run["line"] - lines[counts.cumsum() - counts], counts)
+        return self._chunk(
+            Texts(as_bytes(data), spans[0], spans[1], dialect.decimal), lines, fields
+        )
 
     def _chunk(self, texts: Texts, lines: np.ndarray, counts: np.ndarray) -> Chunk:
         columns = self._dialect.names

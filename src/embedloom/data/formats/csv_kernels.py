@@ -177,3 +177,46 @@ def split_fields(
             rows += 1
         line += breaks + 1
     return rows, at if at < size else size, line
+
+
+@kernel
+def find_rows(
+    data: np.ndarray,
+    at: int,
+    line: int,
+    separator: int,
+    newline: int,
+    ended: bool,
+    offsets: np.ndarray,
+    lines: np.ndarray,
+    one_start: np.ndarray,
+    one_end: np.ndarray,
+) -> tuple[int, int, int]:
+    """Note the position and line of each row that `split_fields` would give, and return as it does.
+
+    A line that begins with a value and has no quote is a row, so only the others are split.
+    `one_start` and `one_end` are [1, 1], to split them into.
+    """
+    size, rows = len(data), 0
+    while at < size and rows < len(lines):
+        stop, first = at, byte_at(data, at)
+        while stop + WIDE_BYTES <= size:
+            if wide_matches_at(data, stop, newline) | wide_matches_at(data, stop, _QUOTE):
+                break
+            stop += WIDE_BYTES
+        stop = _find(data, stop, newline, _QUOTE)
+        if stop < size and byte_at(data, stop) == newline and _SPACE < first != separator:
+            offsets[rows], lines[rows] = at, line
+            rows, at, line = rows + 1, stop + 1, line + 1
+            continue
+        own_line, count = lines[rows : rows + 1], offsets[rows : rows + 1]
+        found, after, next_line = split_fields(
+            data, at, line, separator, newline, ended, one_start, one_end, own_line, count
+        )
+        if not found:
+            return rows, after, next_line
+        while line < lines[rows]:  # Blank rows came first.
+            at, line = _find(data, at, newline, newline) + 1, line + 1
+        offsets[rows] = at
+        rows, at, line = rows + 1, after, next_line
+    return rows, at, line

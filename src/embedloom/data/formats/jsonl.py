@@ -1,52 +1,40 @@
 """JSON Lines: one object per line."""
 
-import functools
+import io
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
 from embedloom.data.chunks import Chunk, arrow_chunk, is_list
-from embedloom.data.formats.base import NOT_UTF8, Decode, TextReader
-from embedloom.data.limits import MAX_COLUMNS, chunk_rows
+from embedloom.data.formats.streams import NOT_UTF8, LineReader
+from embedloom.data.limits import MAX_COLUMNS
 from embedloom.errors import InputError
 
 _MAX_BRACKETS = 1000
 """Arrow's parser recurses, so it gets no line that might nest deeper than this."""
 
 
-class JsonLinesReader(TextReader):
+class JsonLinesReader(LineReader):
     """Reads with Arrow's parser, or with Python's where lines are bad or types are mixed."""
 
     sparse = True
 
     def _inspect(self) -> list[str]:
-        lines = self._head().split(b"\n")[:256]
-        chunk = self._decode(lines, 1, fast=False)
+        chunk = self._decode(*self._rows(self._split(self._head())[:256], 1), fast=False)
         if chunk.rows and not chunk.names:
             cause = chunk.faults.get(0, "the object is empty")
             raise InputError(f"{self.name}, {chunk.place(0)}: {cause}")
         return chunk.names
 
-    def _decoders(self, wanted: Collection[str] | None) -> Iterator[Decode]:
-        rest, line, ended = bytearray(), 1, False
-        step = chunk_rows(len(self.names))
-        with self._open() as stream:
-            while not ended:
-                block, ended = self._next_block(stream, rest, line)
-                lines = bytes(block).split(b"\n")
-                rest = bytearray(b"" if ended else lines.pop())
-                for start in range(0, len(lines), step):
-                    yield functools.partial(self._decode, lines[start : start + step], line + start)
-                line += len(lines)
+    def _split(self, text: bytes) -> list[bytes]:
+        return io.BytesIO(text).readlines()  # Within a line, JSON takes a CR for a blank.
 
-    def _decode(self, lines: list[bytes], first: int, fast: bool = True) -> Chunk:
-        numbers = [first + i for i, line in enumerate(lines) if line and not line.isspace()]
-        lines = [lines[number - first] for number in numbers]
-
+    def _decode(self, lines: list[bytes], numbers: np.ndarray, fast: bool = True) -> Chunk:
         def place(row: int) -> str:
             return f"line {numbers[row]}"
 
@@ -75,7 +63,7 @@ def _parse_with_arrow(lines: list[bytes]) -> pa.Table | None:
     long = (line for line in lines if len(line) > _MAX_BRACKETS)
     if not lines or any(line.count(b"[") + line.count(b"{") > _MAX_BRACKETS for line in long):
         return None
-    block = b"\n".join(lines)
+    block = b"".join(lines)
     if not all(line.startswith(b"{") for line in lines) or block.count(b"\r{"):
         return None
     options = pa.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
@@ -100,7 +88,9 @@ def _was_altered(array: pa.Array) -> bool:
 
 
 def _parse_line(line: bytes) -> dict[str, Any]:
-    value = json.loads(line.decode(), parse_int=str, parse_float=_float, parse_constant=str)
+    value = json.loads(
+        line.decode().rstrip(), parse_int=str, parse_float=_float, parse_constant=str
+    )
     if not isinstance(value, dict):
         raise ValueError("not a JSON object")
     return value

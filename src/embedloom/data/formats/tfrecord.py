@@ -10,7 +10,8 @@ import numpy as np
 from embedloom.data import names
 from embedloom.data.chunks import Cells, Chunk, Lists, Numbers, Texts, all_missing
 from embedloom.data.formats import tfrecord_kernels as kernels
-from embedloom.data.formats.base import HEAD_BYTES, Decode, StreamReader
+from embedloom.data.formats.base import Decode, numbered
+from embedloom.data.formats.streams import HEAD_BYTES, Starts, StreamReader
 from embedloom.data.limits import BLOCK_BYTES, MAX_COLUMNS, MAX_RECORD_BYTES, chunk_rows
 from embedloom.errors import InputError
 from embedloom.keys.loads import as_bytes
@@ -27,7 +28,9 @@ class _Records(NamedTuple):
     data: np.ndarray
     bounds: np.ndarray
     intact: np.ndarray
-    first: int
+    numbers: np.ndarray
+    offset: int = 0
+    """Where `data` begins in the stream."""
 
 
 class Examples:
@@ -143,8 +146,36 @@ class TFRecordReader(StreamReader):
         for records in self._records(2 * BLOCK_BYTES, chunk_rows(2 * len(self._kinds))):
             yield functools.partial(self._decode, records)
 
-    def _records(self, size: int, most: int) -> Generator[_Records, None, None]:
-        rest, first, ended, needed = np.empty(0, np.uint8), 1, False, 0
+    def _starts(self) -> Iterator[Starts]:
+        for records in self._records(BLOCK_BYTES, 65_536, verify=False):
+            bounds, rows = records.bounds, None
+            if self._packed:
+                examples = Examples(records.data, bounds, len(self._kinds))
+                rows = self._rows(examples.read({self._anchor: self._kinds[self._anchor]})[0])
+            end = bounds[-1, 1] + kernels.FOOTER_BYTES
+            offsets = np.append(bounds[:, 0] - kernels.HEADER_BYTES, end)
+            yield Starts(records.offset + offsets, records.numbers, rows)
+
+    def _decode_run(self, data: np.ndarray, run: np.ndarray) -> Chunk:
+        data, most = as_bytes(data), run["rows"].sum()
+        bounds, intact = np.empty((most, 2), np.int64), np.empty(most, bool)
+        count, at, _ = kernels.find_records(data, 0, bounds, intact, True)
+        self._check_size(at, len(data))
+        counts = np.diff(bounds[:count, 0].searchsorted(run["size"].cumsum()), prepend=0)
+        chunk = self._decode(
+            _Records(data, bounds[:count], intact[:count], numbered(run["line"], counts))
+        )
+        self._check_size(chunk.rows, most)
+        return chunk
+
+    def _rows(self, features: Mapping[bytes, Lists]) -> np.ndarray:
+        """Returns how many rows each record packs."""
+        return np.maximum(features[self._anchor].lengths // len(self._columns[self._anchor]), 1)
+
+    def _records(
+        self, size: int, most: int, verify: bool = True
+    ) -> Generator[_Records, None, None]:
+        rest, first, offset, ended, needed = np.empty(0, np.uint8), 1, 0, False, 0
         with self._open() as stream:
             while not ended:
                 block = np.empty(max(len(rest) + size, needed), np.uint8)
@@ -155,11 +186,12 @@ class TFRecordReader(StreamReader):
                 at, count = 0, most
                 while count == most:
                     bounds, intact = np.empty((most, 2), np.int64), np.empty(most, bool)
-                    count, at, needed = kernels.find_records(data, at, bounds, intact)
+                    count, at, needed = kernels.find_records(data, at, bounds, intact, verify)
                     if count:
-                        yield _Records(data, bounds[:count], intact[:count], first)
+                        numbers = np.arange(first, first + count)
+                        yield _Records(data, bounds[:count], intact[:count], numbers, offset)
                     first += count
-                rest = data[at:]
+                rest, offset = data[at:], offset + at
                 if needed == kernels.BAD_HEADER:
                     raise self._broken(first, "damaged: the checksum of its length is wrong")
                 if needed == kernels.TOO_LONG:
@@ -172,7 +204,7 @@ class TFRecordReader(StreamReader):
 
     def _examples(self, records: _Records, features: int) -> Examples:
         if damaged := kernels.damaged_records(*records[:3]):
-            raise self._broken(records.first + damaged[0], "damaged: its checksum is wrong")
+            raise self._broken(records.numbers[damaged[0]], "damaged: its checksum is wrong")
         return Examples(records.data, records.bounds, features)
 
     def _decode(self, records: _Records) -> Chunk:
@@ -184,15 +216,13 @@ class TFRecordReader(StreamReader):
             examples.faults[examples.faults == kernels.WRONG_KIND] = 0
             features, _ = examples.read(self._kinds | examples.kinds() | known)
         faults = {int(i): _FAULTS[examples.faults[i]] for i in np.flatnonzero(examples.faults)}
-        rows = np.ones(len(records.bounds), np.int64)
-        if self._packed:
-            rows = np.maximum(features[self._anchor].lengths // len(self._columns[self._anchor]), 1)
+        rows = self._rows(features) if self._packed else np.ones(len(records.bounds), np.int64)
         ends = np.cumsum(rows)
 
         def place(row: int) -> str:
             index = int(np.searchsorted(ends, row, side="right"))
             within = f", row {row - ends[index] + rows[index] + 1}" if self._packed else ""
-            return f"record {records.first + index}{within}"
+            return f"record {records.numbers[index]}{within}"
 
         chunk = Chunk(int(ends[-1]), place)
         for name, feature in features.items():

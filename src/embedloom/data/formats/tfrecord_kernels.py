@@ -102,9 +102,9 @@ def _checksum_holds(data: np.ndarray, at: int, end: int) -> bool:
 
 @kernel
 def find_records(
-    data: np.ndarray, at: int, bounds: np.ndarray, intact: np.ndarray
+    data: np.ndarray, at: int, bounds: np.ndarray, intact: np.ndarray, verify: bool
 ) -> tuple[int, int, int]:
-    """Note the start and end of whole records, and which are known to be intact.
+    """Note the start and end of whole records, and with `verify` which are known to be intact.
 
     Returns their number, the position after them, and either a fault in the next frame or how
     many bytes it takes in all (0 if that is not yet known).
@@ -120,7 +120,8 @@ def find_records(
         if end + FOOTER_BYTES > len(data):
             return count, at, int(end + FOOTER_BYTES - at)
         bounds[count, 0], bounds[count, 1] = start, end
-        intact[count] = end - start < _LARGE_BYTES and _checksum_holds(data, start, int(end))
+        small = end - start < _LARGE_BYTES
+        intact[count] = verify and small and _checksum_holds(data, start, int(end))
         count += 1
         at = int(end + FOOTER_BYTES)
     return count, at, 0

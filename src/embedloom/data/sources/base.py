@@ -4,10 +4,8 @@ import contextlib
 import copy
 import functools
 import logging
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -18,7 +16,7 @@ from embedloom.data.batch import Batch
 from embedloom.data.chunks import Chunk
 from embedloom.data.columns import Columns, WrongTypeError
 from embedloom.data.formats import ChunkReader, Decode, Hints
-from embedloom.data.prefetch import StoppedError, map_in_order
+from embedloom.data.prefetch import Workers
 from embedloom.errors import InputError
 
 log = logging.getLogger("embedloom.data")
@@ -30,16 +28,14 @@ _SKIPS_SHOWN = 5
 
 
 class Split(NamedTuple):
-    """A range of the rows of one file or table. Bad rows count too."""
+    """The rows of one file or table."""
 
     number: int
-    """Which of the source's files it is in."""
+    """Which of the source's files it is."""
     size: int
     """The size of that whole file, in bytes."""
     start: int = 0
-    stop: int | None = None
-    """None until the rows have been counted."""
-    to_end: bool = True
+    """The first row to read. Bad rows count too."""
 
 
 class Converted(NamedTuple, Generic[Rows]):
@@ -156,9 +152,7 @@ class DataSource(ABC):
         split: Split,
         wanted: set[str],
         convert: Callable[[Chunk, bool], Converted[Rows]],
-        pool: Executor | None = None,
-        ahead: int = 0,
-        stop: threading.Event | None = None,
+        workers: Workers | None = None,
     ) -> Generator[Rows, None, None]:
         """Yields the good rows of one split, converted chunk by chunk.
 
@@ -167,14 +161,11 @@ class DataSource(ABC):
             split: The rows to read.
             wanted: The columns to decode, as the reader spells them.
             convert: Takes a chunk, and whether it is the first. It may run on any thread.
-            pool: Threads that decode and convert. The results keep their order.
-            ahead: How many chunks the pool may be ahead by.
-            stop: Ends the reading with `StoppedError` once it is set.
+            workers: Threads that decode and convert. The results keep their order.
 
         Raises:
             InputError: A row is bad and may not be skipped, or the file is damaged.
         """
-        stop = stop or threading.Event()
 
         def good_rows(decode: Decode, rows: slice, first: bool) -> Converted[Rows]:
             chunk = decode()
@@ -192,13 +183,11 @@ class DataSource(ABC):
         with contextlib.closing(reader.decoders(wanted)) as decoders:
             tasks = (
                 functools.partial(good_rows, decode, rows, i == 0)
-                for i, (decode, rows) in enumerate(_clip(decoders, split, stop))
+                for i, (decode, rows) in enumerate(_from_row(decoders, split.start))
             )
-            for result, faults, warnings in map_in_order(tasks, pool, ahead):
-                if stop.is_set():
-                    raise StoppedError
+            for result, faults, warnings in (workers or Workers()).map(tasks):
                 self.warn(reader.name, warnings)
-                self._skip(reader.name, list(faults.values()), len(result))
+                self.skip(reader.name, list(faults.values()), len(result))
                 yield result
 
     def warn(self, name: str, warnings: Iterable[str]) -> None:
@@ -213,7 +202,7 @@ class DataSource(ABC):
         numbers = tuple(split.number for split in self.splits)
         if numbers not in self._digests:
             self._digests[numbers] = self._digest(numbers)
-        return self._digests[numbers] + self._row_range()
+        return self._digests[numbers]
 
     def matches(self, stored: str) -> bool:
         """Returns whether a fingerprint that a run has stored is of this data."""
@@ -221,8 +210,6 @@ class DataSource(ABC):
 
     def estimate_rows(self) -> int:
         """Counts the rows in the first 64 MB, and takes the rest to be as dense."""
-        if self.splits[0].stop is not None:
-            return sum((split.stop or 0) - split.start for split in self.splits)
         rows = size = 0
         for split in self.splits:
             more_rows, more_size = self._count(split, _COUNTED_BYTES - size)
@@ -231,33 +218,7 @@ class DataSource(ABC):
                 break
         return round(rows * sum(split.size for split in self.splits) / size)
 
-    def hold_out(self, share: float) -> tuple[Self, Self]:
-        """Returns a source of all but the last `share` of the rows, and one of those last rows.
-
-        Raises:
-            InputError: There are fewer than two rows.
-        """
-        stops = [self._count(s)[0] if s.stop is None else s.stop for s in self.splits]
-        total = sum(stops) - sum(split.start for split in self.splits)
-        if total < 2:
-            raise InputError(f"{self.name}: {total} row(s) are too few to hold some out")
-        left = total - min(max(round(total * share), 1), total - 1)
-        before, after = self.with_hints(self.hints), self.with_hints(self.hints)
-        before.splits, after.splits = [], []
-        for split, stop in zip(self.splits, stops, strict=True):
-            cut = min(split.start + left, stop)
-            left -= cut - split.start
-            if cut > split.start:
-                before.splits.append(split._replace(stop=cut, to_end=split.to_end and cut == stop))
-            if cut < stop:
-                after.splits.append(split._replace(start=cut, stop=stop))
-        return before, after
-
-    def _row_range(self) -> str:
-        first, last = self.splits[0], self.splits[-1]
-        return "" if last.stop is None else f":{first.start}-{last.stop}"
-
-    def _count(self, split: Split, max_bytes: int | None = None) -> tuple[int, int]:
+    def _count(self, split: Split, max_bytes: int) -> tuple[int, int]:
         """Returns the rows in about the first `max_bytes` of a file, and the bytes they take."""
         reader = self.open(split)
         if (rows := reader.stated_rows()) is not None:
@@ -265,12 +226,13 @@ class DataSource(ABC):
         rows = size = 0
         with contextlib.closing(reader.decoders(())) as decoders:
             for decode in decoders:
-                if max_bytes is not None and max_bytes <= size < reader.bytes_read:
+                if max_bytes <= size < reader.bytes_read:
                     return rows, size
                 rows, size = rows + decode().rows, reader.bytes_read
         return rows, split.size
 
-    def _skip(self, name: str, faults: list[str], good_rows: int) -> None:
+    def skip(self, name: str, faults: list[str], good_rows: int) -> None:
+        """Counts a chunk's bad rows and shows a few, or raises if they may not be skipped."""
         if faults and not self.hints.config.skip_bad_rows:
             # Where many rows are bad, skipping them would lose data that a setting can read.
             few = len(faults) <= max(1, good_rows // 10) and "set data." not in faults[0]
@@ -284,24 +246,16 @@ class DataSource(ABC):
                 log.warning("skipped %s", message)
 
 
-def _clip(
-    decoders: Iterator[Decode], split: Split, stop: threading.Event
-) -> Iterator[tuple[Decode, slice]]:
-    """Yields the chunks that hold a split's rows, and which of their rows those are."""
-    if split.to_end and not split.start:
-        yield from ((decode, slice(None)) for decode in decoders)
-        return
-    first = 0
+def _from_row(decoders: Iterator[Decode], start: int) -> Iterator[tuple[Decode, slice]]:
+    """Yields the chunks that hold the rows from `start` on, and which of their rows those are."""
     for decode in decoders:
-        if stop.is_set():
-            raise StoppedError
+        if start <= 0:
+            yield decode, slice(None)
+            continue
         chunk = decode()
-        if first + chunk.rows > split.start:
-            end = None if split.stop is None else split.stop - first
-            yield _decoded(chunk), slice(max(split.start - first, 0), end)
-        first += chunk.rows
-        if split.stop is not None and first >= split.stop:
-            return
+        if chunk.rows > start:
+            yield _decoded(chunk), slice(start, None)
+        start -= chunk.rows
 
 
 def _decoded(chunk: Chunk) -> Decode:

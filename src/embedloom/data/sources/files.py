@@ -49,7 +49,7 @@ class FileSource(DataSource):
         if sum(file.size for file in files) <= _SAMPLED_ABOVE_BYTES:
             return False
         samples = max(2, min(256, _SAMPLED_ABOVE_BYTES // _SAMPLE_BYTES // len(files)))
-        return stored == _hash(files, samples) + self._row_range()
+        return stored == _hash(files, samples)
 
     def _digest(self, numbers: Sequence[int]) -> str:
         return _hash(self.files[number] for number in numbers)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ import xxhash
 
 from embedloom.data.chunks import arrow_chunk
 from embedloom.data.formats import ChunkReader, Decode, Hints
+from embedloom.data.formats.base import even_pieces
+from embedloom.data.formats.columnar import run_chunk
 from embedloom.data.limits import chunk_rows, rows_per_chunk
 from embedloom.data.names import quoted
 from embedloom.data.sources.base import DataSource, Split
@@ -79,6 +81,16 @@ class _TableReader(ChunkReader):
         for start in range(0, table.num_rows, step):
             place = functools.partial(_place, start=start)
             yield functools.partial(arrow_chunk, table.slice(start, step), place)
+
+    def scan(self, rows: int, size: int) -> np.ndarray:
+        return even_pieces(len(self._table), rows, size, self._table.nbytes / len(self._table))
+
+    def run_decoders(
+        self, runs: Iterable[np.ndarray], wanted: Collection[str] | None
+    ) -> Generator[Decode, None, None]:
+        for run in runs:
+            parts = map(self._table.slice, run["row"].tolist(), run["rows"].tolist())
+            yield functools.partial(run_chunk, pa.concat_tables(parts), run, 0)
 
 
 def _place(row: int, start: int = 0) -> str:
