@@ -90,11 +90,15 @@ class FeatureEncoder(nn.Module):
             [rows, dim] for each feature, in the order of `names`. A list gives the mean of its ids'
             vectors, or zeros if it is empty. A weighted list gives their weighted sum over the root
             of its length, and a vector feature a trained linear map of its values.
+
+        Raises:
+            KeyError: If a name is not a feature's.
         """
         names = self.names if names is None else list(names)
-        ids: dict[str, Any] = dict(zip(self._id_names, batch.ids.unbind(1), strict=True))
-        ids |= {name: _pooled(batch, name) for name in batch.lists if name not in unpooled}
-        wanted = {n: ids[n] for n in names if n not in self._projections and n not in unpooled}
+        if unknown := set(names) - self.dims.keys():
+            raise KeyError(f"there is no feature {min(unknown)!r}; there are {self.names}")
+        pooled = (name for name in names if name in batch.lists and name not in unpooled)
+        wanted: dict[str, Any] = {name: _pooled(batch, name) for name in pooled}
         apart = {name: bags(batch, name)[0] for name in unpooled}
         found: dict[str, Tensor] = {}
         if (clicks := self._clicks(batch)) is None:
@@ -103,11 +107,16 @@ class FeatureEncoder(nn.Module):
             for name, keys in apart.items():
                 each = clicks.repeat_interleave(lengths(batch.lists[name]), output_size=len(keys))
                 found |= self.tables({name: keys}, clicks=each)
-        found |= self.tables(wanted, clicks=clicks) if wanted else {}
+        ids = [name for name in names if name not in batch.lists and name not in self._projections]
+        if ids and ids == self._id_names:
+            found |= self.tables.by_name(batch.ids, wanted, clicks=clicks)
+        else:
+            wanted |= {name: batch.ids[:, self._id_names.index(name)] for name in ids}
+            found |= self.tables(wanted, clicks=clicks) if wanted else {}
         for name in names:
             if name in self._projections:
                 found[name] = self._projections[name](batch.vector(name))
-            elif name in batch.shared and name not in unpooled:
+            elif name in batch.shared and name in batch.lists and name not in unpooled:
                 found[name] = found[name].expand(len(batch), -1)
         return {name: found[name] for name in names}
 

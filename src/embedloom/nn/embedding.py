@@ -13,13 +13,14 @@ from embedloom.nn.requests import (
     BagsRequest,
     FeatureLayout,
     MatrixRequest,
+    MixedRequest,
     Mode,
     Request,
     checked_mode,
     pooled,
     unpooled,
 )
-from embedloom.nn.tracing import Shapes
+from embedloom.nn.tracing import Shapes, is_traced
 from embedloom.tables import Table
 from embedloom.tables.arguments import explains_arguments
 from embedloom.tables.keys import checked_ids
@@ -27,6 +28,7 @@ from embedloom.tables.keys import checked_ids
 Feature = Tensor | tuple[Tensor | None, ...]
 Value = TypeVar("Value")
 
+_FEWEST_IN_MATRIX = 4
 _USAGE = (
     "A table takes a name and no size: write el.{0}(dim=64, name='item'), "
     "or el.convert(nn.{0}(1000, 64)) to keep torch's arguments and weight"
@@ -350,6 +352,36 @@ class EmbeddingCollection(TableModule):
                 raise InputError(f"{label}{error}") from None
             parts[-1].label = label
         return BagsRequest(self._layout(names), parts)
+
+    def by_name(
+        self, ids: Tensor, others: Mapping[str, Feature], *, clicks: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """Look up the first features from a matrix, which is faster than naming many of them.
+
+        Args:
+            ids: Shape `[batch, n]`, for the first n features.
+            others: Any of the later features, as for `forward`.
+            clicks: As for `forward`.
+
+        Returns:
+            Each feature's vectors by name.
+
+        Raises:
+            InputError: If a feature is unknown, malformed or given twice.
+        """
+        if (ids := checked_ids(ids)).dim() != 2 or ids.shape[1] > len(self.features):
+            raise InputError(f"ids must have shape [batch, n], not {list(ids.shape)}")
+        first, later = self.features[: ids.shape[1]], self._in_order(others)
+        if later and later[0] in first:
+            raise InputError(f"feature {later[0]!r} is in the matrix, and is named too")
+        if is_traced() or len(first) < _FEWEST_IN_MATRIX or len(set(self._layout(first).dims)) > 1:
+            return self({**dict(zip(first, ids.unbind(1), strict=True)), **others}, clicks=clicks)
+        request: Any = MatrixRequest(self._layout(first), ids)
+        if later:
+            bags: Any = self._request_for(others)
+            request = MixedRequest(self._layout(first + later), request, bags)
+        matrix, *rest = self._look_up(request, False, clicks)
+        return dict(zip(first + later, [*matrix.unbind(1), *rest], strict=True))
 
     def _bags(self, name: str, feature: Any) -> Bags:
         if not isinstance(feature, tuple | list):

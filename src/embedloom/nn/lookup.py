@@ -105,7 +105,8 @@ class Lookup:
         learning = self.learning
         if any(gradient is None for gradient in given):
             # As in torch, a table whose outputs the loss does not use gets no gradient at all.
-            is_used = np.array([gradient is not None for gradient in given])[request.layout.order]
+            flags = request.by_feature([gradient is not None for gradient in given])
+            is_used = np.array(flags)[request.layout.order]
             used = set(request.layout.table_numbers[is_used].tolist())
             learning = [learns and number in used for number, learns in enumerate(learning)]
             zero = torch.zeros((), dtype=torch.float32, device=request.device)

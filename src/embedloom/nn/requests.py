@@ -193,6 +193,10 @@ class Request(abc.ABC):
         alike = plan.ids.device == self.device and np.array_equal(plan.id_bounds, self.id_bounds)
         return alike and torch.equal(plan.ids, self.ids)
 
+    def by_feature(self, by_output: list[bool]) -> list[bool]:
+        """Turn a flag for each of several outputs into one for each feature of the call."""
+        return by_output
+
     @abc.abstractmethod
     def new_outputs(self) -> list[Tensor]:
         """Allocate the outputs, in the order of the call."""
@@ -283,6 +287,61 @@ class BagsRequest(Request):
 
     def per_id(self, values: Tensor, default: int | None = None) -> Tensor:
         return torch.cat([part.per_id(values, default) for part in self._sorted])
+
+
+class MixedRequest(Request):
+    """A matrix and then bags, in one lookup. Unlike bags, a matrix costs no Python per feature.
+
+    Args:
+        features: The matrix's features, then those of the bags.
+        matrix: The request for the first, as `bags` is for the others.
+    """
+
+    def __init__(self, features: FeatureLayout, matrix: MatrixRequest, bags: BagsRequest) -> None:
+        super().__init__(features)
+        self._matrix, self._bags, columns = matrix, bags, len(matrix.features)
+        places = features.order.argsort()
+        self._places = places[matrix.layout.order], places[columns + bags.layout.order]
+        self.features = records = features.template.copy()
+        records[self._places[0]], records[self._places[1]] = matrix.features, bags.features
+        self.weights = {int(self._places[1][n]): own for n, own in bags.weights.items()}
+        self.scaled = bags.scaled
+
+        # The matrix's ids keep their order, and each bag's go in after those of its table.
+        self._cuts, start = [], 0
+        for earlier, number in enumerate(self._places[1].argsort().tolist()):
+            stop = (int(self._places[1][number]) - earlier) * (len(matrix.ids) // columns)
+            first, count = bags.features[number][["first_id", "num_ids"]].item()
+            self._cuts += [(0, start, stop), (1, first, first + count)]
+            start = stop
+        self._cuts.append((0, start, len(matrix.ids)))
+        self.ids = self._merged(matrix.ids, bags.ids)
+        bounds = lengths_to_offsets(records["num_ids"])
+        records["first_id"], self.id_bounds = bounds[:-1], bounds[features.first_features]
+
+    def _merged(self, *by_id: Tensor) -> Tensor:
+        size = len(by_id[0]) + len(by_id[1])
+        out = memory.empty(size, dtype=by_id[0].dtype, device=self.device)
+        return torch.cat([by_id[part][start:stop] for part, start, stop in self._cuts], out=out)
+
+    def check(self) -> None:
+        self._bags.check()
+
+    def new_outputs(self) -> list[Tensor]:
+        return self._matrix.new_outputs() + self._bags.new_outputs()
+
+    def by_feature(self, by_output: list[bool]) -> list[bool]:
+        return by_output[:1] * len(self._matrix.features) + by_output[1:]
+
+    def point_at(self, vectors: Sequence[Tensor]) -> Sequence[Tensor]:
+        alive = [*self._matrix.point_at(vectors[:1]), *self._bags.point_at(vectors[1:])]
+        for places, part in zip(self._places, (self._matrix, self._bags), strict=True):
+            for field in "vectors", "stride":
+                self.features[field][places] = part.features[field]
+        return alive
+
+    def per_id(self, values: Tensor, default: int | None = None) -> Tensor:
+        return self._merged(*(part.per_id(values, default) for part in (self._matrix, self._bags)))
 
 
 def _per_sample(values: Tensor, samples: int, default: int | None) -> Tensor:
