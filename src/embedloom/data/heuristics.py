@@ -114,6 +114,11 @@ def guess_kind(name: str, sample: ColumnSample, time_format: str | None = None) 
     return _guess_whole_numbers(sample)
 
 
+def is_numeric(sample: ColumnSample) -> bool:
+    """Whether a column holds single values, nearly all of which are numbers."""
+    return sample.usable and not sample.is_list and _numeric_share(sample.texts) >= 0.9
+
+
 def names_an_entity(sample: ColumnSample) -> bool:
     """Whether a column is named after users, items or the like."""
     return not _ENTITIES.isdisjoint(_split_name(sample.spelling))
@@ -142,7 +147,7 @@ def guess_time_format(sample: ColumnSample, stated: str | None) -> list[str | No
 
 def holds_day_numbers(sample: ColumnSample) -> bool:
     """Whether a column holds dates as a spreadsheet counts them."""
-    if sample.is_timestamp or _numeric_share(sample.texts) < 0.9:
+    if not is_numeric(sample) or not len(sample.numbers):
         return False
     first, last = _SPREADSHEET_DAYS
     return bool(first < sample.numbers.min() <= sample.numbers.max() < last)
@@ -329,7 +334,9 @@ def _guess_whole_numbers(sample: ColumnSample) -> Guess:
         or (even and values[0] >= -1)
         or _is_ragged(numbers)
     )
-    return Guess("id" if like_ids else "number", "whole numbers, which may be either", both=True)
+    return Guess(
+        "id" if like_ids else "number", "whole numbers, which may be codes or a quantity", both=True
+    )
 
 
 def _is_ragged(numbers: np.ndarray) -> bool:

@@ -10,6 +10,7 @@ from embedloom.data import heuristics, labels, list_heuristics, names
 from embedloom.data.config import DataConfig
 from embedloom.data.heuristics import Guess
 from embedloom.data.histories import link_histories
+from embedloom.data.leaks import leave_out_leaks
 from embedloom.data.lists import ListSyntax
 from embedloom.data.sampling import ColumnSample, take_samples
 from embedloom.data.schema import INPUTS, STATED, Column, Kind, Schema
@@ -98,6 +99,8 @@ def infer_columns(
     if clock:
         time_format = _time_format(clock, samples[clock], config.time_format)
         columns[clock] = columns[clock].model_copy(update={"time_format": time_format})
+    if not plain:
+        columns |= leave_out_leaks(source, columns, samples, [n for n in samples if settings[n]])
     schema = Schema(columns=tuple(columns[name] for name in samples), time=clock)
     if not schema.of_kind(*INPUTS):
         left_out = "; ".join(schema.describe())
