@@ -25,7 +25,9 @@ def log(**columns):
 
 
 def as_csv(columns):
-    return delimited([dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)])
+    return delimited(
+        [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    )
 
 
 def infer(settings=None, **columns):
@@ -76,7 +78,9 @@ def joined(separator, wrapper="{}", item="{}"):
 
 
 SPELLINGS = {
-    **{repr(mark): joined(mark) for mark in ["|", ",", ";", " ", "^", ", ", "\x02", "\x03", "\x1d"]},
+    **{
+        repr(mark): joined(mark) for mark in ["|", ",", ";", " ", "^", ", ", "\x02", "\x03", "\x1d"]
+    },
     "Python": str,
     "JSON texts": lambda ids: json.dumps([*map(str, ids)]),
     "tuple": lambda ids: str(tuple(ids)),

@@ -26,7 +26,7 @@ def where(mask, values, otherwise=None):
 def index_of_each_class():
     index = np.empty(N, int)
     for value in (0, 1):
-        index[CLICK == value] = RANDOM.permutation((CLICK == value).sum())
+        index[value == CLICK] = RANDOM.permutation((value == CLICK).sum())
     return index
 
 
@@ -54,7 +54,7 @@ def test_a_leak_is_left_out_and_its_line_says_how_to_bring_it_back(name):
 
 UNCLEAR = {
     "a play time": (CLICK, RANDOM.lognormal(7 + 3 * CLICK, 1).round()),
-    "a later step, with a few exceptions": (CLICK, (CHANCE < np.where(CLICK, 0.5, 0.01)) * 1),
+    "a later step, with a few exceptions": (CLICK, (np.where(CLICK, 0.5, 0.01) > CHANCE) * 1),
     "an earlier step": (CLICK * (CHANCE < 0.3), CLICK),
     "a rating's twin": (CHANCE * 4 + 1, CHANCE * 100 + RANDOM.random(N)),
 }
@@ -75,7 +75,7 @@ FAIR = {
     "codes that decide": (CLICK, 5000 + 2 * RANDOM.integers(15, size=N) + CLICK),
     "two padded ids that decide": (CLICK, [f"00{y + 1}" for y in CLICK]),
     "a strong feature": (CLICK, CLICK * 1.5 + RANDOM.normal(size=N)),
-    "a rare flag that goes with clicks": (CLICK, (CHANCE < np.where(CLICK, 0.08, 0.01)) * 1),
+    "a rare flag that goes with clicks": (CLICK, (np.where(CLICK, 0.08, 0.01) > CHANCE) * 1),
     "a flag that chance set only on clicks": (CLICK, CLICK * (CHANCE < 0.005)),
     "a price that is the item's own": ((ITEM < 90) * 1, ITEM * 1.5),
     "a place in a list of results": (CLICK, np.arange(N) % 30),
@@ -90,7 +90,7 @@ def test_a_fair_column_stays(name):
 
 def test_lesser_outcomes_stay_out_once_the_user_has_answered():
     play = RANDOM.lognormal(7 + 3 * CLICK, 1).round()
-    columns = {"play": play, "like": (CHANCE < np.where(CLICK, 0.08, 0.01)) * 1}
+    columns = {"play": play, "like": (np.where(CLICK, 0.08, 0.01) > CHANCE) * 1}
     with pytest.raises(InputError, match="Also left out: 'like'"):
         infer(**columns)
     assert infer(**columns, settings={"play": {"kind": "ignore"}})["like"].kind == "ignore"
@@ -98,7 +98,11 @@ def test_lesser_outcomes_stay_out_once_the_user_has_answered():
 
 def test_a_leak_is_found_in_a_log_that_is_sorted_by_label():
     label = np.repeat([0, 1], [90_000, 10_000])
-    rows = {"label": label, "item_id": np.arange(100_000) % 97, "x": label * (np.arange(100_000) % 2)}
+    rows = {
+        "label": label,
+        "item_id": np.arange(100_000) % 97,
+        "x": label * (np.arange(100_000) % 2),
+    }
     assert [column.kind for column in infer_schema(rows).columns] == ["label", "id", "ignore"]
 
 

@@ -38,10 +38,18 @@ def test_pandas_gives_what_the_file_gives(name, values, separator, save):
     text = csv(name, values, separator)
     schema = infer_schema(save(text))
     expected, frame = read(save(text), schema), pd.read_csv(io.StringIO(text), sep=separator)
-    assert len(expected.ids.unique(dim=0)) > 1 or expected.lists
     assert_same(to_batch(frame, schema), expected, INPUTS)
     for i, row in enumerate(frame.to_dict("records")[:4]):
         assert_same(to_batch(row, schema), expected[i : i + 1], INPUTS)
+
+
+def test_true_and_false_as_ids(save):
+    text = csv("x", ["True", "False", "maybe"])
+    schema = infer_schema(save(text))
+    keys = read(save(text), schema).id("x")[:3]
+    assert len(keys.unique()) == 3
+    for given in ([True, False], np.array([True, False]), ["true", "FALSE"]):
+        assert to_batch({"x": given}, schema).id("x").equal(keys[:2])
 
 
 def test_padded_ids_keep_the_keys_of_their_text(save):

@@ -71,7 +71,7 @@ def guess_syntax(sample: ColumnSample, kind: Kind, settings: dict[str, Any]) -> 
     """Returns a `Column`'s `separator`, `other_separators` and `weight_separator`."""
     separator = settings.get("separator") or _guess_separator(sample)
     separator = separator or (None if sample.is_list else "|")
-    rows = item_texts(sample, ListSyntax(separator or ""))
+    rows = item_texts(sample, ListSyntax(separator or "", settings.get("weight_separator") or ":"))
     items = [item for row in rows for item in row]
     # Words may well come with a comma or a space one day, unlike codes.
     coded = all(any(map(str.isdigit, item)) for item in items if item)
