@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -26,6 +26,8 @@ _PLAIN_NUMBER = re.compile(r"-?[0-9]+([.,][0-9]+)?")
 _TYPE_SAMPLE_ROWS = 100
 _NO_NOTATIONS: Mapping[str, Notation] = MappingProxyType({})
 
+Layout = dict[tuple[str, ...], list[tuple[int, np.ndarray, np.ndarray]]]
+
 
 class ListKeys(NamedTuple):
     """The lists of all rows."""
@@ -47,10 +49,14 @@ class Columns:
     Args:
         chunk: The decoded rows.
         spellings: The chunk's own spelling of each name. Any other name reads as missing.
+        layout: Remembers which columns share a grid. It saves time for small chunks, and only
+            chunks whose columns have the same places in their grids may share one.
     """
 
-    def __init__(self, chunk: Chunk, spellings: Mapping[str, str]) -> None:
-        self.chunk = chunk
+    def __init__(
+        self, chunk: Chunk, spellings: Mapping[str, str], layout: Layout | None = None
+    ) -> None:
+        self.chunk, self._layout = chunk, layout
         self.spellings = spellings
         self.faults = {row: f": {cause}" for row, cause in chunk.faults.items()}
         """For each bad row, what its message says after the row's place."""
@@ -78,8 +84,8 @@ class Columns:
             also_numbers: Those in which a float that is too large for an id is no fault.
         """
         for cells, sources, targets in self._grids(names, notations):
-            notation = notations.get(names[targets[0]], PLAIN)
-            for row, target, cause in self._write_keys(cells, sources, out, targets, notation):
+            own = [notations.get(names[t], PLAIN) for t in targets.tolist()] if notations else []
+            for row, target, cause in self._write_keys(cells, sources, out, targets, own):
                 if names[target] not in also_numbers:
                     self._note(row, names[target], cause)
 
@@ -99,7 +105,7 @@ class Columns:
         out = np.empty((self.chunk.rows, len(names)), np.float32)
         for cells, sources, targets in self._grids(names, notations):
             name = names[targets[0]]
-            notation = notations.get(name, PLAIN)
+            notation = notations.get(name, PLAIN)  # One that matters here has its own pass.
             _with_mark(cells, notation).numbers(sources, out, targets)
             if notation.text_only and isinstance(cells, Numbers):
                 values = cells.values[:, sources[0]]
@@ -158,7 +164,7 @@ class Columns:
             items = lists.take(items, chosen)
             weights = None if weights is None else weights[chosen]
         keys, offsets = np.empty((len(items), 1), np.int64), lengths.cumsum() - lengths
-        for item, _, cause in self._write_keys(items, FIRST, keys, FIRST, notation):
+        for item, _, cause in self._write_keys(items, FIRST, keys, FIRST, [notation]):
             self._note(_row_of(item, offsets), name, cause)
         return ListKeys(keys[:, 0], offsets, weights)
 
@@ -188,7 +194,7 @@ class Columns:
         array = self.chunk.arrays.get(self.spellings.get(name, ""))
         if array is not None and holds_times(array.type):
             return from_arrow(array)
-        cells, sources, _ = next(self._grids([name]))
+        cells, sources, _ = self._grids([name])[0]
         try:
             times = parse_times(cells, sources[0], time_format)
         except pa.ArrowInvalid:
@@ -230,14 +236,16 @@ class Columns:
         sources: np.ndarray,
         out: np.ndarray,
         targets: np.ndarray,
-        notation: Notation,
+        notations: Sequence[Notation],
     ) -> Sequence[tuple[int, int, str]]:
-        """Returns the row, target and cause of each fault. With a notation, there is one column."""
+        """Takes all notations or none. Returns the row, target and cause of each fault."""
+        notation = notations[0] if notations else PLAIN
         if notation.spaced and isinstance(cells, Texts):
             cells, sources = without_spaces(cells, sources[0]), FIRST
         _with_mark(cells, notation).keys(sources, out, targets)
-        if notation is not PLAIN:
-            respell(out[:, targets[0]], cells, sources[0], notation)
+        for i, own in enumerate(notations):
+            if own is not PLAIN:
+                respell(out[:, targets[i]], cells, sources[i], own)
         if isinstance(cells, Texts):
             if self.id_texts is not None:
                 self.id_texts.add(cells, sources, out, targets)
@@ -294,25 +302,29 @@ class Columns:
         return found
 
     def _grids(
-        self, names: Sequence[str], apart: Collection[str] = ()
-    ) -> Iterator[tuple[Texts | Numbers, np.ndarray, np.ndarray]]:
-        """Groups columns by grid. Yields each grid, their indices in it, and those in `names`.
-
-        Each column in `apart` is a group of its own.
-        """
-        grids: dict[int | str, tuple[Texts | Numbers, list[int], list[int]]] = {}
+        self, names: Sequence[str], notations: Mapping[str, Notation] = _NO_NOTATIONS
+    ) -> list[tuple[Texts | Numbers, np.ndarray, np.ndarray]]:
+        """Groups columns by grid. Returns each grid, their indices in it, and those in `names`."""
+        known = None if self._layout is None else self._layout.get(tuple(names))
+        if known is not None:
+            grids = [(self._cells(names[first])[0], *places) for first, *places in known]
+            if not any(isinstance(cells, Lists) for cells, _, _ in grids):
+                return grids  # type: ignore[return-value]
+        groups: dict[int | str, tuple[Texts | Numbers, list[int], list[int]]] = {}
         for target, name in enumerate(names):
             cells, index = self._cells(name)
             if isinstance(cells, Lists):
                 for row in np.flatnonzero(cells.lengths > 1).tolist():
                     self._note(row, name, f"{cells.lengths[row]} values where one belongs")
                 cells = cells.firsts()
-            group = name if name in apart else id(cells)
-            _, sources, targets = grids.setdefault(group, (cells, [], []))
+            apart = name in notations and notations[name].needs_own_pass
+            _, sources, targets = groups.setdefault(name if apart else id(cells), (cells, [], []))
             sources.append(index)
             targets.append(target)
-        for grid, sources, targets in grids.values():
-            yield grid, np.array(sources), np.array(targets)
+        found = [(grid, np.array(own), np.array(places)) for grid, own, places in groups.values()]
+        if self._layout is not None:
+            self._layout[tuple(names)] = [(int(places[0]), own, places) for _, own, places in found]
+        return found
 
 
 def value_type(chunk: Chunk, name: str, typed: bool, as_ids: bool) -> str | None:

@@ -11,6 +11,7 @@ import xxhash
 from pydantic import BaseModel, ConfigDict
 
 from embedloom.data.chunks import FIRST, Numbers, Texts
+from embedloom.kernels.cpu.jit import kernel
 from embedloom.keys import MISSING_KEY
 from embedloom.keys.loads import as_bytes
 
@@ -35,6 +36,11 @@ class Notation(BaseModel):
     decimal: Literal[".", ","] | None = None
     """The decimal mark of text that does not show its own."""
 
+    @property
+    def needs_own_pass(self) -> bool:
+        """Whether the column cannot be converted in one call with its neighbours."""
+        return bool(self.spaced or self.decimal or self.text_only)
+
 
 PLAIN = Notation()
 
@@ -52,7 +58,7 @@ def without_spaces(texts: Texts, column: int) -> Texts:
 
 def respell(keys: np.ndarray, cells: Texts | Numbers, column: int, notation: Notation) -> None:
     """Changes a column's plain keys to those that its values had in training."""
-    if notation.digits:
+    if notation.digits and _has_short(keys, 10 ** (notation.digits - 1)):
         short = np.flatnonzero((keys >= 0) & (keys < 10 ** (notation.digits - 1)))
         if isinstance(cells, Texts):  # The hash of a padded id may be small by chance.
             padded = cells.data[cells.starts[short, column]] == ord("0")
@@ -68,6 +74,14 @@ def respell(keys: np.ndarray, cells: Texts | Numbers, column: int, notation: Not
             rows = np.flatnonzero(fitting)
             found = cells.data[starts[rows, None] + np.arange(len(letters))]
             keys[rows[(found == letters).all(axis=1)]] = _hash(word)
+
+
+@kernel
+def _has_short(keys: np.ndarray, limit: int) -> bool:
+    found = False
+    for row in range(len(keys)):
+        found |= 0 <= keys[row] < limit
+    return found
 
 
 def _hash(text: str) -> int:

@@ -13,7 +13,7 @@ import torch
 
 from embedloom.data.batch import Batch
 from embedloom.data.chunks import Cells, Chunk, Lists, Numbers, Texts, arrow_chunk
-from embedloom.data.columns import Columns, WrongTypeError
+from embedloom.data.columns import Columns, Layout, WrongTypeError
 from embedloom.data.encoding import Encoder
 from embedloom.data.names import quoted
 from embedloom.data.schema import INPUTS, Column, Schema
@@ -26,6 +26,7 @@ log = logging.getLogger("embedloom.data")
 
 _FEW_ROWS = 16
 _SINGLE = frozenset([str, int, float, bool, type(None)])
+_EXACT_AS_TEXT = _SINGLE - {float}
 _CACHED = 64
 _MAX_REPEATED_IDS = 1 << 24
 
@@ -68,38 +69,38 @@ class _RequestEncoder:
         if not hasattr(rows, "items"):
             chunk = arrow_chunk(as_table(rows), _place)
             return self._whole.encode_chunk(chunk, self._spellings(tuple(chunk.names)))
-        given = {str(name): values for name, values in rows.items()}
-        if (spellings := self._spellings(tuple(given), may_nest=True)) is None:
-            given = _unnested(given, {*self._whole.encoder.spellings(list(given)).values()})
+        given = rows if type(rows) is dict else dict(rows.items())
+        if (spellings := self._spellings(tuple(given), True)) is None:
+            given = {str(name): values for name, values in given.items()}
+            given = _unnested(given, set(self._whole.encoder.spellings(list(given)).values()))
             spellings = self._spellings(tuple(given))
-        values = {name: given[spelling] for name, spelling in spellings.items()}
-        shared = {name for name, own in values.items() if type(own) in _SINGLE or is_single(own)}
-        if not shared and not (
-            self._lists >= values.keys() and any(map(is_single, given.values()))
-        ):
-            return self._whole.encode(values or given, spellings)
-        lengths = (len(values[name]) for name in values.keys() - shared - self._lists)
-        length = next(lengths, None)
-        for name in self._lists - shared:
-            if _is_one_list(values[name], self._inputs[name], length):
-                shared.add(name)
-            elif len(values[name]) == 1 and length != 1:
-                shared.add(name)
-                values[name] = next(iter(as_array(name, values[name]).to_pylist()))
-        once = {name: [own] for name, own in values.items() if name in shared}
-        if len(once) == len(values):
-            return self._whole.encode(once, spellings)
-        each = {name: own for name, own in values.items() if name not in shared}
-        first, second = self._parts(frozenset(shared))
-        return self._join(
-            first, first.encode(once, spellings), second, second.encode(each, spellings)
-        )
+        once, each = {}, {}
+        for name, spelling in spellings.items():
+            if type(own := given[spelling]) in _SINGLE or is_single(own):
+                once[name] = own
+            else:
+                each[name] = own
+        lengths = [len(own) for name, own in each.items() if name not in self._lists]
+        if not once and (lengths or not any(map(is_single, given.values()))):
+            return self._whole.encode(each or given, spellings)
+        for name in self._lists & each.keys():
+            if _is_one_list(each[name], self._inputs[name], next(iter(lengths), None)):
+                once[name] = each.pop(name)
+            elif len(each[name]) == 1:
+                once[name] = as_array(name, each.pop(name)).to_pylist()[0]
+        if not each:
+            return self._whole.encode_one(once, spellings)
+        first, second = self._parts(frozenset(once))
+        one, many = first.encode_one(once, spellings), second.encode(each, spellings)
+        return self._join(first, one, second, many)
 
-    def _match(self, names: tuple[str, ...], may_nest: bool = False) -> Any:
-        """Maps the inputs to their spellings. None if some may be fields of nested values."""
+    def _match(self, names: tuple[Any, ...], as_given: bool = False) -> Any:
+        """Maps the inputs to their spellings. None if names `as_given` need preparing first."""
         encoder = self._whole.encoder
+        if not all(isinstance(name, str) for name in names):
+            return None
         spellings = encoder.spellings(names)
-        if may_nest and any("." in name and name not in spellings for name in self._inputs):
+        if as_given and any("." in name and name not in spellings for name in self._inputs):
             return None
         for warning in encoder.check_names(NAME, names or [""]):
             log.warning("%s: %s", NAME, warning)
@@ -150,43 +151,68 @@ class _Part:
         self._lists = {column.name: column for column in schema.of_kind("list", "vector")}
         # As text, a number would be read by these columns' rules for text.
         self._typed = {c.name for c in schema.columns if c.notation.decimal or c.notation.text_only}
+        self._layouts = functools.lru_cache(_CACHED)(lambda plain: Layout())
         self.places = {}
         for field in "ids", "numbers", "vectors":
             places = {name: i for i, name in enumerate(whole.batch_names.columns(field))}
             self.places[field] = np.array([places[n] for n in self.names.columns(field)], np.intp)
 
-    def encode(self, values: Mapping[str, Any], spellings: Mapping[str, str]) -> Batch:
-        """Encodes columns of Python values or arrays, given by the schema's names."""
-        chunk = Chunk(len(next(iter(values.values()), ())), _place)
-        plain, arrays = {}, {}
+    def encode_one(self, values: Mapping[str, Any], spellings: Mapping[str, str]) -> Batch:
+        """Encodes one row, which is given by the schema's names."""
+        plain, others = {}, {}
         for name, own in values.items():
+            if (type(own) in _EXACT_AS_TEXT or _is_plain(own)) and name not in self._typed:
+                plain[spellings[name]] = own
+            else:
+                others[name] = [own]
+        return self._encode(1, tuple(plain), [*plain.values()], others, spellings)
+
+    def encode(self, values: Mapping[str, Any], spellings: Mapping[str, str]) -> Batch:
+        """Encodes columns of Python values or arrays, which are given by the schema's names."""
+        check_lengths({spellings.get(name, name): own for name, own in values.items()})
+        rows, plain, others = len(next(iter(values.values()), ())), {}, {}
+        for name, own in values.items():
+            few = rows <= _FEW_ROWS and type(own) is list and name not in self._typed
+            if few and all(map(_is_plain, own)):
+                plain[spellings.get(name, name)] = own
+            else:
+                others[name] = own
+        cells = [value for row in zip(*plain.values(), strict=True) for value in row]
+        return self._encode(rows, tuple(plain), cells, others, spellings)
+
+    def _encode(
+        self,
+        rows: int,
+        plain: tuple[str, ...],
+        cells: list[Any],
+        others: Mapping[str, Any],
+        spellings: Mapping[str, str],
+    ) -> Batch:
+        """For a few rows, one grid of text with all `plain` columns is much quicker than arrays."""
+        chunk, arrays = Chunk(rows, _place), {}
+        if plain:
+            grid = _texts(cells, len(plain))
+            chunk.grids = {spelling: (grid, i) for i, spelling in enumerate(plain)}
+        for name, own in others.items():
             spelling = spellings.get(name, name)
             if name in self._lists and self._lists[name].weight_separator:
                 own = _with_weights_as_text(own, self._lists[name])
-            if len(own) != chunk.rows:
-                check_lengths({spellings.get(name, name): values[name] for name in values})
-            few = type(own) is list and len(own) <= _FEW_ROWS
-            if few and name not in self._typed and all(map(_is_plain, own)):
-                plain[spelling] = own
-            elif (cells := _few_lists(own) if few else _numbers(own)) is not None:
-                chunk.grids[spelling] = cells, 0
-            else:
+            found = _few_lists(own) if rows <= _FEW_ROWS and type(own) is list else None
+            if found is None and (found := _numbers(own)) is None:
                 arrays[spelling] = as_array(spelling, own)
-        if plain:
-            # For a few rows, one grid of text is much quicker than an array per column.
-            cells = _texts([value for row in zip(*plain.values(), strict=True) for value in row])
-            starts, ends = cells.starts.reshape(-1, len(plain)), cells.ends.reshape(-1, len(plain))
-            grid = Texts(cells.data, starts, ends)
-            chunk.grids |= {spelling: (grid, i) for i, spelling in enumerate(plain)}
+            else:
+                chunk.grids[spelling] = found, 0
         if arrays:
             chunk.arrays = arrow_chunk(pa.table(arrays), _place).arrays
             if absent := arrays.keys() - chunk.arrays.keys():
                 raise InputError(f"{NAME}: column {quoted(min(absent))} holds records, not values")
-        return self.encode_chunk(chunk, spellings)
+        return self.encode_chunk(chunk, spellings, self._layouts(plain))
 
-    def encode_chunk(self, chunk: Chunk, spellings: Mapping[str, str]) -> Batch:
+    def encode_chunk(
+        self, chunk: Chunk, spellings: Mapping[str, str], layout: Layout | None = None
+    ) -> Batch:
         """Encodes a chunk, and raises for its first bad row."""
-        columns = Columns(chunk, spellings)
+        columns = Columns(chunk, spellings, layout)
         try:
             batch = self.encoder.encode(columns)
         except WrongTypeError as error:
@@ -256,10 +282,11 @@ def _is_plain(value: Any) -> bool:
     return kind in _SINGLE and (kind is not float or abs(value) < 2**53 or math.isnan(value))
 
 
-def _texts(values: Sequence[Any]) -> Texts:
+def _texts(values: Sequence[Any], width: int = 1) -> Texts:
     texts = [b"%d" % value if type(value) is int else id_text(value) for value in values]
-    bounds = np.array([0, *itertools.accumulate(map(len, texts))], np.int64)[:, None]
-    return Texts(as_bytes(b"".join(texts)), bounds[:-1], bounds[1:])
+    bounds = np.array([0, *itertools.accumulate(map(len, texts))], np.int64)
+    starts, ends = bounds[:-1].reshape(-1, width), bounds[1:].reshape(-1, width)
+    return Texts(as_bytes(b"".join(texts)), starts, ends)
 
 
 def _numbers(values: Any) -> Numbers | None:

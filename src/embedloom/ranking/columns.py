@@ -12,6 +12,7 @@ from embedloom.data.sides import SideTables
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.ranking.trained import read_schema, stored_sides
+from embedloom.training import progress
 from embedloom.training.run_folder import RunFolder, SavedModel, open_model
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,8 @@ def open_columns(
     """
     if start is None:
         schema, kept = infer_joined_schema(data, config, tables), None
-        log.info("Columns:\n  %s", "\n  ".join(schema.describe()))
+        with progress.shown(progress.is_shown()):
+            log.info("Columns:\n  %s", "\n  ".join(schema.describe()))
     else:
         schema = read_schema(folder)
         kept = stored_sides(SavedModel(folder, start), schema)
