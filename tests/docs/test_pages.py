@@ -29,9 +29,7 @@ def blocks(page):
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
-    (own_model,) = (
-        text for _, text in blocks(SOURCE / "docs/training.md") if "class Pooled" in text
-    )
+    (own_model,) = (text for page in PAGES for _, text in blocks(page) if "class Pooled" in text)
     with contextlib.chdir(folder):
         props.write_all(own_model)
     return folder
