@@ -4,6 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 WHEELS := .venv/wheels
 PEERS := .venv-peers
+TEST_PEERS := .venv/test-peers
 EARLIER := build/earlier
 BENCH := PYTHONPATH=$(PEERS) $(BIN)/python -m
 KEEP := $(if $(JSON),--json $(JSON))
@@ -16,7 +17,7 @@ ON_GPU := PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(if $(HAS_TRITON),$(PYTHON),$(B
 # Nothing is compiled at install, so Python must keep the bytecode of the little that is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo kernels test test-cpu test-simulated test-gpu test-release lint wheel reference bench bench-gpu
+.PHONY: demo kernels test test-cpu test-simulated test-gpu test-peers test-release lint wheel reference bench bench-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/embedloom demo
@@ -37,6 +38,9 @@ test-simulated: $(INSTALLED)
 test-gpu: $(GPU_SETUP)
 	$(ON_GPU) -c 'import torch; exit(0 if torch.cuda.is_available() else "torch finds no GPU")'
 	$(ON_GPU) -m pytest tests/gpu --numprocesses=auto --maxprocesses=4 --durations=5
+
+test-peers: kernels $(TEST_PEERS)/.installed
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/$(TEST_PEERS) $(BIN)/pytest tests/peers
 
 # Against the git revision REV: its docs and examples still work, and training gives its bits.
 test-release: kernels
@@ -96,4 +100,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 # Apart and without dependencies, since the peers would bring a torch of their own.
 $(PEERS)/.installed: benchmarks/peers.txt | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(PEERS) --requirement $<
+	touch $@
+
+$(TEST_PEERS)/.installed: tests/peers/requirements.txt | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(TEST_PEERS) --requirement $<
 	touch $@

@@ -338,7 +338,7 @@ def test_state_dicts_go_both_ways(tmp_path, tie):
 
 
 def test_other_keys_are_not_passed_off_as_the_original_ones():
-    (plain, ours), other = twins(), twins()[1]
+    (plain, ours), other = twins("shared"), twins("shared")[1]
     ours.item.remove([5])
     ours(NEW_KEY)
     state = safetensors.torch.load(safetensors.torch.save(ours.state_dict()))

@@ -43,6 +43,14 @@ def twins(tie=None, **options):
     return plain, el.convert(copy.deepcopy(plain), **options)
 
 
+def with_native_table(plain):
+    """The twin of a model, with a table that has no `weight`."""
+    ours = copy.deepcopy(plain)
+    ours.item = el.Embedding(DIM, name="item", padding_idx=0)
+    ours.item.assign(torch.arange(SIZE), plain.item.weight)
+    return ours
+
+
 def is_converted(model):
     return any(isinstance(module, el.Embedding) for module in model.modules())
 

@@ -13,7 +13,6 @@ from torch.testing import assert_close
 import embedloom as el
 from embedloom.compare import assert_same
 from tests.nn.twins import (
-    DIM,
     SIZE,
     adagrad,
     assert_alike,
@@ -21,15 +20,8 @@ from tests.nn.twins import (
     batches,
     train,
     twins,
+    with_native_table,
 )
-
-
-def with_native_table(plain):
-    """The twin of a model, with a table that has no `weight`."""
-    ours = copy.deepcopy(plain)
-    ours.item = el.Embedding(DIM, name="item", padding_idx=0)
-    ours.item.assign(torch.arange(SIZE), plain.item.weight)
-    return ours
 
 
 @pytest.mark.parametrize("native", [False, True])

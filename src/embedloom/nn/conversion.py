@@ -12,7 +12,7 @@ from embedloom.kernels import BACKENDS
 from embedloom.nn.converted import UNSUPPORTED, convert_module
 from embedloom.nn.module import TableModule, TableOptions, tables_of
 from embedloom.nn.views import TableView
-from embedloom.nn.weight import adopt, checked_rows, write_rows
+from embedloom.nn.weight import adopt, checked_rows, copy_tied_weights, write_rows
 from embedloom.tables import Table
 from embedloom.tables.hash_table import ENCODINGS
 
@@ -65,6 +65,8 @@ def convert(
         vars(weight)["is_shared"] = sum(weight is other for other in users.values()) > 1
     for module, weight in users.items():
         convert_module(module, tables[weight])
+    if chosen:
+        model.register_state_dict_post_hook(copy_tied_weights)
     _report(chosen)
     return model
 

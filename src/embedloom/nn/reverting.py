@@ -1,6 +1,7 @@
 """A copy of a model in plain torch, for `torch.export`, ONNX and other tracers."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from embedloom.nn.module import TableModule
 from embedloom.nn.parallel import Parallel
 from embedloom.nn.requests import Mode
 from embedloom.nn.views import TableView
+from embedloom.nn.weight import copy_tied_weights
 from embedloom.tables import Table
 
 _HOOKS = [name for name in vars(nn.Module()) if name.startswith("_forward") and "hooks" in name]
@@ -47,6 +49,10 @@ def revert(model: nn.Module) -> nn.Module:
                     plain[table] = PlainEmbedding(table)
                     copies[id(table.anchor)] = plain[table].weight
             copies[id(module)] = _plain_form(module, plain)
+        hooks = module._state_dict_hooks
+        copies[id(hooks)] = OrderedDict(
+            (n, h) for n, h in hooks.items() if h is not copy_tied_weights
+        )
         for value in vars(module).values():
             if isinstance(value, torch.optim.Optimizer):
                 copies[id(value)] = None

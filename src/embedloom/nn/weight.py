@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
 from embedloom.errors import InputError
@@ -47,7 +48,9 @@ class Weight(ShowsGradient, TableView):  # type: ignore[misc]
     def write_matrix(self, matrix: Tensor, sources: Sequence[TableView] = ()) -> None:
         if self.is_whole:
             self._check_nothing_is_skipped(sources)
-            write_rows(self.table, matrix)
+            # A tied layer loads the same rows again, which must not change the scale of new ones.
+            if not (self.table.is_local and torch.equal(matrix, self.read_matrix())):
+                write_rows(self.table, matrix)
         else:  # Only these, so that evicted keys stay away and a delta stays small.
             keys = (matrix != self.read_matrix()).any(1).nonzero()[:, 0]
             self.table.assign(keys, matrix[keys])
@@ -151,6 +154,14 @@ class SavedRows(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
+
+
+def copy_tied_weights(model: Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """A `state_dict` hook that gives a tied layer's `weight` the memory that file writers need."""
+    for name, value in state.items():
+        if isinstance(value, Weight) and value.table.is_local and value.is_whole:
+            keys = torch.arange(value.num_rows, device=value.device)
+            state[name] = SavedRows.of(value.table, keys, value.read_matrix())
 
 
 def checked_rows(table: Table, rows: Tensor) -> Tensor:
