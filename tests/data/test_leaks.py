@@ -96,14 +96,12 @@ def test_lesser_outcomes_stay_out_once_the_user_has_answered():
     assert infer(**columns, settings={"play": {"kind": "ignore"}})["like"].kind == "ignore"
 
 
-def test_a_leak_is_found_in_a_log_that_is_sorted_by_label():
-    label = np.repeat([0, 1], [90_000, 10_000])
-    rows = {
-        "label": label,
-        "item_id": np.arange(100_000) % 97,
-        "x": label * (np.arange(100_000) % 2),
-    }
-    assert [column.kind for column in infer_schema(rows).columns] == ["label", "id", "ignore"]
+@pytest.mark.parametrize("negatives", [90_000, 1_200_000])
+def test_a_leak_is_found_in_a_log_that_is_sorted_by_label(negatives, save):
+    text = "label,item_id,x\n" + "0,1,0\n0,2,0\n" * (negatives // 2) + "1,1,0\n1,2,5\n" * 50_000
+    label, item, leak = infer_schema(save(text)).columns
+    assert (item.kind, leak.kind) == ("id", "ignore")
+    assert label.label.mean == pytest.approx(100_000 / (100_000 + negatives), abs=0.02)
 
 
 @pytest.mark.parametrize("header", ["", "Unnamed: 0", "__index_level_0__"])

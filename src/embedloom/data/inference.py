@@ -77,6 +77,8 @@ def infer_columns(
     config = config or DataConfig()
     data = open_source(paths, config)
     source, samples = data.name, take_samples(data)
+    if roles and labels.shows_one_class(source, samples, config):
+        samples = take_samples(data, everywhere=True)
     cast = _roles(source, samples, config, require_label) if roles else {}
     settings = _settings(source, samples, config, cast)
     criteo = _CRITEO if _CRITEO.keys() <= samples.keys() else {}

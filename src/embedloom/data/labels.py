@@ -67,6 +67,16 @@ def infer_labels(
     }
 
 
+def shows_one_class(source: str, samples: Mapping[str, ColumnSample], config: DataConfig) -> bool:
+    """Whether the first label has one value in the whole sample, as when a log is sorted by it."""
+    if config.label is None:
+        chosen = _by_name(source, samples, required=False)
+    else:
+        chosen = _named(source, list(samples), config.label)
+    firsts = (samples[name] for name in chosen[:1])
+    return any(s.usable and not s.is_list and len(np.unique(s.keys)) == 1 for s in firsts)
+
+
 def read_labels(columns: Columns, labels: Sequence[Column]) -> np.ndarray:
     """Returns float32 [rows, labels], with NaN where a label is unknown. Notes the bad rows."""
     out = np.empty((columns.chunk.rows, len(labels)), np.float32)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +11,7 @@ import pyarrow as pa
 from embedloom.data import lists, names
 from embedloom.data.chunks import Cells, Chunk, Lists, Numbers, Texts
 from embedloom.data.columns import Columns, holds_times, value_type
+from embedloom.data.formats import ChunkReader
 from embedloom.data.sources import DataSource, Split
 from embedloom.errors import InputError
 from embedloom.keys.text import MISSING_KEY, MISSING_WORDS
@@ -19,6 +20,7 @@ _FILES = 8
 _ROWS = 65_536
 _CELLS = 4 << 20
 _TEXTS = 1000
+_PLACES = 64
 
 # The sample is drawn from as much of the data as these allow, so that a log which is sorted by
 # label or by time shows more than its start.
@@ -161,8 +163,12 @@ class ColumnSample:
         return value_type(chunk, name, self.typed, as_ids)
 
 
-def take_samples(source: DataSource) -> dict[str, ColumnSample]:
+def take_samples(source: DataSource, everywhere: bool = False) -> dict[str, ColumnSample]:
     """Samples each column, by canonical name and in the order of the first file with rows.
+
+    Args:
+        source: The data.
+        everywhere: Whether to draw from all over each file, which takes a pass over text files.
 
     Raises:
         InputError: There are no rows, or they cannot be read.
@@ -171,10 +177,10 @@ def take_samples(source: DataSource) -> dict[str, ColumnSample]:
     samples: dict[str, ColumnSample] = {}
     parts = []
     for index in spread:
-        parts += _sample_file(samples, source, source.splits[index], len(spread))
+        parts += _sample_file(samples, source, source.splits[index], len(spread), everywhere)
     for split in source.splits:  # Spark leaves many files without rows.
         if not parts:
-            parts = _sample_file(samples, source, split, 1)
+            parts = _sample_file(samples, source, split, 1, everywhere)
     if not parts:
         raise InputError(f"{source.name}: there are no rows")
     spellings = [names.match(samples, chunk.names) for chunk, _ in parts]
@@ -186,7 +192,7 @@ def take_samples(source: DataSource) -> dict[str, ColumnSample]:
 
 
 def _sample_file(
-    samples: dict[str, ColumnSample], source: DataSource, split: Split, files: int
+    samples: dict[str, ColumnSample], source: DataSource, split: Split, files: int, everywhere: bool
 ) -> list[tuple[Chunk, np.ndarray]]:
     """Returns chunks of random rows with those rows' numbers. Adds new columns to `samples`."""
     reader = source.with_hints(source.hints._replace(names=tuple(samples))).open(split)
@@ -194,8 +200,8 @@ def _sample_file(
     wanted = max(1, min(_ROWS, _CELLS // width) // files)
     may_add, random = reader.sparse or not samples, np.random.RandomState(0)
     parts, rows, size = [], 0, 0
-    with contextlib.closing(reader.decoders()) as decoders:
-        for chunk in filter(lambda chunk: chunk.rows, (decode() for decode in decoders)):
+    with contextlib.closing(_chunks(reader, wanted if everywhere else None)) as chunks:
+        for chunk, first in chunks:
             if len(chunk.faults) == chunk.rows and not source.hints.config.skip_bad_rows:
                 raise InputError(f"{reader.name}, {chunk.place(0)}: {chunk.faults[0]}")
             known = set(names.match(samples, chunk.names).values())
@@ -206,13 +212,30 @@ def _sample_file(
             draws = random.random_sample(chunk.rows)
             draws[list(chunk.faults)] = np.inf
             kept = np.flatnonzero(draws < wanted / (rows + chunk.rows))
-            parts.append((_take(chunk, kept), rows + kept, draws[kept]))
+            parts.append((_take(chunk, kept), first + kept, draws[kept]))
             rows, size = rows + chunk.rows, size + chunk.nbytes
             effort = max(rows / _READ_ROWS, len(parts) * width / _READ_COLUMN_CHUNKS)
-            if files * size >= _READ_BYTES or (rows >= wanted and files * effort >= 1):
+            enough = files * size >= _READ_BYTES or (rows >= wanted and files * effort >= 1)
+            if enough and not everywhere:
                 break
     chosen = [np.flatnonzero(draws < wanted / rows) for _, _, draws in parts]
     return [(_take(p[0], kept), p[1][kept]) for p, kept in zip(parts, chosen, strict=True)]
+
+
+def _chunks(reader: ChunkReader, spread: int | None) -> Generator[tuple[Chunk, int], None, None]:
+    """Yields chunks and their first rows' numbers: all, or about `spread` rows from all over."""
+    if spread is None:
+        decoders, firsts = reader.decoders(), None
+    else:
+        pieces = reader.scan(-(-spread // _PLACES), _READ_BYTES // _PLACES // _FILES)
+        pieces = pieces[:: -(-len(pieces) // _PLACES) or 1]
+        decoders, firsts = reader.run_decoders(pieces[:, None], None), pieces["row"]
+    rows = 0
+    with contextlib.closing(decoders):
+        for index, decode in enumerate(decoders):
+            if (chunk := decode()).rows:
+                yield chunk, rows if firsts is None else int(firsts[index])
+                rows += chunk.rows
 
 
 def _take(chunk: Chunk, rows: np.ndarray) -> Chunk:
