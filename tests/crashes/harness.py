@@ -38,6 +38,7 @@ class Writer:
         retry: What finishes the work after a kill, if not the action itself.
         between: Actions that lead from the start to each checkpoint on the way, in order.
         once: Whether the retry may be refused when the action has already had its effect.
+        again: Whether the retry then has that effect again, as a publication does.
     """
 
     start: str
@@ -46,6 +47,7 @@ class Writer:
     retry: Action | None = None
     between: Sequence[Action] = ()
     once: bool = False
+    again: bool = False
 
 
 class Race(NamedTuple):
@@ -106,17 +108,20 @@ def contents(folder):
     """Every path, hidden ones too, with a hash of its bits. Random names and times are left out."""
     found = []
     for path in folder.rglob("*"):
-        name, data = re.sub(r"data-\w+", "data-ID", str(path.relative_to(folder))), b""
+        name, data = re.sub(r"data([-/])\w+", r"data\1ID", str(path.relative_to(folder))), b""
         if path.name == "metrics.jsonl":
             records = map(json.loads, path.read_text().splitlines())
             data = repr([(record["kind"], record["step"]) for record in records]).encode()
-        elif path.is_file() and not re.fullmatch(_UNREPEATABLE, path.name):
+        elif path.is_file() and not re.search(_UNREPEATABLE, name):
             data = re.sub(rb'"id":"\w+"', b"", path.read_bytes())
         found.append((name, hashlib.sha1(data).hexdigest()))
     return sorted(found)
 
 
-_UNREPEATABLE = r"(manifest|run|export)\.json|random\d+\.safetensors"
+_UNREPEATABLE = (
+    r"\b(manifest|run|export|store|versions/\d+)\.json$"
+    r"|\b(random\d+|data/ID/(base|delta).*)\.safetensors$"
+)
 
 
 def _difference(found, expected):
@@ -134,7 +139,11 @@ def _difference(found, expected):
 
 def _damage_in(folder):
     """`contents` leaves out the manifests, so this checks that each fits its files."""
-    manifests = [*folder.rglob("manifest.json"), *folder.rglob("export.json")]
+    manifests = [
+        *folder.rglob("manifest.json"),
+        *folder.rglob("export.json"),
+        *folder.rglob("store.json"),
+    ]
     verdicts = (attempt(f"checkpoint verify {path.parent}") for path in manifests)
     return [output for status, output in verdicts if status]
 
@@ -171,7 +180,10 @@ class Harness:
                 if action:
                     succeed(action)
                 states.append(writer.view())
-                finished = contents(self._work)
+                finished = repeated = contents(self._work)
+                if action is writer.action and writer.again:
+                    succeed(action)
+                    repeated = contents(self._work)
         assert states[-1] not in (None, states[0]) or writer.once, "the view cannot see its effect"
         count, faults, reached = 0, [], 0
         for number in _sample(range(self._count_calls(writer.start, writer.action)), size, seed):
@@ -190,7 +202,8 @@ class Harness:
                     status, output = attempt(writer.retry or writer.action)
                     is_done = writer.once and status == REFUSED and state == states[-1]
                     assert status == 0 or is_done, f"the retry fails: {_last_line(output)}"
-                    difference = _difference(contents(self._work), finished)
+                    expected = repeated if state == states[-1] else finished
+                    difference = _difference(contents(self._work), expected)
                     assert not difference, f"after the retry, {difference}"
                     assert writer.view() == states[-1], "the retry gives another result"
                 except AssertionError as fault:

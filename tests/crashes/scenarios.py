@@ -201,10 +201,10 @@ WRITERS = {
         partial(file, "items.parquet"),
         once=True,
     ),
-    "publish": Writer("run", PUBLISH, partial(scores, "store"), once=True),
-    "publish a delta": Writer("store", PUBLISH, partial(scores, "store"), once=True),
+    "publish": Writer("run", PUBLISH, partial(scores, "store"), again=True),
+    "publish a delta": Writer("store", PUBLISH, partial(scores, "store"), again=True),
     "publish and prune": Writer(
-        "store", f"{PUBLISH} --full --keep 1", partial(scores, "store"), once=True
+        "store", f"{PUBLISH} --full --keep 1", partial(scores, "store"), again=True
     ),
     "rollback": Writer("two versions", "rollback store", partial(scores, "store"), once=True),
     "init": Writer(

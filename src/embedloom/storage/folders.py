@@ -74,6 +74,14 @@ class Folder:
                 (self.root / name).unlink(missing_ok=True)
             files.remove_if_empty((self.root / name).parent)
 
+    def tidy(self) -> None:
+        """Remove what killed writes left beside the files."""
+        with explained(f"write to {self.name}"):
+            for path in [self.root / _STAGING, *self.root.glob("**/.*.staging")]:
+                files.remove(path)
+            for folder in self.root.glob("*/*/"):
+                files.remove_if_empty(folder)
+
     def fetch(self, wanted: Iterable[File]) -> None:
         """Have these files under `root`."""
 

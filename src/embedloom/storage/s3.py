@@ -147,6 +147,9 @@ class S3Folder(Folder):
         self.delete(names := list(names))
         self.forget(names)
 
+    def tidy(self) -> None:
+        """Nothing is left in S3 but the parts of an upload, which a lifecycle rule removes."""
+
     def fetch(self, wanted: Iterable[File]) -> None:
         def fetch_one(file: File) -> None:
             path = self.root / file.path

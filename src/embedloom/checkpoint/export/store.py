@@ -180,6 +180,7 @@ class Store:
                 index = self._read(INDEX, "store", Index)
             except DamagedManifest as error:
                 index = self._start_index(error)
+            self.folder.tidy()
             yield index
 
     def add(self, index: Index, version: Version) -> None:
