@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 WHEELS := .venv/wheels
+MINIO := .venv/servers/bin/minio
+KSERVE := .venv/kserve
 PEERS := .venv-peers
 TEST_PEERS := .venv/test-peers
 EARLIER := build/earlier
@@ -17,13 +19,16 @@ ON_GPU := PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(if $(HAS_TRITON),$(PYTHON),$(B
 # Nothing is compiled at install, so Python must keep the bytecode of the little that is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo kernels test test-cpu test-simulated test-gpu test-peers test-release lint wheel reference bench bench-gpu
+.PHONY: demo kernels servers test test-cpu test-simulated test-gpu test-peers test-release lint wheel reference bench bench-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/embedloom demo
 
 kernels: $(INSTALLED)
 	$(BIN)/python -m tests.compile_kernels
+
+# What the tests of serving need beyond the packages. Without it they are skipped.
+servers: $(MINIO) $(KSERVE)
 
 test: test-cpu test-simulated
 
@@ -96,6 +101,13 @@ $(INSTALLED): pyproject.toml constraints.txt
 		--find-links $(WHEELS) --editable '.[dev]' \
 		$$(ls $(WHEELS) | grep -q '+cpu.*linux' && echo triton==3.6.0)
 	touch $@
+
+$(MINIO): | $(INSTALLED)
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/servers --channel conda-forge minio-server
+
+# Apart, since it pins older versions of our dependencies.
+$(KSERVE): | $(INSTALLED)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@ kserve==0.21.0
 
 # Apart and without dependencies, since the peers would bring a torch of their own.
 $(PEERS)/.installed: benchmarks/peers.txt | $(INSTALLED)
