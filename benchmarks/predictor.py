@@ -97,12 +97,21 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.measure:
         return measure(arguments.folder)
-    data, trees = Path(os.environ["EMBEDLOOM_TEST_DATA"]), [arguments.earlier, Path(__file__).parents[1]]
+    data, trees = (
+        Path(os.environ["EMBEDLOOM_TEST_DATA"]),
+        [arguments.earlier, Path(__file__).parents[1]],
+    )
     old, new = (os.environ | {"PYTHONPATH": str(tree.resolve() / "src")} for tree in trees)
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.folder or Path(scratch)
-        for name, file, label in ("criteo", "train.tsv.gz", []), ("shop", "train.parquet", ["--set=data.label=purchase"]):
-            run, limits = Path(scratch, f"{name}-run"), ["--set=train.steps=100", "--set=eval.batches=1"]
+        for name, file, label in (
+            ("criteo", "train.tsv.gz", []),
+            ("shop", "train.parquet", ["--set=data.label=purchase"]),
+        ):
+            run, limits = (
+                Path(scratch, f"{name}-run"),
+                ["--set=train.steps=100", "--set=eval.batches=1"],
+            )
             for line in [
                 ["train", "--train", data / name / file, "--out", run, *label, *limits],
                 ["export", run, "--out", folder / name],
@@ -111,7 +120,10 @@ def main() -> None:
                     subprocess.run([sys.executable, "-m", "embedloom", *line], env=old, check=True)
         line = [sys.executable, "-P", __file__, ".", "--measure", "--folder", folder]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-        with subprocess.Popen(line, env=old, **pipes) as a, subprocess.Popen(line, env=new, **pipes) as b:
+        with (
+            subprocess.Popen(line, env=old, **pipes) as a,
+            subprocess.Popen(line, env=new, **pipes) as b,
+        ):
 
             def turn(process: subprocess.Popen) -> dict:
                 process.stdin.write("\n")

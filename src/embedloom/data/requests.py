@@ -198,6 +198,8 @@ class _Part:
             if name in self._lists and self._lists[name].weight_separator:
                 own = _with_weights_as_text(own, self._lists[name])
             found = _few_lists(own) if rows <= _FEW_ROWS and type(own) is list else None
+            if found is None and type(own) is list and set(map(type, own)) == {str}:
+                found = _texts(own)
             if found is None and (found := _numbers(own)) is None:
                 arrays[spelling] = as_array(spelling, own)
             else:
@@ -283,10 +285,22 @@ def _is_plain(value: Any) -> bool:
 
 
 def _texts(values: Sequence[Any], width: int = 1) -> Texts:
-    texts = [b"%d" % value if type(value) is int else id_text(value) for value in values]
-    bounds = np.array([0, *itertools.accumulate(map(len, texts))], np.int64)
-    starts, ends = bounds[:-1].reshape(-1, width), bounds[1:].reshape(-1, width)
-    return Texts(as_bytes(b"".join(texts)), starts, ends)
+    texts: list[Any] = [
+        own if type(own) is str else f"{own}" if type(own) is int else _as_text(own)
+        for own in values
+    ]
+    if not (joined := "".join(texts)).isascii():
+        texts = list(map(id_text, texts))
+        data = b"".join(texts)
+    else:  # One call encodes them all.
+        data = joined.encode()
+    ends = itertools.accumulate(map(len, texts), initial=0)
+    bounds = np.fromiter(ends, np.int64, len(texts) + 1)
+    return Texts(as_bytes(data), bounds[:-1].reshape(-1, width), bounds[1:].reshape(-1, width))
+
+
+def _as_text(value: float | None) -> str:
+    return "" if value is None else id_text(value).decode()
 
 
 def _numbers(values: Any) -> Numbers | None:
@@ -306,6 +320,6 @@ def _few_lists(rows: list[Any]) -> Cells | None:
         return None
     flat = [item for row in rows for item in row]
     items: Texts | Numbers | None = _numbers(flat)
-    if items is None and all(type(item) is str for item in flat):
+    if items is None and set(map(type, flat)) <= {str}:
         items = _texts(flat)
     return None if items is None else Lists(items, np.array([*map(len, rows)], np.int64))

@@ -1,5 +1,6 @@
 """Scoring rows that are in memory."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +16,10 @@ from embedloom.kernels import CPU, checked_device
 from embedloom.kernels.transfers import send
 from embedloom.nn import tables_of
 from embedloom.ranking.trained import TrainedModel, open_trained
+from embedloom.serving.frozen import freeze
 
 BATCH_ROWS = 4096
+_NO_CHANGE = contextlib.nullcontext()  # No frozen weight wants a gradient.
 
 
 class Predictor:
@@ -88,6 +91,10 @@ class Scorer:
         self.sides, self.score_names = trained.sides, self._task.score_names
         trained.weights.load_into(self._task.model.to(device))
         self._tables = tables_of(self._task.model.eval())
+        self._is_frozen = device == CPU and not (self._bf16 or trained.trusted_class)
+        if self._is_frozen:
+            weights = trained.weights
+            freeze(self._task.model, weights.tables if isinstance(weights, Export) else None)
         self.columns = self.sides.logged.of_kind(*INPUTS)
         self.list_names = {canonical(c.name) for c in self.sides.logged.of_kind("list", "vector")}
 
@@ -98,6 +105,13 @@ class Scorer:
     def score(self, batch: Batch) -> dict[str, np.ndarray]:
         """Return each head's scores."""
         task, parts = self._task, []
+        if (
+            self._is_frozen
+            and 0 < len(batch) <= BATCH_ROWS
+            and not torch.is_autocast_enabled("cpu")
+        ):
+            with torch.no_grad() if len(batch) > 1 else _NO_CHANGE:
+                return task.predict(task.model, batch)
         with torch.no_grad(), torch.autocast(self._device.type, torch.bfloat16, self._bf16):
             for start in range(0, len(batch), BATCH_ROWS):
                 part = batch[start : start + BATCH_ROWS].map(lambda t: send(t, self._device))

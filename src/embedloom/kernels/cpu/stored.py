@@ -106,7 +106,7 @@ def find_in_layers(
 
 
 @instruction(lanes(types.int64, types.int64, types.int64))
-def _load_int8(builder: Any, row: Any, start: Any, dim: Any) -> Any:
+def load_int8(builder: Any, row: Any, start: Any, dim: Any) -> Any:
     values = emit_load(builder, ir.VectorType(ir.IntType(8), WIDTH), row, start, dim)
     end = builder.inttoptr(builder.add(row, dim), FLOATS.element.as_pointer())
     return builder.fmul(builder.sitofp(values, FLOATS), repeat(builder, builder.load(end, align=1)))
@@ -131,4 +131,4 @@ def expand_int8(
         prefetch(coming + dim + 3)
         target = targets[segment] + 4 * dim * (i - bounds[segment])
         for j in range(0, dim, WIDTH):
-            store(target, j, dim, _load_int8(addresses[i], j, dim))
+            store(target, j, dim, load_int8(addresses[i], j, dim))
