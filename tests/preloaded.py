@@ -8,6 +8,7 @@ import torch
 import torch._dynamo  # torch's optimizers import it
 
 import embedloom as el
+import embedloom.ranking.following
 import embedloom.ranking.runs
 import embedloom.retrieval
 import embedloom.serving.batch

@@ -66,7 +66,7 @@ def test_tomorrows_files_go_on_as_one_longer_file_would(train, tmp_path):
     header, *rows = write_log(tmp_path / "both.csv", rows=360).read_text().splitlines(True)
     for name, part in [("today.csv", rows[:240]), ("tomorrow.csv", rows[240:])]:
         (tmp_path / name).write_text("".join([header, *part]))
-    settings = ["data.shuffle=false", "sparse.optimizer=adam"]
+    settings = ["data.shuffle=false", "sparse.optimizer=adam", "data.columns.price.transform=log"]
     train(tmp_path / "unbroken", *settings, data=tmp_path / "both.csv")
     run, tomorrow = tmp_path / "run", tmp_path / "tomorrow.csv"
     train(run, *settings, data=tmp_path / "today.csv")

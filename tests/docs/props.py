@@ -43,6 +43,14 @@ def _click_logs():
         Path(folder, "part-0").write_text(text)
 
 
+def days():
+    """In place of the other pages' logs."""
+    shutil.rmtree("logs")
+    for seed, day in enumerate(["monday", "tuesday", "wednesday"]):
+        Path("logs", day).mkdir(parents=True)
+        runs.write_log(Path("logs", day, "part-0"), seed=seed)
+
+
 def trained_runs():
     ranking.train("clicks", None, Path("runs/first"))
     ranking.train("clicks", None, Path("runs/own"), overrides=["model.name=my_models:Pooled"])

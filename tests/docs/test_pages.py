@@ -43,6 +43,8 @@ def test_a_page_can_be_followed(page, files, tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "my_models", raising=False)
     if page.name in GOES_ON_FROM_TRAINING:
         props.trained_runs()
+    if page.name == "live.md":
+        props.days()
     names = {}
     for language, text in blocks(page):
         if language == "sh":

@@ -1,4 +1,5 @@
-from typing import Annotated
+import os
+from typing import Annotated, Any
 
 import typer
 
@@ -49,27 +50,44 @@ def train(
     ] = False,
     resume_from: ResumeFrom = None,
     accept_worse: AcceptWorse = False,
+    follow: Annotated[
+        bool,
+        typer.Option(
+            "--follow", help="Keep learning from a growing folder, or kafka://HOST:PORT/TOPIC."
+        ),
+    ] = False,
+    publish: Annotated[
+        str | None,
+        typer.Option(metavar="STORE", help="Publish the model at the end, or as it follows."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Train a click model."""
     if new_data and not resume and resume_from is None:
         raise InputError("--new-data goes with --resume")
+    if follow and eval_path:
+        raise InputError("--follow takes no --eval: it scores each event before it learns from it")
 
     def work() -> Result:
         from embedloom import ranking
 
-        return ranking.train(
-            train_path,
-            eval_path,
-            out,
-            users=users or None,
-            items=items or None,
-            config_file=config,
-            overrides=overrides or (),
-            resume=resume,
-            new_data=new_data,
-            resume_from=resume_from,
-            accept_worse=accept_worse,
-        )
+        options: dict[str, Any] = {
+            "users": users or None,
+            "items": items or None,
+            "config_file": config,
+            "overrides": overrides or (),
+            "resume": resume,
+            "new_data": new_data,
+            "resume_from": resume_from,
+            "accept_worse": accept_worse,
+        }
+        if follow:
+            return ranking.follow(train_path, out, publish=publish, **options)
+        result = ranking.train(train_path, eval_path, out, **options)
+        if publish is not None and os.environ.get("RANK", "0") == "0":
+            from embedloom.serving.publish import publish as publish_run
+
+            result["version"] = publish_run(out, publish)["version"]
+        return result
 
     print_result(run_on_ranks(context, ranks, work), as_json)

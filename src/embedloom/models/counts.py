@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from embedloom.data import Batch
 from embedloom.models.features import Features
 from embedloom.models.heads import targets
+from embedloom.models.layouts import places
 from embedloom.nn import LabelCounts
 from embedloom.nn.counts import counts_name
 
@@ -30,6 +31,7 @@ class CountFeatures(nn.Module):
 
     Attributes:
         width: The number of values for a row.
+        layout: What each of them stands for.
 
     Raises:
         InputError: If a pair is not two different id features, or is there twice.
@@ -49,7 +51,8 @@ class CountFeatures(nn.Module):
         self.tables = LabelCounts(
             list(table_of), counted, labels=len(labels), table_options=options
         )
-        self.width = len(counted) * len(_SMOOTHING) * len(labels)
+        self.layout = places("count", counted, len(_SMOOTHING) * len(labels))
+        self.width = len(self.layout)
         self._counts_clicks = any(own["click_weight"] for own in options.values())
 
         means = [_mean_target(own.label) for own in labels]

@@ -9,6 +9,7 @@ from embedloom.data import Batch, Schema
 from embedloom.models.config import Width
 from embedloom.models.features import Features
 from embedloom.models.layers import Logit, in_chunks, mlp
+from embedloom.models.layouts import Layout, places
 from embedloom.models.registry import Architecture, MemoryNeed, register
 from embedloom.nn.dense import DotInteraction
 
@@ -48,6 +49,12 @@ class DLRM(nn.Module):
         widths = [features.dim + self.interaction.num_pairs, *top]
         self.top = mlp(widths)
         self.logit = Logit(widths[-1], features.num_outputs)
+
+    def layouts(self) -> list[Layout]:
+        """Return what the top MLP's inputs stand for."""
+        names = [None, *self.features.names]
+        pairs = [frozenset([one, other]) for i, one in enumerate(names) for other in names[:i]]
+        return [places("bottom", [None], self.features.dim) + places("dot", pairs)]
 
     def forward(self, batch: Batch) -> Tensor:
         # Without numbers the extra vector is a constant, which lets an id count on its own.

@@ -7,6 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from embedloom.data import Batch
+from embedloom.models import layouts
 from embedloom.models.config import Steps, Width
 from embedloom.models.counts import CountFeatures
 from embedloom.models.features import Features
@@ -68,6 +69,14 @@ class Loom(nn.Module):
         with torch.no_grad():  # Each output starts near its label's mean.
             self.logit.linear.weight.mul_(_QUIET_START)[:, widths[-1] :] = 0
             self.logit.linear.bias[: len(features.labels)] = priors(features.labels)
+
+    def layouts(self) -> list[layouts.Layout]:
+        """Return what the inputs of the MLP and of the output layer stand for."""
+        features = self.features
+        statistics = (self.counts.layout if self.counts else []) + layouts.summaries(features)
+        direct = layouts.numbers(features) + statistics
+        hidden = layouts.places("hidden", [None], self.logit.linear.in_features - len(direct))
+        return [layouts.flat(features) + statistics, hidden + direct]
 
     def forward(self, batch: Batch) -> Tensor:
         features, statistics = self.features, [self.counts(batch)] if self.counts else []

@@ -8,6 +8,7 @@ from embedloom.checkpoint import attachments
 from embedloom.data import Data, DataConfig
 from embedloom.data.id_texts import IdTextWriter
 from embedloom.data.joining import check_keys, infer_joined_schema, read_side_tables
+from embedloom.data.revision import revise_schema
 from embedloom.data.sides import SideTables
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
@@ -21,20 +22,22 @@ log = logging.getLogger(__name__)
 def open_columns(
     folder: RunFolder,
     start: Path | None,
-    data: Data,
+    data: Data | None,
     config: DataConfig,
     tables: Mapping[str, Data],
     id_texts: IdTextWriter | None = None,
+    revise: bool = False,
 ) -> SideTables:
     """Infer and show a new run's columns, or take those of a resumed one. All ranks call this.
 
     Args:
         folder: The run.
         start: The checkpoint that it resumes from, if any.
-        data: The training rows.
+        data: The training rows. A resumed run may have none yet.
         config: How to read them.
         tables: The side tables that the caller gave, by name. They replace the run's.
         id_texts: Is given the text of each hashed id in those tables.
+        revise: Let a resumed run gain and lose columns with these rows.
 
     Returns:
         The side tables, with the schema.
@@ -43,16 +46,20 @@ def open_columns(
         InputError: On bad input.
     """
     if start is None:
+        assert data is not None
         schema, kept = infer_joined_schema(data, config, tables), None
         with progress.shown(progress.is_shown()):
             log.info("Columns:\n  %s", "\n  ".join(schema.describe()))
     else:
-        schema = read_schema(folder)
-        kept = stored_sides(SavedModel(folder, start), schema)
+        schema = read_schema(saved := SavedModel(folder, start))
+        if revise and data is not None:
+            schema = revise_schema(schema, data, config)
+        kept = stored_sides(saved, schema)
     sides = read_side_tables(schema, config, tables, kept, id_texts)
     if schema.joins and world().broadcast(sides.texts()) != sides.texts():
         raise InputError("its side tables differ from rank 0's. Every rank needs the same")
-    check_keys(data, sides, config)
+    if data is not None:
+        check_keys(data, sides, config)
     return sides
 
 

@@ -14,7 +14,7 @@ from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.models.config import Section
 from embedloom.models.registry import ModelChoice, model_section
-from embedloom.training.config import RunConfig
+from embedloom.training.config import FollowConfig, RunConfig
 from embedloom.training.devices import memory_limit
 from embedloom.training.settings import Toml, flatten, load_config
 
@@ -40,6 +40,7 @@ class RankingConfig(RunConfig):
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     report: ReportConfig = ReportConfig()
+    follow: FollowConfig = FollowConfig()
 
 
 class _AnyKeys(BaseModel, extra="allow"):

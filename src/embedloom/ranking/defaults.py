@@ -102,7 +102,8 @@ class Settings:
         self._earlier = None if start is None else Choice.read(start)
         self._set = given_keys(given, overrides)
         if start is not None:
-            stored, latest = start.folder.config_layer(), Choice.read(start.folder)
+            source = start.latest_settings()
+            stored, latest = source.config_layer(), Choice.read(source)
             own = read_toml(stored)
             for key in latest.settings if latest else ():
                 section, _, name = key.partition(".")
@@ -119,7 +120,18 @@ class Settings:
         """
         if not self._adapts:
             return self.config, {}
-        choice = self._choose(world().run_on_first(lambda: data.estimate_rows(training=True)))
+        return self.for_rows(world().run_on_first(lambda: data.estimate_rows(training=True)))
+
+    def batch_size(self, rows: int) -> int:
+        """Return the batch size for a stream that has had so many events."""
+        chosen = self._choose(rows).settings if self._adapts else {}
+        return int(chosen.get("train.batch_size", self.config.train.batch_size))
+
+    def for_rows(self, rows: int) -> tuple[RankingConfig, dict[str, str]]:
+        """As `for_data`, given the number of rows."""
+        if not self._adapts:
+            return self.config, {}
+        choice = self._choose(rows)
         if choice != self._earlier and choice.settings:
             log.info("%s", choice.describe())
         return self._with(choice.settings), {CHOSEN_FILE: choice.to_toml()}

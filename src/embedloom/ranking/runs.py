@@ -6,21 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from embedloom.data import Data, Dataset
+from embedloom.data.feed import is_topic
 from embedloom.data.id_texts import IdTextWriter
 from embedloom.data.joining import given_tables
 from embedloom.data.sides import SideTables
 from embedloom.distributed.collectives import world
+from embedloom.errors import InputError
+from embedloom.ranking.column_changes import ColumnChange
 from embedloom.ranking.columns import open_columns, store_sides, warn_of_unused_sides
 from embedloom.ranking.config import RankingConfig, check_model_fits, named_class
 from embedloom.ranking.crosses import with_crosses
 from embedloom.ranking.defaults import Settings
 from embedloom.ranking.id_texts import KeptTexts
+from embedloom.ranking.learned_files import unlearned
 from embedloom.ranking.report import write_page
 from embedloom.ranking.task import RankingTask
-from embedloom.ranking.trained import SCHEMA_FILE, open_trained
+from embedloom.ranking.trained import open_trained
 from embedloom.training import metrics
 from embedloom.training.devices import Replica, take_device
-from embedloom.training.run_folder import Resume, RunFolder, SavedModel
+from embedloom.training.run_folder import SCHEMA_FILE, Resume, RunFolder, SavedModel
 from embedloom.training.settings import Toml
 from embedloom.training.state import Evaluation
 from embedloom.training.trainer import fit
@@ -81,12 +85,19 @@ def _train(
     start: Path | None,
 ) -> dict[str, Any]:
     given = Toml.read(Path(config_file)) if config_file else None
-    settings = Settings(given, overrides, start and SavedModel(folder, start))
+    saved, trusted = start and SavedModel(folder, start), named_class(given, overrides)
+    settings = Settings(given, overrides, saved)
     config = settings.config
     take_device(config.device)  # before any data is read
 
+    if is_topic(train_path):
+        raise InputError("a topic has no end to train up to: add --follow")
+    counts_labels = getattr(config.model.architecture, "counts", False)
+    train_path, learned = unlearned(train_path, saved, skip=counts_labels)
     texts = KeptTexts(folder, config.report.id_texts)
-    sides = open_columns(folder, start, train_path, config.data, tables, texts.writer)
+    sides = open_columns(
+        folder, start, train_path, config.data, tables, texts.writer, resume.new_data
+    )
     schema = sides.schema
     rows_of = functools.partial(_open_data, sides=sides, config=config, id_texts=texts.writer)
     train_data, eval_data = rows_of(train_path), None
@@ -97,9 +108,14 @@ def _train(
         train_data, eval_data = train_data.hold_out()
 
     config, chosen = settings.for_data(train_data)
-    config = with_crosses(config, train_data)
+    config, change = with_crosses(config, train_data), saved and ColumnChange(saved, schema)
+    kept = {SCHEMA_FILE: schema.to_json(), **chosen, **sides.texts(), **learned.texts()}
+    if change is not None:
+        resume = change.allowed(resume, config)
+    if change:
+        config, kept = change.adapted(config, train_data), kept | folder.first_texts()
     check_model_fits(train_data, config)
-    task = RankingTask(schema, config, trusted_class=named_class(given, overrides))
+    task = RankingTask(schema, config, trusted_class=trusted)
     page = functools.partial(write_page, folder, task, config, train_data, eval_data)
 
     def measured(replica: Replica, evaluation: Evaluation) -> None:
@@ -112,9 +128,10 @@ def _train(
         train_data,
         eval_data,
         folder,
-        files={SCHEMA_FILE: schema.to_json(), **chosen, **sides.texts()},
+        files=kept,
         resume=resume,
         prepare=functools.partial(store_sides, folder, sides),
+        load=change.carrier(task, config, trusted).load if change else None,
         held_out=not has_eval,
         measured=measured if config.report.page else None,
         saving=texts.flush,

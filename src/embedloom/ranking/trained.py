@@ -28,11 +28,10 @@ from embedloom.ranking.config import RankingConfig, given_keys, named_class
 from embedloom.ranking.task import RankingTask
 from embedloom.storage import PathLike
 from embedloom.training.devices import ON_THE_CPU, Replica, open_replica, take_device
-from embedloom.training.run_folder import RunFolder, SavedModel, open_model
+from embedloom.training.run_folder import SCHEMA_FILE, RunFolder, SavedModel, open_model
 from embedloom.training.settings import load_config
 
 KIND = "ranking"
-SCHEMA_FILE = "schema.json"
 
 _EXPORTED_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(["seed", "deterministic", "data", "model", "tables"], True),

@@ -1,5 +1,6 @@
 """The settings that every kind of run shares. Importing this loads no torch."""
 
+from datetime import UTC, datetime
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -147,6 +148,22 @@ class EvalConfig(Section):
     """Evaluate only this many batches. Unset: every row."""
     patience: Count | None = None
     """Stop early after this many evaluations in a row without a new best."""
+
+
+class FollowConfig(Section):
+    """How `train --follow` keeps up with a stream."""
+
+    publish_seconds: Positive = 10.0
+    """Seconds between reports, and between versions in the store of `--publish`."""
+    idle_seconds: Positive | None = None
+    """End once no event has come for this long. Unset: wait for ever."""
+    since: datetime | None = None
+    """Pass over the messages and files that were written before this time, by default in UTC."""
+
+    @field_validator("since")
+    @classmethod
+    def _with_zone(cls, since: datetime | None) -> datetime | None:
+        return since and since.replace(tzinfo=since.tzinfo or UTC)
 
 
 class RecordConfig(Section):

@@ -81,6 +81,7 @@ class Learner:
         last_step: int | None = None,
         prepare: Callable[[], None] | None = None,
         saving: Callable[[], None] | None = None,
+        load: Callable[[Path, Optimizers], None] | None = None,
         **own: Any,
     ) -> Iterator[Self]:
         """Shard and restore the model, write the run's texts, and yield the loop.
@@ -98,13 +99,17 @@ class Learner:
             last_step: Where the progress bar is full, if that is known.
             prepare: Called on every rank once the model is sharded and restored.
             saving: Called on every rank before each checkpoint is written.
+            load: Restores the model from `start`, in place of `checkpoint.load`.
             **own: The fields of the subclass.
         """
         texts = {CONFIG_FILE: to_toml(config), **files}
         with open_step(task, config) as step, contextlib.ExitStack() as stack:
             optimizers = Optimizers(task.model, config)
             if start is not None:
-                checkpoint.load(start, task.model, optimizers.both, rng=False)
+                if load is None:
+                    checkpoint.load(start, task.model, optimizers.both, rng=False)
+                else:
+                    load(start, optimizers)
                 log.info("Resuming from %s", start)
             elif taken := warm_start(task, config, optimizers):
                 log.info("Took from %s the tables %s", config.train.warm_start, ", ".join(taken))
@@ -146,11 +151,11 @@ class Learner:
             except Diverged as error:
                 learner._reject(f"{error}. {_LOWER_THE_RATES}")
 
-    def _step(self, prefetched: PrefetchedBatch) -> int:
+    def _step(self, prefetched: PrefetchedBatch, weight: float = 1.0) -> int:
         """Train on the batch. Returns the stop signal that any rank has had, or 0."""
         state, batch = self.state, prefetched.on_host
         self.task.begin_step(batch)
-        own_loss = self.train_step.backward(prefetched.on_device(), state.step)
+        own_loss = self.train_step.backward(prefetched.on_device(), state.step, weight)
         own = [own_loss, self.task.label_sum(batch), self.stop.signal]
         losses, label_sums, signals = world().all_gather_floats(own)
         if not math.isfinite(loss := sum(losses)):

@@ -10,6 +10,7 @@ from torch import nn
 
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
+from embedloom.models.metrics import Metrics
 from embedloom.nn import tables_of
 from embedloom.signals import StopRequest
 from embedloom.tables import Table
@@ -38,7 +39,7 @@ def evaluate(
     if limit is None:
         batch_size = max(batch_size, _MIN_EVAL_BATCH_SIZE)
     own_metrics, rows = task.new_metrics(), 0
-    counts_before, started = _id_counts(task.model), time.perf_counter()
+    counts_before, started = id_counts(task.model), time.perf_counter()
     with replica.evaluating(), data.batches(batch_size, share=replica.share) as batches:
         for batch in synchronized(itertools.islice(batches, limit), stop):
             replica.infer(lambda model, part: task.eval_step(model, part, own_metrics), batch)
@@ -46,18 +47,23 @@ def evaluate(
     if not rows:
         raise InputError("the evaluation data has no rows")
 
-    metrics = task.new_metrics()
-    for part in world().broadcast_each(own_metrics):
-        metrics.merge(part)
-    counts = zip(_id_counts(task.model), counts_before, strict=True)
+    counts = zip(id_counts(task.model), counts_before, strict=True)
     ids, unknown = (now - before for now, before in counts)
     return {
-        **metrics.compute(),
+        **gathered(task, own_metrics).compute(),
         "rows": rows,
         "skipped_rows": data.skipped_rows,
         "unknown_id_share": unknown / ids if ids else 0.0,
         "rows_per_second": rows / (time.perf_counter() - started),
     }
+
+
+def gathered(task: Task, own: Metrics) -> Metrics:
+    """Return the metrics of all ranks' rows. This is collective."""
+    metrics = task.new_metrics()
+    for part in world().broadcast_each(own):
+        metrics.merge(part)
+    return metrics
 
 
 class Throughput:
@@ -125,8 +131,8 @@ def _id_tables(model: nn.Module) -> list[Table]:
     return [table for table in tables_of(model).values() if not table.is_fallback]
 
 
-def _id_counts(model: nn.Module) -> list[float]:
-    """How many ids have been looked up in eval mode, and how many of them had no row."""
+def id_counts(model: nn.Module) -> list[float]:
+    """Return how many ids were looked up in eval mode, and how many had no row. Collective."""
     stats = [table.stats for table in _id_tables(model)]
     own = [sum(s.eval_ids for s in stats), sum(s.eval_unknown for s in stats)]
     return world().all_reduce_floats(own)

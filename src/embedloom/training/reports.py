@@ -41,6 +41,8 @@ _EVAL_FORMATS = {
     "unknown_id_share": "unknown ids {:.1%}",
     "rows": "{:,} rows",
     "skipped_rows": "{:,} bad rows skipped",
+    "events": "{:,} events learned",
+    "bad_events": "{:,} set aside",
     "rows_per_second": "{:,.0f} rows/s",
 }
 
@@ -62,7 +64,7 @@ def _describe_metrics(record: Record) -> str:
     return ", ".join(
         form.partition("{")[0] + "undefined" if record[name] is None else form.format(record[name])
         for name, form in _EVAL_FORMATS.items()
-        if name in record and (name != "skipped_rows" or record[name])
+        if name in record and (name not in ("skipped_rows", "bad_events") or record[name])
     )
 
 
@@ -107,6 +109,11 @@ class _Terminal:
         if record["kind"] == "eval" and is_shown():
             line = f"step {record['step']:,} eval: {describe_evaluation(record)}"
             print(line, file=sys.stderr, flush=True)
+        elif record["kind"] == "publish":
+            line = (
+                "step {step:,} is version {version}: {changed:,} rows changed, {removed:,} removed"
+            )
+            print(line.format(**record), file=sys.stderr, flush=True)
         elif record["kind"] == "train":
             memory = decimal(record["peak_memory_bytes"])
             self._progress.update(record["step"], _TRAIN_FORMAT.format(memory=memory, **record))

@@ -10,11 +10,13 @@ from embedloom.errors import InputError
 from embedloom.training.config import RunConfig
 from embedloom.training.run_folder import Resume, RunFolder, SavedModel
 from embedloom.training.settings import config_values, flatten, load_config
-from embedloom.training.state import Evaluation, RunState
+from embedloom.training.state import Evaluation, RunState, StreamState
 from embedloom.training.task import Source
 
 log = logging.getLogger(__name__)
 
+# In place of the fingerprint of files.
+_STREAM = "stream"
 # These decide which rows batch t holds, so they change only together with the files.
 _DATA_ORDER = [
     "train.batch_size",
@@ -31,6 +33,7 @@ _FREE = [
     "eval.*",
     "record.*",
     "report.*",
+    "follow.*",
     "tables.*dtype",
     "tables.*admit_after",
     "tables.*click_weight",
@@ -69,17 +72,14 @@ def starting_state(
     fresh = RunState(train_data=train_data.fingerprint(), eval_data=eval_files)
     if world().broadcast(fresh) != fresh:
         raise InputError("its data files differ from rank 0's. Every rank needs all of them")
-    path = folder.resume_point(resume)
-    if world().broadcast(path and path.name) != (path and path.name):
-        raise InputError(f"its {folder.path} differs from rank 0's. The ranks must share it")
-    if path is None:
+    if (path := _resume_point(folder, resume)) is None:
         return fresh, None
 
     saved = SavedModel(folder, path)
     state, went_back = saved.state, resume.from_step is not None
     new_files = not train_data.matches(state.train_data)
     new_eval = not (eval_data.matches(state.eval_data) if eval_data else not state.eval_data)
-    _check_config(folder, config, [*_FREE, *_DATA_ORDER, *resume.free_keys])
+    _check_config(saved, config, resume)
     if new_files:
         _check_new_files(folder, config, state, resume)
         if resume.from_step is None:
@@ -87,6 +87,8 @@ def starting_state(
         state.origin, state.held_out = path.name, None
         state.epoch = state.batch = state.train_rows = state.unevaluated_rows = 0
         state.train_label_sum = state.unevaluated_loss = 0.0
+    elif resume.new_columns:
+        raise InputError("a run's columns can change only together with its training files")
     else:
         _check_data_order(saved, config)
         if (measured := _before_held_out_rows(saved, config)) is not None:
@@ -106,6 +108,33 @@ def starting_state(
         if eval_data and eval_data.matches(evaluation.eval_data):
             evaluation.eval_data = state.eval_data  # An earlier release's fingerprint may differ.
     return state, path
+
+
+def following_state(
+    folder: RunFolder, config: RunConfig, resume: Resume
+) -> tuple[RunState, Path | None]:
+    """As `starting_state`, for a stream."""
+    if (path := _resume_point(folder, resume)) is None:
+        return RunState(train_data=_STREAM, eval_data=_STREAM, stream=StreamState()), None
+    saved = SavedModel(folder, path)
+    state = saved.state
+    _check_config(saved, config, resume)
+    _take_good_model(state, folder, path)
+    if state.train_data != _STREAM:
+        _check_steps_are_left(config, state)
+        state.train_data = state.eval_data = _STREAM
+        state.stream = state.stream or StreamState()
+        state.stream.windows = [state.good] if state.good and state.good.metrics else []
+        state.best = state.baseline = state.fault = state.trial_start = state.held_out = None
+        state.origin, state.epoch, state.batch = path.name, 0, 0
+    return state, path
+
+
+def _resume_point(folder: RunFolder, resume: Resume) -> Path | None:
+    path = folder.resume_point(resume)
+    if world().broadcast(path and path.name) != (path and path.name):
+        raise InputError(f"its {folder.path} differs from rank 0's. The ranks must share it")
+    return path
 
 
 def _whole_model(saved: SavedModel, config: RunConfig) -> Path:
@@ -175,15 +204,20 @@ def _check_new_files(folder: RunFolder, config: RunConfig, state: RunState, resu
             f"the training files are not those that {folder.path} was trained on, so its "
             "position in them means nothing. To go on with these files, add --new-data"
         )
+    _check_steps_are_left(config, state)
+
+
+def _check_steps_are_left(config: RunConfig, state: RunState) -> None:
     if config.train.steps is not None and config.train.steps <= state.step:
         raise InputError(
             f"the run has taken its {config.train.steps} steps, which leaves none for the new "
-            "files. Raise train.steps, or lift the limit with --set train.steps="
+            "data. Raise train.steps, or lift the limit with --set train.steps="
         )
 
 
-def _check_config(folder: RunFolder, config: RunConfig, free: list[str]) -> None:
-    old = flatten(config_values(load_config(type(config), [folder.config_layer()])))
+def _check_config(saved: SavedModel, config: RunConfig, resume: Resume) -> None:
+    free, latest = [*_FREE, *_DATA_ORDER, *resume.free_keys], saved.latest_settings()
+    old = flatten(config_values(load_config(type(config), [latest.config_layer()])))
     new = flatten(config_values(config))
     for key in old | new:
         if not any(fnmatchcase(key, pattern) for pattern in free):

@@ -28,6 +28,8 @@ from embedloom.training.state import RunState
 log = logging.getLogger(__name__)
 
 CONFIG_FILE = "config.toml"
+SCHEMA_FILE = "schema.json"
+_FIRST = "first-"
 _OPTIMIZERS = "dense", "sparse"
 
 
@@ -41,6 +43,10 @@ class Resume:
     """Go on from this kept step, and not from the newest sound one."""
     accept_worse: bool = False
     """Use the result even if it is clearly worse, and go on from one that was rejected."""
+    from_good: bool = False
+    """Go on from the good model, and not from what was trained after it."""
+    new_columns: bool = False
+    """The model has other inputs than the checkpoint, which takes other training files."""
     free_keys: tuple[str, ...] = ()
     """Patterns of further config keys that may differ from the run's."""
 
@@ -63,6 +69,7 @@ class RunFolder:
         self.path = path
         self.config = path / CONFIG_FILE
         self.metrics = path / "metrics.jsonl"
+        self.set_aside = path / "set-aside.jsonl"
         self.checkpoints = path / CHECKPOINTS
         self.tensorboard = path / "tensorboard"
 
@@ -150,6 +157,8 @@ class RunFolder:
                 kept = ", ".join(map(str, sorted(by_step))) or "none"
                 raise InputError(f"{self.path} has not kept step {resume.from_step}, but {kept}")
             return index.path(by_step[resume.from_step])
+        if resume.from_good and index.good:
+            return index.path(index.good)
         if resume.accept_worse and index.saved and index.saved[-1] in index.rejected:
             return index.path(index.saved[-1])
         if (newest := index.newest()) is None and self._holds_other_files():
@@ -184,12 +193,21 @@ class RunFolder:
             cause = getattr(error, "strerror", "it is not UTF-8 text")
             raise InputError(f"{self.path / name}: {cause}") from None
 
+    def first_texts(self) -> dict[str, str]:
+        """Return the texts to add before the schema changes, for checkpoints without their own."""
+        index = self.index()
+        if _FIRST + SCHEMA_FILE in index.texts:
+            return {}
+        if all(SavedModel(self, index.path(name)).texts for name in index.kept()):
+            return {}
+        return {_FIRST + name: self.read_text(name) for name in (CONFIG_FILE, SCHEMA_FILE)}
+
     def write_texts(self, texts: Mapping[str, str]) -> None:
         """Change the config and the schemas in one commit. One rank calls it, under the lock."""
         index = self.index()
         texts = {**index.texts, **texts}
         with storage.explained(f"write to {self.path}"):
-            for name in (*texts, RUN_INDEX, self.metrics.name):
+            for name in (*texts, RUN_INDEX, self.metrics.name, self.set_aside.name):
                 _replace_link(self.path / name)
             copies = {
                 name: (self.path / name).read_bytes().decode()
@@ -242,7 +260,16 @@ class SavedModel:
 
     def read_text(self, name: str) -> str:
         """Return the config or a schema. A checkpoint of Embedloom 0.1 has only its run's."""
-        return self.texts[name] if name in self.texts else self.folder.read_text(name)
+        if name in self.texts:
+            return self.texts[name]
+        return self.folder.index().texts.get(_FIRST + name) or self.folder.read_text(name)
+
+    def latest_settings(self) -> "RunFolder | SavedModel":
+        """Return where the settings to go on with are: the latest command's, if they fit."""
+        latest = self.folder.index().texts.get(SCHEMA_FILE)
+        if latest is None or json.loads(latest) == json.loads(self.read_text(SCHEMA_FILE)):
+            return self.folder
+        return self  # A command changed the columns, and left no checkpoint to go on from.
 
     def config_layer(self) -> Toml:
         """Return the settings that the checkpoint was trained with, for `load_config`."""

@@ -47,6 +47,17 @@ class HeldOutPass(BaseModel):
     done: bool = False
 
 
+class StreamState(BaseModel):
+    """How far a run has followed a stream."""
+
+    position: dict[str, Any] = {}
+    """The feed's `state_dict`, or nothing before the first checkpoint."""
+    events: int = 0
+    """Those that were learned."""
+    windows: list[Evaluation] = []
+    """How the latest events scored before they were learned, oldest first."""
+
+
 class RunState(BaseModel):
     """Every rank holds the same state, and makes the same decisions from it."""
 
@@ -70,6 +81,7 @@ class RunState(BaseModel):
     origin: str | None = None
     """The checkpoint at which these files were begun. None for a run's first files."""
     held_out: HeldOutPass | None = None
+    stream: StreamState | None = None
     pass_steps: int = 0
     """The steps that the present pass was expected to take, if rates are annealed."""
     annealing: float = 1.0

@@ -23,12 +23,13 @@ class TrainStep:
         self._task, self._seed = task, seed
         self._rank, self._ranks = world().rank, world().size
 
-    def backward(self, batch: Rows, step: int) -> float:
+    def backward(self, batch: Rows, step: int, weight: float = 1.0) -> float:
         """Compute the gradients of the global batch's mean loss.
 
         Args:
             batch: This rank's share, on the device.
             step: The number of steps taken so far.
+            weight: A factor on the gradients.
 
         Returns:
             This rank's term of the mean loss. The ranks' terms add up to it.
@@ -36,7 +37,7 @@ class TrainStep:
         # Gradients are averaged over ranks, and shares may differ in size.
         loss = self._loss(batch, step, self._rank) * (self._ranks / batch.global_rows)
         value = request(loss.detach())  # A GPU is still busy with backward when it is read.
-        loss.backward()
+        (loss if weight == 1 else weight * loss).backward()
         return value().item() / self._ranks
 
     def _loss(self, rows: Rows, step: int, index: int) -> Tensor:
@@ -62,19 +63,19 @@ class DeterministicStep(TrainStep):
         self._backend = replica.backend
         self._weights = [w for w in replica.model.parameters() if w.requires_grad and w.numel()]
 
-    def backward(self, batch: Rows, step: int) -> float:
+    def backward(self, batch: Rows, step: int, weight: float = 1.0) -> float:
         terms = []
         with self._admitted(batch, step):
             for index, rows in self.replica.slices(batch):
                 loss = self._loss(rows, step, index) / batch.global_rows
-                loss.backward()
-                terms.append([loss.detach(), *(weight.grad for weight in self._weights)])
-                for weight in self._weights:
-                    weight.grad = None
+                (loss if weight == 1 else weight * loss).backward()
+                terms.append([loss.detach(), *(own.grad for own in self._weights)])
+                for own in self._weights:
+                    own.grad = None
         self._backend.synchronize()
         loss, *gradients = self._sum_in_order(terms)
-        for weight, gradient in zip(self._weights, gradients, strict=True):
-            weight.grad = gradient
+        for own, gradient in zip(self._weights, gradients, strict=True):
+            own.grad = gradient
         return loss.item() if self._rank == 0 else 0.0
 
     def _admitted(self, batch: Rows, step: int) -> AbstractContextManager[None]:

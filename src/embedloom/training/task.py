@@ -1,6 +1,6 @@
 """What the trainer needs to know about a model, its data and its metrics."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, Self
 
@@ -44,6 +44,28 @@ class Source(Protocol):
     def estimate_rows(self, training: bool = ...) -> int: ...
     def fingerprint(self) -> str: ...
     def matches(self, stored: str) -> bool: ...
+
+
+class Feed(Protocol):
+    """The rows of a stream, which only the first rank reads. `data.feed.Feed` is one."""
+
+    read_events: int
+    bad_events: int
+
+    @property
+    def lost_events(self) -> int: ...
+
+    def take(self, least: int, most: int) -> Any:
+        """Return the next `Rows` for all ranks, or None if too few have come after a short wait."""
+
+    def share(self, rows: Any, share: Callable[[int], tuple[int, int]]) -> Any:
+        """Return this rank's part of a global batch, as the task takes it."""
+
+    def for_training(self, rows: Any, seed: Sequence[int]) -> Any:
+        """Return those of a global batch's rows that are learned from."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: Mapping[str, Any], *, may_differ: bool = ...) -> None: ...
 
 
 class Task(Protocol):

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from embedloom import checkpoint
@@ -19,6 +20,7 @@ from embedloom.training.devices import PrefetchedBatch, Replica
 from embedloom.training.inference import UnreadableData
 from embedloom.training.learner import Learner, counting_tables, warm_start
 from embedloom.training.metrics import evaluate
+from embedloom.training.optimizers import Optimizers
 from embedloom.training.progress import shows_bar
 from embedloom.training.reports import check_reports
 from embedloom.training.resuming import starting_state
@@ -46,6 +48,7 @@ def fit(
     resume: Resume | None = None,
     prepare: Callable[[], None] | None = None,
     saving: Callable[[], None] | None = None,
+    load: Callable[[Path, Optimizers], None] | None = None,
     held_out: bool = False,
     measured: Measured | None = None,
 ) -> dict[str, Any]:
@@ -61,6 +64,7 @@ def fit(
         resume: How to take up the run.
         prepare: Called on every rank once the model is sharded and restored.
         saving: Called on every rank before each checkpoint is written.
+        load: Restores a resumed model that has other inputs than its checkpoint.
         held_out: `eval_data` was held out of the training files. After the last evaluation, the
             best model is trained on it too.
         measured: Called on every rank with the model whose metrics are reported, in eval mode and
@@ -93,6 +97,7 @@ def fit(
         last_step=_expected_last_step(config, state, train_data, held) if shows_bar() else None,
         prepare=prepare,
         saving=saving,
+        load=load,
         train_data=train_data,
         eval_data=eval_data,
         held_out_data=held,

@@ -51,6 +51,8 @@ class InputFile:
     size: int
     partition: tuple[tuple[str, str], ...]
     """The columns and values of the Hive partition folders above it."""
+    modified: float = 0.0
+    """When it was last written, in seconds since 1970."""
 
     def open(self) -> pa.NativeFile:
         return self.system.open_input_file(self.path)

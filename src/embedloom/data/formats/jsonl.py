@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -38,24 +38,35 @@ class JsonLinesReader(LineReader):
         def place(row: int) -> str:
             return f"line {numbers[row]}"
 
-        if fast and (table := _parse_with_arrow(lines)) is not None:
-            chunk = arrow_chunk(table, place)
-            if not any(map(_was_altered, chunk.arrays.values())):
-                return chunk
-        chunk = Chunk(len(lines), place)
-        columns: dict[str, dict[int, Any]] = {}
-        for row, line in enumerate(lines):
-            try:
-                fields = list(_flatten(_parse_line(line)))
-            except (ValueError, RecursionError) as error:
-                chunk.faults[row] = _explain(error)
-                continue
-            for name, value in fields:
-                columns.setdefault(name, {})[row] = value
-            if len(columns) > MAX_COLUMNS:
-                raise InputError(f"{self.name}: more than {MAX_COLUMNS:,} columns")
-        chunk.arrays = {name: _as_text(values, len(lines)) for name, values in columns.items()}
-        return chunk
+        return decode_json_lines(self.name, lines, place, fast)
+
+
+def decode_json_lines(
+    source: str, lines: list[bytes], place: Callable[[int], str], fast: bool = True
+) -> Chunk:
+    """Returns a row for each line, which ends with its line break. A bad one is among the faults.
+
+    Raises:
+        InputError: There are too many columns. The message begins with `source`.
+    """
+    if fast and (table := _parse_with_arrow(lines)) is not None:
+        chunk = arrow_chunk(table, place)
+        if not any(map(_was_altered, chunk.arrays.values())):
+            return chunk
+    chunk = Chunk(len(lines), place)
+    columns: dict[str, dict[int, Any]] = {}
+    for row, line in enumerate(lines):
+        try:
+            fields = list(_flatten(_parse_line(line)))
+        except (ValueError, RecursionError) as error:
+            chunk.faults[row] = _explain(error)
+            continue
+        for name, value in fields:
+            columns.setdefault(name, {})[row] = value
+        if len(columns) > MAX_COLUMNS:
+            raise InputError(f"{source}: more than {MAX_COLUMNS:,} columns")
+    chunk.arrays = {name: _as_text(values, len(lines)) for name, values in columns.items()}
+    return chunk
 
 
 def _parse_with_arrow(lines: list[bytes]) -> pa.Table | None:

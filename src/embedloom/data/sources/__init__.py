@@ -37,5 +37,5 @@ def open_source(data: Data, config: ReadConfig | None = None) -> DataSource:
         return data.with_hints(Hints(config) if config else data.hints)
     hints = Hints(config or ReadConfig())
     if isinstance(data, str | os.PathLike | Sequence):
-        return FileSource(data, hints)
+        return FileSource(find_files(data), hints)
     return MemorySource(data, hints)

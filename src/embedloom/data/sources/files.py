@@ -31,11 +31,15 @@ _SAMPLED_ABOVE_BYTES = 256 << 20
 _SAMPLE_BYTES = 64 << 10
 
 
-class FileSource(DataSource):
-    """The files that `find_files` finds, with one split for each."""
+class NoFiles(InputError):
+    """A folder or a glob has no data files, or none yet."""
 
-    def __init__(self, paths: Paths, hints: Hints) -> None:
-        self.files = find_files(paths)
+
+class FileSource(DataSource):
+    """Files that `find_files` has found, with one split for each."""
+
+    def __init__(self, files: Sequence[InputFile], hints: Hints) -> None:
+        self.files = files
         super().__init__(self.files[0].name, (file.size for file in self.files), hints)
 
     def open(self, split: Split) -> ChunkReader:
@@ -120,7 +124,7 @@ def _expand(path: str) -> list[InputFile]:
         elif _WILDCARD.search(inner):
             found = list({info.path: info for info in _glob(system, inner)}.values())
             if not found:
-                raise InputError(f"{name}: no file matches")
+                raise NoFiles(f"{name}: no file matches")
         elif not scheme and Path(inner).exists():
             raise InputError(f"{name}: not a regular file; data is read more than once")
         else:
@@ -130,11 +134,16 @@ def _expand(path: str) -> list[InputFile]:
     found = sorted((info for info in found if info.size), key=lambda i: natural_order(i.path))
     if not found:
         what = "the file is empty" if info.type == fs.FileType.File else "it holds no data files"
-        raise InputError(f"{name}: {what}")
+        raise NoFiles(f"{name}: {what}")
     root = _fixed_part(inner) if info.type == fs.FileType.NotFound else inner
     return [
-        InputFile(system, i.path, scheme + i.path, i.size, _partition(i.path, root)) for i in found
+        InputFile(system, i.path, scheme + i.path, i.size, _partition(i.path, root), _modified(i))
+        for i in found
     ]
+
+
+def _modified(info: fs.FileInfo) -> float:
+    return (info.mtime_ns or 0) / 1e9
 
 
 def _children(system: fs.FileSystem, folder: str) -> Iterator[fs.FileInfo]:

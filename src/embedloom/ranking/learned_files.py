@@ -1,0 +1,87 @@
+"""The files that a run has learned from, so that no later command counts their labels again."""
+
+import json
+import logging
+from dataclasses import dataclass, field
+
+from embedloom.data import Data
+from embedloom.data.sources import open_source
+from embedloom.data.sources.files import FileSource
+from embedloom.data.sources.folder import file_mark, finished_marks
+from embedloom.distributed.collectives import world
+from embedloom.errors import InputError
+from embedloom.training.run_folder import SavedModel
+
+log = logging.getLogger(__name__)
+
+FILES_FILE = "files.json"
+
+_VERSION = 1
+_REMEMBERED_FILES = 20_000
+
+
+@dataclass
+class LearnedFiles:
+    """The marks of a run's training files, which each checkpoint carries."""
+
+    earlier: list[str] = field(default_factory=list)
+    present: list[str] = field(default_factory=list)
+    """Those that the run's position refers to."""
+
+    @classmethod
+    def read(cls, saved: SavedModel | None) -> "LearnedFiles":
+        """Return what a checkpoint records. A new run has no files."""
+        if saved is None or FILES_FILE not in saved.texts:
+            return cls()
+        fields = json.loads(saved.texts[FILES_FILE])
+        return cls(fields["earlier"], fields["present"])
+
+    @classmethod
+    def so_far(cls, saved: SavedModel | None) -> "LearnedFiles":
+        """Return the record for other data to start with. Unfinished files do not count."""
+        if saved is None:
+            return cls()
+        own, state = cls.read(saved), saved.state
+        is_whole = state.epoch and (state.held_out is None or state.held_out.done)
+        followed = finished_marks(state.stream.position.get("stream", {})) if state.stream else []
+        marks = dict.fromkeys([*own.earlier, *followed, *(own.present if is_whole else ())])
+        return cls([*marks][-max(_REMEMBERED_FILES, len(own.present)) :])
+
+    def texts(self) -> dict[str, str]:
+        """Return the file that holds the record, by name."""
+        return {FILES_FILE: json.dumps({"version": _VERSION, **vars(self)})}
+
+
+def unlearned(data: Data, saved: SavedModel | None, skip: bool) -> tuple[Data, LearnedFiles]:
+    """Return the data to train on, and the record that has it as present. Collective.
+
+    Args:
+        data: What the caller gave.
+        saved: The checkpoint that the run goes on from, if any.
+        skip: Leave out the files that were learned before the present ones were begun.
+
+    Raises:
+        InputError: A file cannot be read, or none is left.
+    """
+    source, record = open_source(data), LearnedFiles.read(saved)
+    if not isinstance(source, FileSource):
+        return source, LearnedFiles.so_far(saved)
+    marks = world().run_on_first(lambda: [file_mark(file) for file in source.files])
+    if len(marks) != len(source.files):
+        raise InputError("its data files differ from rank 0's. Every rank needs all of them")
+    if (
+        set(marks).difference(record.earlier if skip else ()) != set(record.present)
+        or not record.present
+    ):
+        record = LearnedFiles.so_far(saved)
+    known = set(record.earlier if skip else ())
+    fresh = [file for file, mark in zip(source.files, marks, strict=True) if mark not in known]
+    record.present = [mark for mark in marks if mark not in known]
+    if not fresh:
+        raise InputError(
+            f"{source.name}: the run has learned from all of these files already, and its counts "
+            "of labels would give their rows away. To train on them again, start a new run"
+        )
+    if left_out := len(marks) - len(fresh):
+        log.info("Left out %s file(s) that the run has learned from already", f"{left_out:,}")
+    return FileSource(fresh, source.hints), record
