@@ -1,7 +1,9 @@
 """What people do to an embedding's `weight`, `grad` and `state_dict`, against plain torch."""
 
 import copy
+import gc
 import io
+import weakref
 
 import pytest
 import safetensors.torch
@@ -60,6 +62,14 @@ def set_row(model):
     model.item.weight.data[3, 1:] = 7
 
 
+def set_rows(model):
+    weight = model.item.weight.data
+    weight[torch.tensor([5, 2])] = weight[torch.tensor([1, 7])]
+    weight[torch.tensor([-1])] = 4
+    weight[8] = weight[1]
+    weight[4:4] = 1
+
+
 def assign(model):
     old, model.item.weight = model.item.weight, (new := nn.Parameter(ROWS.clone()))
     assert model.item.weight is new
@@ -102,7 +112,7 @@ def through_state_dict(model):
 
 CHANGES = {
     **{f.__name__: f for f in (set_data, set_row, assign, grow, tie_later, by_shape, freeze)},
-    **{f.__name__: f for f in (mask_by_hook, through_state_dict)},
+    **{f.__name__: f for f in (set_rows, mask_by_hook, through_state_dict)},
     "by_type": lambda m: m.apply(by_type) and None,
     "copy_": lambda m: m.item.weight.data.copy_(ROWS).sum(),
     "trunc_normal_": lambda m: nn.init.trunc_normal_(m.item.weight, std=0.5).sum(),
@@ -135,6 +145,7 @@ def test_reading_the_weight():
         with torch.inference_mode():
             scores = model.scores(batches()[0]), weight[1:].reshape(-1).double(), weight.t().sum(1)
         other = nn.Embedding.from_pretrained(weight)(torch.tensor([1]))
+        assert f"{view[0]:.2f}" == f"{view.tolist()[0]:.2f}"
         return view.clone(), weight.tolist(), weight.detach().numpy().copy(), scores, other
 
     ours = assert_same_outcome(use, "weight")
@@ -160,6 +171,8 @@ def test_two_tables_can_be_tied_after_the_conversion():
         (nn.utils.parametrizations.weight_norm, "el.revert"),
         (lambda m: m.eval()(NEW_KEY).sum().backward(), r"train\(\).*requires_grad_\(False\)"),
         (lambda m: m.weight.data.t_(), "clone"),
+        (lambda m: nn.Sequential(m).share_memory(), "el.parallelize"),
+        (lambda m: torch.optim.SparseAdam(m.parameters()).step(), "el.optim.Adam"),
     ],
 )
 def test_what_a_table_cannot_do_says_what_to_write(use, advice):
@@ -357,6 +370,22 @@ def test_a_copy_keeps_its_ties(duplicate):
         train(model, adagrad(model))
     assert_alike(twin, plain)
     assert_alike(ours, before)
+
+
+def test_a_dropped_model_frees_its_table():
+    model = twins("shared")[1]
+    train(model, adagrad(model))
+    table = weakref.ref(model.item.table)
+    del model
+    gc.collect()
+    assert table() is None
+
+
+def test_ids_that_pass_through_float32_stay_apart_only_below_the_documented_limit():
+    for first, distinct in (2**24 - 1000, 1000), (10**12, 1):
+        module = el.convert(nn.Embedding(1, 2))
+        module(torch.arange(first, first + 1000).float().long())
+        assert module.num_keys == 1 + distinct
 
 
 def test_hooks_and_references_to_a_module_survive():

@@ -163,6 +163,22 @@ def converted(model):
     el.convert(model)
 
 
+def nudged(prepare):
+    """Move every value of the plain embeddings to the next float32, up or down."""
+
+    def nudge(model):
+        random = torch.Generator().manual_seed(0)
+        for module in model.modules():
+            if isinstance(module, torch.nn.Embedding):
+                rows = module.weight.data
+                rows.copy_(
+                    rows.nextafter(rows * 2 * torch.randint(2, rows.shape, generator=random))
+                )
+        return prepare(model)
+
+    return nudge
+
+
 def gap(scores, expected):
     """The largest difference, as a share of the largest score."""
     return np.abs(scores - expected).max() / np.abs(expected).max()
@@ -192,10 +208,11 @@ def test_a_converted_model_trains_to_the_same_scores(library, name, record_prope
     assert min(table.clock for table in tables.values()) > 0
     with_own, converted_with_own = run(lambda model: None)[0], run(converted)[0]
     gaps = gap(ours, plain), gap(converted_with_own, with_own)
-    record_property(
-        "row",
-        f"| {library} | {name} | {metric} | {expected:.4f} | {value:.4f} | "
-        f"{gaps[0]:.0e} | {gaps[1]:.0e} |",
-    )
-    assert gap(with_own, plain) > 0.05  # Training matters far more than the gaps.
-    assert max(gaps) < 1e-3, gaps
+    # Some models blow rounding up. The measure of that is a plain run whose rows start a bit apart.
+    noises = gap(run(nudged(adagrad))[0], plain), gap(run(nudged(lambda model: None))[0], with_own)
+    shown = [f"{own:.0e} ({noise:.0e})" for own, noise in zip(gaps, noises, strict=True)]
+    cells = library, name, metric, f"{expected:.4f}", f"{value:.4f}", *shown
+    record_property("row", f"| {' | '.join(cells)} |")
+    assert gap(with_own, plain) > 0.05  # So training matters more than the gaps.
+    for own, noise in zip(gaps, noises, strict=True):
+        assert own < min(max(1e-5, 5 * noise), 0.02), (gaps, noises)

@@ -124,4 +124,4 @@ def test_a_transformers_model_with_a_tied_head(tmp_path):
     assert_close(with_trainer(ours, tmp_path / "ours"), with_trainer(plain, tmp_path / "plain"))
     assert_alike(ours, plain, atol=1e-4, rtol=0)
     el.revert(ours).save_pretrained(tmp_path / "back")
-    assert_alike(ours, GPT2LMHeadModel.from_pretrained(tmp_path / "back"))
+    assert_alike(ours, GPT2LMHeadModel.from_pretrained(tmp_path / "back", use_kernels=False))

@@ -100,16 +100,14 @@ class RowGradient(TableView):
     of_optimizer = False
     """Whether it came from a sparse optimizer's parameter group, and not from an anchor."""
 
-    def read_matrix(self) -> Tensor:
+    def read(self, span: range) -> Tensor:
         return gradient_matrix(self.table, *summed_gradient(self.table)).to(self.dtype)
 
-    def write_matrix(self, matrix: Tensor, sources: Sequence[TableView] = ()) -> None:
+    def write(self, span: range, rows: Tensor, sources: Sequence[TableView] = ()) -> None:
         keys, _ = summed_gradient(self.table)
-        keys = keys[(keys >= 0) & (keys < len(matrix))]
+        keys = keys[(keys >= 0) & (keys < len(rows))]
         self.table.discard_gradients()
-        collect_matrix(
-            self.table, matrix, torch.cat([keys, matrix.any(1).nonzero()[:, 0]]).unique()
-        )
+        collect_matrix(self.table, rows, torch.cat([keys, rows.any(1).nonzero()[:, 0]]).unique())
 
     def apply_to_whole(self, operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
         name = name_of(operator)
@@ -197,11 +195,14 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(lambda optimizer, *_: _hide(_held_by(optimizer), False))
 
 
-def _held_by(optimizer: Optimizer) -> list[ShowsGradient]:
+def _held_by(optimizer: Optimizer) -> list[Any]:
     """The anchors in a dense optimizer whose tables have an optimizer of their own."""
     held = (p for group in optimizer.param_groups for p in group["params"])
     tables = (table_behind(p) for p in held if isinstance(p, ShowsGradient))  # type: ignore[arg-type]
-    return [table.anchor for table in tables if table and table.optimizers]  # type: ignore[misc]
+    found = [table for table in tables if table]
+    if isinstance(optimizer, torch.optim.SparseAdam) and not all(t.optimizers for t in found):
+        raise InputError("in place of SparseAdam write el.optim.Adam(model), which has its rule")
+    return [table.anchor for table in found if table.optimizers]
 
 
 def _hide(anchors: Sequence[ShowsGradient], hidden: bool) -> None:
@@ -212,6 +213,8 @@ def _hide(anchors: Sequence[ShowsGradient], hidden: bool) -> None:
 def _before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
     anchors = _held_by(optimizer)
     _hide(anchors, True)
+    for anchor in anchors:  # Adagrad starts with a state as large as the weight.
+        optimizer.state.pop(anchor, None)
     closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
     if not anchors or closure is None:
         return None

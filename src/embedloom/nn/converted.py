@@ -1,7 +1,8 @@
 """What `convert` makes of torch's modules: tables that still are those modules, with a `weight`."""
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from embedloom.errors import InputError
 from embedloom.nn.anchors import show_gradient, table_behind
 from embedloom.nn.eager import eager
 from embedloom.nn.embedding import Embedding, EmbeddingBag, OneTable
+from embedloom.nn.requests import checked_mode
 from embedloom.nn.tracing import traced_weight
 from embedloom.nn.weight import SavedRows, Weight, adopt, checked_rows, release, write_rows
 from embedloom.tables import Table
@@ -48,7 +50,17 @@ class Converted(OneTable):
         elif name in UNSUPPORTED and value != UNSUPPORTED[name]:
             raise InputError(f"table {self.name!r} has no {name}: set it after el.revert(model)")
         else:
-            super().__setattr__(name, value)
+            super().__setattr__(name, checked_mode(value) if name == "mode" else value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self._device.type == "cpu":
+            with contextlib.suppress(AssertionError, RuntimeError):  # A move explains its failure.
+                if (probe := fn(torch.empty(1, device="cpu"))).is_cpu and probe.is_shared():
+                    raise InputError(
+                        f"table {self.name!r} cannot be in shared memory: to train in several "
+                        "processes, write el.parallelize(model)"
+                    )
+        return super()._apply(fn, recurse)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name != "weight":
@@ -89,7 +101,7 @@ class Converted(OneTable):
             new.is_shared = True
             self._use(other)
             return
-        rows, before = checked_rows(table, new), old.read_matrix()
+        rows, before = checked_rows(table, new), old.read(old.span)
         old.data = rows
         adopt(table, new)
         release(old, before)

@@ -270,7 +270,7 @@ def _weight(number: Tensor, link: Tensor, num_rows: int, dim: int) -> Tensor:
     table = _modules[int(number)].table
     if len(table.anchor) != num_rows:
         raise InputError(f"set num_embeddings of table {table.name!r} to {len(table.anchor)}")
-    return table.anchor.read_matrix().to(link.dtype)
+    return table.anchor.read(range(num_rows)).to(link.dtype)
 
 
 @_weight.register_fake

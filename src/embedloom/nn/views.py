@@ -1,7 +1,7 @@
 """Tensors that have no memory of their own, and stand for a matrix that a table holds.
 
 Every torch operator on such a tensor arrives in `__torch_dispatch__`, below autograd. There the
-matrix is read, the operator runs on that copy, and the copy is written back if it was changed.
+rows that it spans are read, the operator runs on that copy, and any change is written back.
 """
 
 from collections.abc import Sequence
@@ -43,12 +43,17 @@ class TableView(Tensor):
         view.table, view.num_rows = table, num_rows
         return view
 
-    def read_matrix(self) -> Tensor:
-        """Return a copy of the whole matrix, in this view's dtype."""
+    @property
+    def span(self) -> range:
+        """The rows that must be read for this view."""
+        return range(self.num_rows)
+
+    def read(self, span: range) -> Tensor:
+        """Return a copy of these rows of the matrix, in this view's dtype."""
         raise NotImplementedError
 
-    def write_matrix(self, matrix: Tensor, sources: Sequence["TableView"] = ()) -> None:
-        """Store the whole matrix. `sources` are the views that it was computed from."""
+    def write(self, span: range, rows: Tensor, sources: Sequence["TableView"] = ()) -> None:
+        """Store these rows of the matrix. `sources` are the views that they were computed from."""
         raise NotImplementedError
 
     def apply_to_whole(self, operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -91,8 +96,9 @@ class TableView(Tensor):
         with torch.inference_mode(self.is_inference()):
             return tree_map(lambda p: self.of(self.table, self.num_rows, self.dtype, p), parts)
 
-    def _part_of(self, matrix: Tensor) -> Tensor:
-        return matrix.as_strided(self.shape, self.stride(), self.storage_offset())
+    def _part_of(self, rows: Tensor, first: int = 0) -> Tensor:
+        offset = self.storage_offset() - first * self.table.dim
+        return rows.as_strided(self.shape, self.stride(), offset)
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
         """Return a copy, which is read-only since a change to it could not reach the table."""
@@ -102,6 +108,9 @@ class TableView(Tensor):
 
     def tolist(self) -> Any:
         return self.detach().clone().tolist()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
         if not self.table.is_local:  # Reading would need the other ranks.
@@ -130,13 +139,20 @@ def name_of(operator: OpOverload) -> str:
 
 
 def _run_on_copies(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    matrices: dict[tuple[type, Table], Tensor] = {}
+    # The views of one matrix get one copy, so that they overlap as they should.
+    spans: dict[tuple[type, Table], range] = {}
+    for view in tree_leaves((args, kwargs)):
+        if isinstance(view, TableView):
+            own, other = view.span, spans.get((type(view), view.table), view.span)
+            both = range(min(own.start, other.start), max(own.stop, other.stop))
+            spans[type(view), view.table] = both
+    copies: dict[tuple[type, Table], Tensor] = {}
     views: dict[int, TableView] = {}
 
     def copy_of(view: TableView) -> Tensor:
-        if (key := (type(view), view.table)) not in matrices:
-            matrices[key] = view.read_matrix()
-        part = view._part_of(matrices[key])
+        if (key := (type(view), view.table)) not in copies:
+            copies[key] = view.read(spans[key])
+        part = view._part_of(copies[key], spans[key].start)
         views[id(part)] = view
         return part
 
@@ -147,5 +163,6 @@ def _run_on_copies(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, 
     changed = [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
     for view in tree_leaves(changed):
         if isinstance(view, TableView):
-            view.write_matrix(matrices[type(view), view.table], list(views.values()))
+            key = type(view), view.table
+            view.write(spans[key], copies[key], list(views.values()))
     return tree_map_only(Tensor, lambda tensor: views.get(id(tensor), tensor), result)

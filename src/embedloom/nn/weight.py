@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from embedloom.errors import InputError
 from embedloom.kernels.layout import NO_ROW
 from embedloom.nn.anchors import ShowsGradient, collect_matrix, show_gradient, table_behind
+from embedloom.nn.eager import eager
 from embedloom.nn.lookup import read_rows
 from embedloom.nn.views import TableView, name_of
 from embedloom.tables import Table
@@ -20,6 +21,7 @@ from embedloom.tables import Table
 _BLOCK = 1 << 16
 _MOST_MEASURED = 1 << 16
 _FILLS = {"normal_", "uniform_", "fill_", "zero_"}
+_INDEXING = torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default
 _raw: Any = torch._C.TensorBase
 
 
@@ -41,19 +43,45 @@ class Weight(ShowsGradient, TableView):  # type: ignore[misc]
     is_shared = False
     copied_from: _Original | None = None
 
-    def read_matrix(self) -> Tensor:
-        keys = torch.arange(self.num_rows, device=self.table.device)
+    @property
+    def span(self) -> range:
+        first, dim = int(self.storage_offset()), self.table.dim
+        last = first + sum(
+            (n - 1) * step for n, step in zip(self.shape, self.stride(), strict=True)
+        )
+        return range(first // dim, last // dim + 1 if self.numel() else first // dim)
+
+    def read(self, span: range) -> Tensor:
+        keys = torch.arange(span.start, span.stop, device=self.table.device)
         return read_rows(self.table, keys).to(self.dtype)
 
-    def write_matrix(self, matrix: Tensor, sources: Sequence[TableView] = ()) -> None:
+    def write(self, span: range, rows: Tensor, sources: Sequence[TableView] = ()) -> None:
         if self.is_whole:
             self._check_nothing_is_skipped(sources)
             # A tied layer loads the same rows again, which must not change the scale of new ones.
-            if not (self.table.is_local and torch.equal(matrix, self.read_matrix())):
-                write_rows(self.table, matrix)
-        else:  # Only these, so that evicted keys stay away and a delta stays small.
-            keys = (matrix != self.read_matrix()).any(1).nonzero()[:, 0]
-            self.table.assign(keys, matrix[keys])
+            if not (self.table.is_local and torch.equal(rows, self.read(span))):
+                write_rows(self.table, rows)
+        else:  # Only those that differ, so that evicted keys stay away and a delta stays small.
+            changed = (rows != self.read(span)).any(1).nonzero()[:, 0]
+            self.table.assign(changed + span.start, rows[changed])
+
+    @classmethod
+    @eager
+    def __torch_dispatch__(
+        cls, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """`weight[keys]` and `weight[keys] = rows` touch those keys alone."""
+        weight = args[0]
+        if operator in _INDEXING and isinstance(weight, Weight) and weight.is_whole:
+            keys, *others = args[1]
+            if keys is not None and keys.dtype == torch.int64 and not (others or args[3:]):
+                keys = keys.to(weight.device)
+                if ((keys >= 0) & (keys < weight.num_rows)).all():
+                    if len(args) == 2:
+                        return read_rows(weight.table, keys).to(weight.dtype)
+                    weight.table.assign(keys, args[2].expand(*keys.shape, weight.table.dim))
+                    return weight
+        return super().__torch_dispatch__(operator, types, args, kwargs)
 
     def apply_to_whole(self, operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
         """Initializers, scaling and clamping also reach the keys that came after the conversion."""
@@ -105,7 +133,7 @@ class Weight(ShowsGradient, TableView):  # type: ignore[misc]
         self.num_rows = self.num_rows if rows is None else len(rows)
         _raw.data.__set__(self, Weight.of(table, self.num_rows, value.dtype))
         if rows is not None:
-            self.write_matrix(rows)
+            self.write(self.span, rows)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy: Any = self._copy()  # The copy of the module makes it a `Weight` again.
@@ -161,7 +189,7 @@ def copy_tied_weights(model: Module, state: dict[str, Any], prefix: str, metadat
     for name, value in state.items():
         if isinstance(value, Weight) and value.table.is_local and value.is_whole:
             keys = torch.arange(value.num_rows, device=value.device)
-            state[name] = SavedRows.of(value.table, keys, value.read_matrix())
+            state[name] = SavedRows.of(value.table, keys, value.read(value.span))
 
 
 def checked_rows(table: Table, rows: Tensor) -> Tensor:
