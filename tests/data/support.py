@@ -27,10 +27,19 @@ message_type { name: "Entry"
   field { name: "feature" number: 2 type_name: "Feature" } }
 message_type { name: "Features" field { name: "entry" number: 1 type_name: "Entry" label: 3 } }
 message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
+message_type { name: "Steps" field { name: "step" number: 1 type_name: "Feature" label: 3 } }
+message_type { name: "ListEntry"
+  field { name: "name" number: 1 type: TYPE_BYTES }
+  field { name: "steps" number: 2 type_name: "Steps" } }
+message_type { name: "Lists" field { name: "entry" number: 1 type_name: "ListEntry" label: 3 } }
+message_type { name: "SequenceExample"
+  field { name: "context" number: 1 type_name: "Features" }
+  field { name: "lists" number: 2 type_name: "Lists" } }
 """
 _pool = descriptor_pool.DescriptorPool()
 _pool.Add(text_format.Parse(_PROTO, descriptor_pb2.FileDescriptorProto()))
 Example = message_factory.GetMessageClass(_pool.FindMessageTypeByName("Example"))
+SequenceExample = message_factory.GetMessageClass(_pool.FindMessageTypeByName("SequenceExample"))
 
 
 def example(features):
@@ -43,6 +52,15 @@ def example(features):
         elif values:
             kind = feature.floats if isinstance(values[0], float) else feature.integers
             kind.value.extend(values)
+    return message.SerializeToString()
+
+
+def sequence_example(context, sequences):
+    message = SequenceExample.FromString(example(context))
+    for name, values in sequences.items():
+        steps = message.lists.entry.add(name=name.encode()).steps
+        for value in values:
+            steps.step.append(Example.FromString(example({"": value})).features.entry[0].feature)
     return message.SerializeToString()
 
 

@@ -107,7 +107,13 @@ class ReadConfig(_Section):
     """Count and skip rows that cannot be read, rather than stop at the first."""
 
     separator: str | None = None
-    """The character between the fields of a text file. By default it is detected."""
+    """What is between the fields of a text file, such as `;` or `::`. By default it is detected."""
+
+    header: bool | None = None
+    """Whether a text file has a line of column names. By default it is detected."""
+
+    packed: bool | None = None
+    """Whether a TFRecord holds several rows, or one row of lists. By default it is detected."""
 
     decimal: Literal[".", ","] | None = None
     """The decimal mark in text files. By default it is detected."""
@@ -124,7 +130,19 @@ class ReadConfig(_Section):
     @field_validator("separator")
     @classmethod
     def _check_separator(cls, value: str | None) -> str | None:
-        return _one_character(value)
+        value = value and value.replace("\\t", "\t")
+        if value is not None and (not value or not value.isascii() or set(value) & set('"\r\n')):
+            raise ValueError("must be ASCII characters other than a quote or a line break")
+        return value
+
+    @property
+    def named_columns(self) -> list[str]:
+        """The columns that these settings name. A line that has one of them is a header."""
+        roles = "label", "weight", "group", "time", "user", "item", "history", "target"
+        values = [getattr(self, role, None) or [] for role in roles]
+        listed = [name for v in values for name in (v.split(",") if isinstance(v, str) else v)]
+        named = [*listed, *getattr(self, "columns", ())]
+        return [name for name in named if name != "none" and not name.isdigit()]
 
     @field_validator("encoding")
     @classmethod

@@ -24,7 +24,8 @@ def canonical(name: str) -> str:
 
 
 def loose(name: str) -> str:
-    """Returns a name without letter case, spaces, hyphens or underscores."""
+    """Returns a name without letter case, spaces, hyphens, underscores or RecBole's type."""
+    name = re.sub(":(token|float)(_seq)?$", "", name) if ":" in name else name
     return "".join(name.casefold().replace("_", "").replace("-", "").split())
 
 

@@ -48,6 +48,8 @@ _FREE = [
     "*.anneal",
     "data.skip_bad_rows",
     "data.separator",
+    "data.header",
+    "data.packed",
     "data.decimal",
     "data.encoding",
     "data.pad_short_rows",

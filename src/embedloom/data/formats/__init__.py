@@ -8,8 +8,9 @@ from embedloom.data.formats.base import ChunkReader, Decode, Hints, InputFile
 from embedloom.data.formats.columnar import OrcReader, ParquetReader
 from embedloom.data.formats.csv import CsvReader
 from embedloom.data.formats.jsonl import JsonLinesReader
+from embedloom.data.formats.libsvm import LibsvmReader, is_libsvm
 from embedloom.data.formats.lines import LinesReader
-from embedloom.data.formats.streams import decompressed, text_encoding
+from embedloom.data.formats.streams import TextReader, decompressed, text_encoding
 from embedloom.data.formats.tfrecord import TFRecordReader
 from embedloom.data.formats.tfrecord_kernels import is_record_header
 from embedloom.errors import InputError
@@ -18,6 +19,9 @@ __all__ = ["ChunkReader", "Decode", "Hints", "InputFile", "LinesReader", "open_r
 
 _START_BYTES = 4096
 _BINARY = re.compile(rb"[\x00\x02-\x08\x15]")
+
+# A label, and then either a namespace with features, or features with values.
+_VOWPAL_WABBIT = re.compile(r"[-+]?[0-9.]+ [^|,;\t]*\|(\w[\w:.]* +[^\s|]| [^|]*\w:[-0-9.][^|]*$)")
 
 _REFUSED = {
     b"PK\x03\x04": "a ZIP archive or an Excel workbook; unpack it, or save it as CSV",
@@ -63,7 +67,25 @@ def open_reader(file: InputFile, hints: Hints) -> ChunkReader:
             raise InputError(f"{file.name}: this is one JSON document; write an object per line")
         if re.match(rb'\{\s*["}]', text):
             return JsonLinesReader(file, hints, compression, encoding)
-        return (LinesReader if hints.lines else CsvReader)(file, hints, compression, encoding)
+        return _text_reader(file, hints, start.decode(encoding, "ignore"))(
+            file, hints, compression, encoding
+        )
+
+
+def _text_reader(file: InputFile, hints: Hints, start: str) -> type[TextReader]:
+    if hints.lines:
+        return LinesReader
+    if not hints.config.separator and not hints.config.header:
+        lines = [line for line in start.splitlines() if line.strip()]
+        lines = lines[:-1] or [line.rpartition(" ")[0] for line in lines]  # The last may be cut.
+        if lines and all(map(_VOWPAL_WABBIT.match, lines)):
+            raise InputError(
+                f"{file.name}: this is Vowpal Wabbit's format, which is not read. Save it as CSV, "
+                "Parquet or LIBSVM (if its fields are only separated by |, set data.separator='|')"
+            )
+        if is_libsvm(lines):
+            return LibsvmReader
+    return CsvReader
 
 
 def _compression(start: bytes) -> str | None:

@@ -4,8 +4,9 @@ import contextlib
 import functools
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -85,6 +86,8 @@ class ChunkReader(ABC):
     """Whether a row may omit a column, so that `names` may be incomplete."""
     typed = False
     """Whether the format stores each column's type."""
+    kinds: Mapping[str, str] = MappingProxyType({})
+    """The columns that the file itself says are an `id`, a `list`, a `number` or a `vector`."""
     packed = False
     """Whether the file is a compressed or transcoded stream, which `unpack` can copy."""
 

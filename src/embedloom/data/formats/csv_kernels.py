@@ -18,6 +18,8 @@ from embedloom.keys.loads import (
 
 OPEN_QUOTE = -1
 STRAY_QUOTE = -2
+NO_QUOTE = 0xFF
+"""As the quote, it turns quoting off: UTF-8 never has this byte."""
 
 _QUOTE, _SPACE, _NEWLINE, _RETURN = b'" \n\r'
 _LOW_63 = 2**63 - 1
@@ -37,14 +39,14 @@ def _find(data: np.ndarray, at: int, one: int, other: int) -> int:
 
 
 @helper
-def _closing_quote(data: np.ndarray, at: int, newline: int) -> tuple[int, int, bool]:
+def _closing_quote(data: np.ndarray, at: int, newline: int, quote: int) -> tuple[int, int, bool]:
     """Its position or the end, the line breaks on the way, and whether a quote was doubled."""
     breaks, doubled = 0, False
     while True:
-        at = _find(data, at, _QUOTE, newline)
+        at = _find(data, at, quote, newline)
         if at < len(data) and byte_at(data, at) == newline:
             breaks += 1
-        elif at + 1 < len(data) and byte_at(data, at + 1) == _QUOTE:
+        elif at + 1 < len(data) and byte_at(data, at + 1) == quote:
             doubled = True
             at += 1
         else:
@@ -71,7 +73,13 @@ def _unescape(data: np.ndarray, start: int, end: int) -> int:
 
 @helper
 def _plain_row(
-    data: np.ndarray, at: int, separator: int, newline: int, starts: np.ndarray, ends: np.ndarray
+    data: np.ndarray,
+    at: int,
+    separator: int,
+    newline: int,
+    quote: int,
+    starts: np.ndarray,
+    ends: np.ndarray,
 ) -> int:
     """Split a full row that has no quotes or spaces, and give the position after it, or else -1.
 
@@ -82,7 +90,7 @@ def _plain_row(
     while at + WIDE_BYTES <= len(data):
         breaks = wide_matches_at(data, at, newline)
         within = (breaks & -breaks) - 1
-        odd = wide_matches_at(data, at, _QUOTE) | wide_matches_at(data, at, _SPACE)
+        odd = wide_matches_at(data, at, quote) | wide_matches_at(data, at, _SPACE)
         returns = wide_matches_at(data, at, _RETURN) & ~(breaks >> 1 & _LOW_63)
         if (odd | returns) & within:
             return -1
@@ -110,6 +118,7 @@ def split_fields(
     line: int,
     separator: int,
     newline: int,
+    quote: int,
     ended: bool,
     starts: np.ndarray,
     ends: np.ndarray,
@@ -124,7 +133,7 @@ def split_fields(
     """
     size, width, rows = len(data), starts.shape[1], 0
     while at < size and rows < len(lines):
-        after = _plain_row(data, at, separator, newline, starts[rows], ends[rows])
+        after = _plain_row(data, at, separator, newline, quote, starts[rows], ends[rows])
         if after >= 0:
             lines[rows], counts[rows] = line, width
             rows, at, line = rows + 1, after, line + 1
@@ -136,9 +145,9 @@ def split_fields(
             if start < end and byte_at(data, start) <= _QUOTE:
                 while start < end and byte_at(data, start) == _SPACE:
                     start += 1
-                if start < end and byte_at(data, start) == _QUOTE:
+                if start < end and byte_at(data, start) == quote:
                     start += 1
-                    end, inner_breaks, doubled = _closing_quote(data, start, newline)
+                    end, inner_breaks, doubled = _closing_quote(data, start, newline, quote)
                     breaks += inner_breaks
                     escaped |= doubled
                     if end == size:
@@ -170,7 +179,7 @@ def split_fields(
                 start = starts[rows, column]
                 if column >= fields:
                     starts[rows, column] = ends[rows, column] = 0
-                elif start > row_start and byte_at(data, start - 1) == _QUOTE:
+                elif start > row_start and byte_at(data, start - 1) == quote:
                     ends[rows, column] = _unescape(data, start, ends[rows, column])
                 column += 1
             lines[rows], counts[rows] = line, fault if fault else count
@@ -186,6 +195,7 @@ def find_rows(
     line: int,
     separator: int,
     newline: int,
+    quote: int,
     ended: bool,
     offsets: np.ndarray,
     lines: np.ndarray,
@@ -201,17 +211,17 @@ def find_rows(
     while at < size and rows < len(lines):
         stop, first = at, byte_at(data, at)
         while stop + WIDE_BYTES <= size:
-            if wide_matches_at(data, stop, newline) | wide_matches_at(data, stop, _QUOTE):
+            if wide_matches_at(data, stop, newline) | wide_matches_at(data, stop, quote):
                 break
             stop += WIDE_BYTES
-        stop = _find(data, stop, newline, _QUOTE)
+        stop = _find(data, stop, newline, quote)
         if stop < size and byte_at(data, stop) == newline and _SPACE < first != separator:
             offsets[rows], lines[rows] = at, line
             rows, at, line = rows + 1, stop + 1, line + 1
             continue
         own_line, count = lines[rows : rows + 1], offsets[rows : rows + 1]
         found, after, next_line = split_fields(
-            data, at, line, separator, newline, ended, one_start, one_end, own_line, count
+            data, at, line, separator, newline, quote, ended, one_start, one_end, own_line, count
         )
         if not found:
             return rows, after, next_line

@@ -22,6 +22,10 @@ class LinesReader(LineReader):
     def _inspect(self) -> list[str]:
         return [USER, HISTORY]
 
+    def _rows(self, lines: list[bytes], first: int) -> tuple[list[bytes], np.ndarray]:
+        skipped = int(first == 1 and bool(self.hints.config.header))
+        return super()._rows(lines[skipped:], first + skipped)
+
     def _decode(self, lines: list[bytes], numbers: np.ndarray) -> Chunk:
         texts = self._strings(lines, numbers)
         texts = pc.utf8_trim_whitespace(pc.replace_substring_regex(texts, _WRAPPING, r"\1\2"))

@@ -1,4 +1,4 @@
-"""TFRecord files of `tf.train.Example`, with one row in a record or many packed together."""
+"""TFRecord files of `Example` or `SequenceExample`, with one row in a record or many packed."""
 
 import contextlib
 import functools
@@ -17,7 +17,10 @@ from embedloom.errors import InputError
 from embedloom.keys.loads import as_bytes
 
 _CRITEO = {b"dense_feature": names.CRITEO_COUNTS, b"sparse_feature": names.CRITEO_IDS}
-_ENTRY_FIELDS = 7
+_LABELS = ("label", "labels", "target", "targets", "y")
+_ENTRY_FIELDS = 8
+_SURELY_PACKED = 16
+"""Fewer rows in a record than this may as well be one row with as many labels."""
 _FAULTS = {
     kernels.MALFORMED: "not a valid tf.train.Example",
     kernels.WRONG_KIND: "a feature has another type than earlier in the file",
@@ -59,6 +62,11 @@ class Examples:
             if len(kinds) > MAX_COLUMNS:
                 raise OSError(f"it has more than {MAX_COLUMNS:,} features")
         return kinds
+
+    def names(self, sequences: bool) -> set[bytes]:
+        """The names of the feature lists, or of the other features."""
+        spans = self._entries[self._entries[:, 7] == sequences, 1:3].tolist()
+        return {self._data[start:end].tobytes() for start, end in spans}
 
     def read(self, kinds: Mapping[bytes, int]) -> tuple[dict[bytes, Lists], bool]:
         """Each record's values of the given features, and whether there are other features."""
@@ -105,23 +113,46 @@ class TFRecordReader(StreamReader):
         lengths = {name: feature.lengths[sound] for name, feature in features.items()}
         self._columns: dict[bytes, list[str]] = {}
         """The features that have a fixed number of values per row, each a column."""
-        self._lay_out(lengths)
+        sequences = examples.names(sequences=True)
+        if twice := sequences & examples.names(sequences=False):
+            name = names.quoted(min(twice).decode())
+            raise InputError(f"{self.name}: {name} is both in the context and a feature list")
+        if sequences and self.hints.config.packed:
+            raise InputError(f"{self.name}: a SequenceExample is one row, so unset data.packed")
+        self.kinds = {n.decode(): "list" for n in sequences if self._kinds[n] != kernels.FLOATS}
+        self._lay_out({n: own for n, own in lengths.items() if n not in sequences}, bool(sequences))
         return [
             column
             for name in sorted(features, key=lambda name: names.natural_order(name.decode()))
             for column in self._columns.get(name, [name.decode()])
         ]
 
-    def _lay_out(self, lengths: dict[bytes, np.ndarray]) -> None:
+    def _lay_out(self, lengths: dict[bytes, np.ndarray], sequences: bool) -> None:
         """Find how many rows a record packs, and how many columns each feature stands for."""
         trained = set(self.hints.names)
         first = {name: int(counts[0]) for name, counts in lengths.items()}
-        rows = self._rows_in_record(first, trained)
+        packed = False if sequences else self.hints.config.packed
+        rows = 1 if packed is False else self._rows_in_record(first, trained)
         last = {name: int(counts[-1]) for name, counts in lengths.items()}
-        self._packed = rows > 1 or self._rows_in_record(last, trained) > 1
+        if packed is None:
+            packed = rows > 1 or self._rows_in_record(last, trained) > 1
+            alike = all((lengths[name] == count).all() for name, count in first.items())
+            if (
+                1 < rows < _SURELY_PACKED
+                and alike
+                and not trained
+                and _CRITEO.keys() != first.keys()
+            ):
+                raise InputError(
+                    f"{self.name}: every feature has a multiple of {rows} values, so a record may "
+                    f"be {rows} rows, or one row with {rows} labels. Set data.packed=true for the "
+                    "first, or data.packed=false for the second"
+                )
+        self._packed = packed
         for name, count in first.items():
             width, text = count // rows, name.decode()
-            vector = self._kinds[name] == kernels.FLOATS and (lengths[name] == count).all()
+            separate = self._kinds[name] == kernels.FLOATS or text.lower() in _LABELS
+            vector = separate and (lengths[name] == count).all()
             if width == len(_CRITEO.get(name, ())) > 0:
                 self._columns[name] = _CRITEO[name]
             elif width > 1 and (self._packed or vector or names.canonical(text) + "_1" in trained):

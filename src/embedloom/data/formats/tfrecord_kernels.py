@@ -1,9 +1,11 @@
-"""Kernels that decode TFRecord files: their frames, varints and `tf.train.Example` messages.
+"""Kernels that decode TFRecord files: their frames, varints and messages.
 
 A frame is a length, its checksum, the record, and its checksum. A record is in protobuf's wire
 format:
 
     Example  { 1: Features }
+    SequenceExample { 1: Features, 2: FeatureLists }
+    FeatureLists { 1: repeated Entry { 1: name, 2: FeatureList { 1: repeated Feature } } }
     Features { 1: repeated Entry { 1: name, 2: Feature } }
     Feature  { one of 1: BytesList, 2: FloatList, 3: Int64List }, each { 1: repeated value }
 
@@ -217,24 +219,28 @@ def find_entries(
 ) -> int:
     """List the entries of all records, as far as `entries` has room, and give their number.
 
-    Each is its record, the start and end of its name, its own start and end, its kind, and the
-    position from which lists of that kind count.
+    Each is its record, the start and end of its name, its own start and end, its kind, the
+    position from which lists of that kind count, and whether it is a sequence of features.
     """
     count = 0
     for record in range(len(bounds)):
         at, end, before = bounds[record, 0], bounds[record, 1], count
         while at < end:
             tag, entry_at, at = _field(data, at, end)
-            while tag == _FIRST and entry_at < at:
+            sequence = tag == _SECOND
+            while (tag == _FIRST or sequence) and entry_at < at:
                 entry_tag, entry_start, entry_at = _field(data, entry_at, at)
                 if entry_tag == _FIRST:
-                    name_start, name_end, kind, since = _entry(data, entry_start, entry_at)
+                    name_start, name_end, kind, since = _entry(
+                        data, entry_start, entry_at, sequence
+                    )
                     if since == _BROKEN:
                         entry_at = _BROKEN
                     elif count < len(entries):
                         entry = entries[count]
                         entry[0], entry[1], entry[2] = record, name_start, name_end
                         entry[3], entry[4], entry[5], entry[6] = entry_start, entry_at, kind, since
+                        entry[7] = sequence
                     count += 1
             if entry_at == _BROKEN:
                 at = _BROKEN
@@ -244,7 +250,16 @@ def find_entries(
 
 
 @helper
-def _entry(data: np.ndarray, at: int, end: int) -> tuple[int, int, int, int]:
+def _next_feature(data: np.ndarray, at: int, end: int, sequence: bool) -> tuple[int, int]:
+    """The start and end of the next feature in an entry's value: one step of it, or all of it."""
+    if not sequence:
+        return at, end
+    tag, start, stop = _field(data, at, end)
+    return start if tag == _FIRST else stop, stop
+
+
+@helper
+def _entry(data: np.ndarray, at: int, end: int, sequence: bool) -> tuple[int, int, int, int]:
     name_start = name_end = since = at
     kind = NO_KIND
     while at < end:
@@ -252,9 +267,15 @@ def _entry(data: np.ndarray, at: int, end: int) -> tuple[int, int, int, int]:
         if tag == _FIRST:
             name_start, name_end = start, at
         while tag == _SECOND and start < at:
-            list_tag, list_start, start = _field(data, start, at)
-            if list_tag & 7 == _SIZED and kind != list_tag >> 3 <= INTEGERS:
-                kind, since = list_tag >> 3, list_start
+            inner, start = _next_feature(data, start, at, sequence)
+            while inner < start:
+                list_tag, list_start, inner = _field(data, inner, start)
+                if list_tag & 7 == _SIZED and kind != list_tag >> 3 <= INTEGERS:
+                    if sequence and kind != NO_KIND:  # Its steps must be of one kind.
+                        inner = _BROKEN
+                    kind, since = list_tag >> 3, list_start
+            if inner == _BROKEN:
+                start = _BROKEN
         if start == _BROKEN:
             return 0, 0, 0, _BROKEN
     return name_start, name_end, kind, since
@@ -352,12 +373,14 @@ def read_feature(
             while at < end and count >= 0:
                 tag, start, at = _field(data, at, end)
                 while tag == _SECOND and start < at and count >= 0:
-                    list_tag, list_start, start = _field(data, start, at)
-                    if list_tag == own_kind << 3 | _SIZED and start > list_start >= since:
-                        if own_kind != kind:
-                            faults[record] = WRONG_KIND
-                        else:
-                            count = _values(data, list_start, start, kind, wide, narrow, count)
+                    inner, start = _next_feature(data, start, at, entry[7] != 0)
+                    while inner < start and count >= 0:
+                        list_tag, list_start, inner = _field(data, inner, start)
+                        if list_tag == own_kind << 3 | _SIZED and inner > list_start >= since:
+                            if own_kind != kind:
+                                faults[record] = WRONG_KIND
+                            else:
+                                count = _values(data, list_start, inner, kind, wide, narrow, count)
             if count < 0:
                 faults[record], count = MALFORMED, before
         lengths[record] = count - before

@@ -1,5 +1,6 @@
 """An input of a tree: its layout, the roles of its columns, and its ids."""
 
+import functools
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,7 +32,10 @@ _USUAL_NAMES: dict[Role, str] = {
     "history": "history hist sequence seq items item_ids click_seq item_seq",
     "target": "target target_item target_id next_item",
 }
-_BY_POSITION: dict[Role, int] = {"user": 0, "item": 1, "time": 2}
+_USUAL_LABELS = ("click", "clicked", "is_click", "is_clicked", "clk", "label")
+_BY_POSITION: dict[Role, int] = {"user": 0, "item": 1, "time": -1}
+_UNIX_TIME = re.compile(r"[0-9]{9,10}([0-9]{3})?(\.[0-9]+)?")
+_SAMPLE_ROWS = 200
 _NO_SEPARATOR = "\x1f"
 """A separator that no text contains, so that each line is one field."""
 
@@ -42,11 +46,13 @@ class InteractionsConfig(ReadConfig):
     layout: Literal["log", "lines", "requests"] | None = None
     """An event per row, `user item item ...` lines, or a history per row. Unset: detected."""
     user: str | None = None
-    """The column of user ids. Unset: the one with a usual name, as for the next four."""
+    """The column of user ids. Unset: the one with a usual name, as for the next five."""
     item: str | None = None
     """The column of item ids."""
     time: str | None = None
     """The column that orders a user's events, or `none` for the order of the rows."""
+    label: str | None = None
+    """The column that is above 0 in the rows that are events, or `none` if all rows are."""
     history: str | None = None
     """Requests: the column with a list of items."""
     target: str | None = None
@@ -83,11 +89,14 @@ class InputTable:
         self.name = source.name
         hints = Hints(config)
         if may_be_lines and config.layout == "lines":
+            if config.separator and not config.separator.isspace():
+                raise InputError("data.separator is set, but data.layout=lines splits at blanks")
             hints = Hints(config, lines=True)
         elif may_be_lines and not config.layout and not config.separator:
-            reader = source.with_hints(Hints(config, lines=True)).open(source.splits[0])
+            as_lines = Hints(config.model_copy(update={"header": None}), lines=True)
+            reader = source.with_hints(as_lines).open(source.splits[0])
             if isinstance(reader, LinesReader):
-                hints = _detect_layout(reader.first_lines(), config)
+                hints = _detect_layout(reader.name, reader.first_lines(), config)
         self.source = source.with_hints(hints)
         readers = map(self.source.open, source.splits)
         if (first := next((reader for reader in readers if reader.names), None)) is None:
@@ -96,6 +105,12 @@ class InputTable:
             raise InputError(f"{first.name}: this is not text with a user and items on each line")
         self._first_reader = first
         self.names, self.typed, self.are_lines = first.names, first.typed, hints.lines
+        if self.are_lines and config.named_columns:
+            log.warning(
+                "%s has a user and items on each line, so it has no column %s. If it does have "
+                "columns, set data.layout=log and data.separator=' '",
+                *(self.name, names.listing(config.named_columns)),
+            )
 
     @property
     def skipped_rows(self) -> int:
@@ -107,15 +122,33 @@ class InputTable:
         chosen = None if self.are_lines else getattr(self.config, role)
         if chosen is not None and (found := names.match([chosen], self.names)):
             return found[chosen]
-        if (
-            chosen is None
-            and role in _BY_POSITION
-            and self.names == [*map(names.positional, range(3))]
-        ):
+        if chosen is None and role in _BY_POSITION and self._has_roles_by_position:
             return self.names[_BY_POSITION[role]]
         usual = [] if chosen else _USUAL_NAMES[role].split()
         found = names.match(usual, self.names)
         return next((found[name] for name in usual if name in found), None)
+
+    @functools.cached_property
+    def _has_roles_by_position(self) -> bool:
+        """Without a header: a user, an item and a time, or as in MovieLens a rating before that."""
+        if self.names == [*map(names.positional, range(4))] and (chunk := self.first_chunk()):
+            rows = zip(
+                *(chunk.arrow(n)[:_SAMPLE_ROWS].to_pylist() for n in self.names), strict=True
+            )
+            return all(_ends_in_its_only_time([str(cell) for cell in row[2:]]) for row in rows)
+        return self.names == [*map(names.positional, range(3))]
+
+    def find_label(self) -> str | None:
+        """Returns the column that tells events from other rows, as a click does for impressions."""
+        if self.config.label:
+            return None if self.config.label == "none" else self.column(self.config.label)
+        found, chunk = names.match(_USUAL_LABELS, self.names), self.first_chunk()
+        for name in (found[usual] for usual in _USUAL_LABELS if usual in found):
+            if chunk and name in chunk.names and chunk.cells(name):
+                values = Columns(chunk, {name: name}).numbers([name])
+                if np.isin(values, (-1, 0, 1)).sum() > 0.9 * max((~np.isnan(values)).sum(), 1):
+                    return name
+        return None
 
     def require(self, role: Role) -> str:
         """Like `find`, but raises `InputError` if there is no such column."""
@@ -150,6 +183,30 @@ class InputTable:
         if self.skipped_rows:
             log.warning("%s: skipped %s bad rows", self.name, f"{self.skipped_rows:,}")
 
+    def read_events(
+        self, wanted: Sequence[str], convert: Convert, label: str | None
+    ) -> Iterator[pa.Table]:
+        """Like `read`, with only the rows whose `label` is above 0, if there is such a column."""
+        if label is None:
+            yield from self.read(wanted, convert)
+            return
+
+        def with_label(columns: Columns) -> dict[str, Any]:
+            return {**convert(columns), "is_event": columns.numbers([label])[:, 0] > 0}
+
+        total = kept = 0
+        for rows in self.read([*dict.fromkeys([*wanted, label])], with_label):
+            events = rows.filter(rows["is_event"]).drop_columns("is_event")
+            total, kept = total + len(rows), kept + len(events)
+            if len(events):
+                yield events
+        advice = "(data.label=none makes every row one)"
+        if total and not kept:
+            raise InputError(
+                f"{self.name}: {label!r} is above 0 in no row, so none is an event {advice}"
+            )
+        log.info("%s", f"The events are the {kept:,} of {total:,} rows with {label!r} {advice}")
+
     def read_all(self, wanted: Sequence[str], convert: Convert) -> pa.Table:
         """Like `read`, as one table. Raises `InputError` if there are no rows."""
         if not (tables := list(self.read(wanted, convert))):
@@ -157,19 +214,37 @@ class InputTable:
         return join_tables(tables)
 
 
-def _detect_layout(lines: list[str], config: InteractionsConfig) -> Hints:
+def _ends_in_its_only_time(words: list[str]) -> bool:
+    return [bool(_UNIX_TIME.fullmatch(word)) for word in words[-2:]] == [False, True]
+
+
+def _detect_layout(name: str, lines: list[str], config: InteractionsConfig) -> Hints:
     """Text holds sequences if it has words between blanks, no header, and no columns of tabs."""
     known = " ".join(_USUAL_NAMES.values()).split()
     known += filter(None, [config.user, config.item, config.history])
     header = [word.strip('"') for word in lines[0].split()] if lines else []
-    has_header = bool(names.match(known, header))
+    has_header = config.header is not False and bool(names.match(known, header))
     if has_header and len(header) == 1:
         # The only column may hold lists, whose separator must not be taken for the file's.
         return Hints(config.model_copy(update={"separator": _NO_SEPARATOR}))
     tabs = {line.count("\t") for line in lines}
     has_columns = len(tabs) == 1 and tabs.pop() >= 2
-    has_separators = any(re.search("[,;|\x01]", line) for line in lines)
-    return Hints(config, lines=not (has_header or has_columns or has_separators))
+    has_separators = any(re.search("[,;|\x01]|::", line) for line in lines)
+    if has_header or has_columns or has_separators:
+        return Hints(config)
+    rows = [line.split() for line in lines[bool(config.header) :]]
+    widths = set(map(len, rows))
+    if len(widths) == 1 and (width := widths.pop()) > 1:
+        spaced = Hints(config.model_copy(update={"separator": "\t" if "\t" in lines[0] else " "}))
+        if config.named_columns or (width > 2 and all(map(_ends_in_its_only_time, rows))):
+            return spaced
+        if width > 2 and 2 * len({row[0] for row in rows}) <= len(rows):
+            raise InputError(
+                f"{name}: every line has {width} words and users repeat, so these may be columns, "
+                "or a user and items. Set data.user, data.item and data.time to some of column_1 "
+                f"to column_{width}, or set data.layout=lines"
+            )
+    return Hints(config, lines=True)
 
 
 def keys_of(ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
