@@ -117,12 +117,14 @@ def test_damaged_tfrecords(shop, save):
 def test_a_packed_record_names_the_row(save):
     pack = {"label": [0, 1, 0], "uid": [1, 2, 3]}
     path = save(tfrecords([pack, pack | {"label": [0, 5, 0]}]))
-    assert "record 2, row 2, column 'label'" in refusal(path)
+    assert "record 2, row 2, column 'label'" in refusal(path, packed=True)
     path = save(tfrecords([pack, pack | {"uid": [1, 2]}, pack]))
-    assert "record 2, row 1: the feature 'uid' has 2 values, not 3" in refusal(path)
-    assert read(path, skip_bad_rows=True).ids[:, 0].tolist() == [1, 2, 3] * 2
+    assert "record 2, row 1: the feature 'uid' has 2 values, not 3" in refusal(path, packed=True)
+    assert read(path, skip_bad_rows=True, packed=True).ids[:, 0].tolist() == [1, 2, 3] * 2
     path = save(tfrecords([pack | {"ad": []}, pack | {"ad": [7, 8, 9]}]))
-    assert "record 2, row 1: the feature 'ad' has values, but none in record 1" in refusal(path)
+    assert "record 2, row 1: the feature 'ad' has values, but none in record 1" in refusal(
+        path, packed=True
+    )
 
 
 @pytest.mark.parametrize("name", ["csv gzip", "csv zstd", "parquet", "orc", "tfrecord zlib"])

@@ -123,7 +123,7 @@ def test_a_last_line_that_is_cut_within_its_last_value_is_a_bad_row(save):
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_libsvm_as_scikit_learn_writes_it(pack, tmp_path):
     draw, path = np.random.default_rng(0), tmp_path / "train"
-    values = draw.integers(1, 9, (300, 40)) / 4 * (draw.random((300, 40)) < 0.1)
+    values = draw.integers(1, 9, (300, 40)) / 8 * (draw.random((300, 40)) < 0.1)
     labels = draw.choice([-1, 1], 300)
     dump_svmlight_file(values, labels, str(path), comment="a log", query_id=np.arange(300) // 9)
     path.write_bytes(pack(path.read_bytes().replace(b"\n1 ", b"\n+1 ")))

@@ -123,6 +123,7 @@ def test_the_shares_of_all_ranks_make_up_each_batch_from_any_start(training, siz
         options = {"training": training, "start": start, "threads": 1}
         parts = [order(dataset, size, share=share, **options) for share in equal_shares(ranks)]
         assert [flat(step) for step in zip(*parts, strict=True)] == whole[start:]
+    assert order(dataset, size, training=training, start=1, stop=3) == whole[1:3]
     own = dataset.batches(size, training=training, share=equal_shares(ranks)[0])
     assert [batch.global_rows for batch in own] == list(map(len, whole))
 

@@ -171,7 +171,7 @@ def test_fields_are_split_as_the_csv_module_wrote_them(rows, newline):
     data = bytearray(text.getvalue().encode() + b"\n" * 64)
     spans = np.empty((2, len(rows), len(rows[0]) if rows else 1), np.int64)
     notes = np.empty((2, len(rows)), np.int64)
-    count, _, _ = split_fields(np.frombuffer(data, np.uint8), 0, 1, *b",\n", True, *spans, *notes)
+    count, _, _ = split_fields(np.frombuffer(data, np.uint8), 0, 1, *b',\n"', True, *spans, *notes)
     found = [[data[a:b].decode() for a, b in row] for row in np.stack(spans, -1)[:count]]
     assert found == [row for row in rows if any(row)]
 

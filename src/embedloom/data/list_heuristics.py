@@ -105,7 +105,9 @@ def _some_rows(lists: Lists, share: float) -> list[list[str]]:
 
 
 def _guess_separator(sample: ColumnSample) -> str | None:
-    return None if sample.is_list else guess_separator(sample.texts)
+    if sample.is_list:
+        return None
+    return " " if sample.stated_kind == "list" else guess_separator(sample.texts)  # as in RecBole
 
 
 def _separates(separator: str, texts: list[str]) -> bool:

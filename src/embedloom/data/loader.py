@@ -105,6 +105,7 @@ class Dataset:
         epoch: int = 0,
         seed: int = 0,
         start: int = 0,
+        stop: int | None = None,
         training: bool = False,
         share: Share | None = None,
         threads: int | None = None,
@@ -116,6 +117,7 @@ class Dataset:
             epoch: With `seed`, it decides the order.
             seed: The seed of shuffling and downsampling.
             start: The first global batch to yield. Those before it are not read.
+            stop: The batch to end before. By default, the end of the epoch.
             training: Shuffle and downsample negatives as the config says. Otherwise every row
                 comes, in order.
             share: Maps the size of a global batch to the start and stop of the rows to yield.
@@ -146,15 +148,15 @@ class Dataset:
             def shares(workers: Workers) -> Iterator[Batch]:
                 read = functools.partial(self._selected, workers, thinning)
                 if shuffle:
-                    rounds = plan.rounds(self._index.window_rows, seed, epoch, start)
+                    rounds = plan.rounds(self._index.window_rows, seed, epoch, start, stop)
                     own = batching.shuffled(plan, rounds, self._index, read)
                 else:
                     own = batching.in_order(plan, read, start, self._any_order and not training)
                 return batching.shares(own, plan, start, self._no_rows)
 
-        def produce(stop: threading.Event) -> Generator[Batch, None, None]:
-            with Workers(threads or _threads(), stop) as workers:
-                for batch in shares(workers):
+        def produce(closed: threading.Event) -> Generator[Batch, None, None]:
+            with Workers(threads or _threads(), closed) as workers:
+                for batch in itertools.islice(shares(workers), stop and max(stop - start, 0)):
                     yield self._sides.join(batch) if self._sides else batch
 
         return ReadAhead(produce, min(_BATCHES_AHEAD, _ROWS_AHEAD // batch_size), _held_bytes)

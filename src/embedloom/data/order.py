@@ -73,8 +73,10 @@ class Epoch:
         total = self._full * (high - low) + last_high - last_low
         return own.clip(start * (high - low) if start < self.batches else total, total)
 
-    def rounds(self, window_rows: int, seed: int, epoch: int, start: int) -> Iterator[list[Window]]:
-        """With shuffling: yields the windows from batch `start` on, in rounds.
+    def rounds(
+        self, window_rows: int, seed: int, epoch: int, start: int, stop: int | None
+    ) -> Iterator[list[Window]]:
+        """With shuffling: yields the windows of the batches from `start` to `stop`, in rounds.
 
         In a round each lane keeps to one stretch of consecutive rows. That bounds what must be
         copied out of files that cannot seek.
@@ -91,11 +93,11 @@ class Epoch:
         taken += np.outer(edges > self._full, np.diff(last_slots))
         lengths = np.diff(taken[firsts], axis=0)
         starts = _stretch_starts(lengths, random_state(seed, epoch, "stretches"))
-        for number, (first, stop) in enumerate(itertools.pairwise(firsts)):
-            if edges[stop] <= start:
+        for number, (first, end) in enumerate(itertools.pairwise(firsts)):
+            if edges[end] <= start:
                 continue
             turns = random_state(seed, epoch, "pieces", number).random_sample(len(slots) - 1)
-            cuts = taken[first : stop + 1] - taken[first]
+            cuts = taken[first : end + 1] - taken[first]
             lanes = {
                 lane: self._scattered(starts[number, lane], cuts[:, lane], turns[lane])
                 for lane in np.flatnonzero(self._own_lanes()).tolist()
@@ -107,8 +109,8 @@ class Epoch:
                     (seed, epoch, w),
                     start,
                 )
-                for w in range(first, stop)
-                if edges[w + 1] > start
+                for w in range(first, end)
+                if edges[w + 1] > start and (stop is None or edges[w] < stop)
             ]
 
     def _slots(self) -> tuple[np.ndarray, np.ndarray]:

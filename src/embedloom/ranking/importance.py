@@ -32,7 +32,10 @@ def read_sample(data: Dataset, most: int, replica: Replica, *, lists: bool = Tru
         The rows, or None if there are none.
     """
     shuffled, parts, size = data.estimate_rows() > most, [], 0
-    with data.batches(min(most, _BATCH_ROWS), training=shuffled, share=replica.share) as batches:
+    step = min(most, _BATCH_ROWS)
+    with data.batches(
+        step, stop=-(-most // step), training=shuffled, share=replica.share
+    ) as batches:
         for batch in synchronized(batches, None):
             own = batch if lists else dataclasses.replace(batch, lists={}, list_weights={})
             part = concatenate(world().all_gather_object(own.clone()))
