@@ -329,8 +329,8 @@ class Dataset:
 
         with contextlib.closing(self._index.read(pieces, wanted, convert, workers)) as results:
             for item, name, warnings, places, good_rows in results:
-                self._source.warn(name, warnings)
-                self._source.skip(name, places, good_rows)
+                self._source.warn(name, warnings, own=True)
+                self._source.skip(name, places, good_rows, own=True)
                 yield item
 
     def _facts(self, encoder: Encoder, pieces: np.ndarray) -> Iterator[tuple[Batch, np.ndarray]]:

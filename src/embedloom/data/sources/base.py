@@ -190,12 +190,15 @@ class DataSource(ABC):
                 self.skip(reader.name, list(faults.values()), len(result))
                 yield result
 
-    def warn(self, name: str, warnings: Iterable[str]) -> None:
-        """Logs each warning once, with the name of the first file that it applies to."""
+    def warn(self, name: str, warnings: Iterable[str], own: bool = False) -> None:
+        """Logs each warning once, with the name of the first file that it applies to.
+
+        With `own` it is about rows that no other rank reads, so it is shown on any rank.
+        """
         for warning in warnings:
             if warning not in self._warned:
                 self._warned.add(warning)
-                log.warning("%s: %s", name, warning)
+                log.warning("%s: %s", name, warning, extra={"own": True} if own else None)
 
     def fingerprint(self) -> str:
         """Returns a hash of every byte of the data. It does not depend on names or dates."""
@@ -231,7 +234,7 @@ class DataSource(ABC):
                 rows, size = rows + decode().rows, reader.bytes_read
         return rows, split.size
 
-    def skip(self, name: str, faults: list[str], good_rows: int) -> None:
+    def skip(self, name: str, faults: list[str], good_rows: int, own: bool = False) -> None:
         """Counts a chunk's bad rows and shows a few, or raises if they may not be skipped."""
         if faults and not self.hints.config.skip_bad_rows:
             # Where many rows are bad, skipping them would lose data that a setting can read.
@@ -243,7 +246,7 @@ class DataSource(ABC):
             message = f"{name}, {fault}"
             if len(self._skips_shown) < _SKIPS_SHOWN and message not in self._skips_shown:
                 self._skips_shown.add(message)
-                log.warning("skipped %s", message)
+                log.warning("skipped %s", message, extra={"own": True} if own else None)
 
 
 def _from_row(decoders: Iterator[Decode], start: int) -> Iterator[tuple[Decode, slice]]:
