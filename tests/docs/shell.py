@@ -1,13 +1,16 @@
 """Runs a page's shell commands without starting Python for each."""
 
+import contextlib
 import importlib.util
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from embedloom.cli import main
 from tests import processes
+from tests.serving.servers import serving
 
 # With no PATH, bash expands every command and hands it over, and runs none.
 _LIST_COMMANDS = r"""
@@ -17,9 +20,18 @@ command_not_found_handle() { local IFS=$'\x1f'; echo "$*"; }
 
 
 def run(script):
+    with contextlib.ExitStack() as stack:
+        _run(script, stack)
+
+
+def _run(script, stack):
     listed = subprocess.check_output(["bash", "-ec", _LIST_COMMANDS + script], text=True)
     for line in listed.splitlines():
         match words := line.split("\x1f"):
+            case ["embedloom", "serve", *arguments]:
+                server = stack.enter_context(serving(Path("server.log"), *arguments))
+            case ["curl", url, "-d", body]:
+                server.ok(url.removeprefix("localhost:8000"), body.encode())
             case ["embedloom", *arguments]:
                 _embedloom(arguments, int(_value(words, "--ranks") or 1))
             case ["torchrun" | "ip", *_] if "embedloom" in words:

@@ -250,3 +250,13 @@ def train_and_publish(folder):
 
 def test_ranks_publish_their_steps_and_evictions(tmp_path):
     processes.on_ranks(2, processes.in_a_group, train_and_publish, tmp_path).succeeded()
+
+
+def test_the_stored_formats_still_open():
+    """Keys 0 to 3 had rows of ones. Then 1 was removed, and 3 and 9 were set."""
+    for name, version in ("store-1", 2), ("export-2", None):
+        export = Export(path := processes.ROOT / "tests/release/formats" / name)
+        assert (export.version, checkpoint.verify(path)) == (version, [])
+        keys = [0, 1, 3, 9]
+        assert export.tables.lookup("item", keys)[:, 0].tolist() == [1, 0, 127, 127]
+        assert export.tables.lookup("item.counts", keys)[:, 1].tolist() == [1, 0, 0.25, 0.25]

@@ -19,6 +19,7 @@ from embedloom.serving.server.metrics import Metrics, UnknownIds
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_POLLS = {False: 0.05, True: 0.25}  # for a folder, and for S3
+_FIRST_ROWS = 1, 1000, 3000  # Each size runs other kernels.
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 60.0
 
 
@@ -144,7 +145,7 @@ class Follower:
             model.retrieve([], dict.fromkeys(users) or None, top=1)
         else:
             model = Scorer(open_trained(source, self._overrides))
-            for rows in 1, 2:
+            for rows in (1,) if self._role else _FIRST_ROWS:
                 model.score(model.encode({c.name: [None] * rows for c in model.columns}))
         version, created = (export.version, export.created) if export else (None, time.time())
         return Served(model, version or 1, created, UnknownIds(model, self._metrics))
