@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 
+import embedloom as el
 from tests.release.programs import embedloom, scores, top_items
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.zip"))
@@ -89,6 +90,16 @@ def test_a_run_takes_new_data_to_the_model_that_its_release_reached(expected):
     found = scores(checkpoint("limited", wanted["steps"]))
     # The run rounds its rows to bf16, which magnifies a difference in the last bit.
     np.testing.assert_allclose(found, wanted["scores"], atol=1e-3)
+
+
+def test_a_stored_checkpoint_keeps_its_columns_when_the_run_gains_one(expected):
+    header, *rows = Path("next.csv").read_text().splitlines()
+    lines = [f"{header},colour", *(f"{row},c{number % 5}" for number, row in enumerate(rows))]
+    Path("next.csv").write_text("\n".join(lines) + "\n")
+    line = "train --train next.csv --eval next.csv --resume --new-data --out finished"
+    embedloom(line, "train.epochs=1", "train.keep_last=9", "report.page=false")
+    assert len(el.read_table("finished", "colour")[0]) == 5
+    assert_close(scores(expected["best"]), expected["scores"][expected["best"]])
 
 
 @pytest.mark.parametrize("model", ["tree", "tree/export"])

@@ -304,6 +304,8 @@ class Trainer(Learner):
 
     def _show(self, evaluation: Evaluation) -> None:
         if self.measured is not None:
+            if "rows" not in evaluation.metrics:  # Of its best step, 0.1.0 kept only the AUC.
+                evaluation = evaluation.model_copy(update={"metrics": self._evaluate().metrics})
             with self.train_step.replica.evaluating() as replica:
                 self.measured(replica, evaluation)
 

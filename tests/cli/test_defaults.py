@@ -1,0 +1,75 @@
+"""The default model's settings follow its data, and the model that ships has seen every row."""
+
+import signal
+import tomllib
+
+import numpy as np
+import pytest
+
+import embedloom as el
+from tests.cli.runs import OWN_MODEL, assert_same_bits, records
+from tests.streams.events import SETTINGS, as_csv, events, once, times_learned
+
+
+@pytest.fixture
+def fit(command, tmp_path):
+    def run(rows, *settings, flags=(), out="run", status=0):
+        (tmp_path / "log.csv").write_text(as_csv(rows))
+        sets = [word for setting in settings for word in ("--set", setting)]
+        files = ["--train", tmp_path / "log.csv", "--out", tmp_path / out]
+        return command("train", "--json", *files, *sets, *flags, status=status)
+
+    return run
+
+
+def config(run):
+    return tomllib.loads((run / "config.toml").read_text())
+
+
+def test_a_few_hundred_rows_give_a_sharp_and_calibrated_model(fit, tmp_path):
+    assert fit(events(0, 400), "report.page=false")["steps"] > 50
+    test = events(1000, 3000)
+    scores = el.Predictor(tmp_path / "run").predict({k: [r[k] for r in test] for k in test[0]})
+    truth = np.array([0.15 if int(row["item_id"][1:]) % 3 else 0.8 for row in test])
+    assert np.abs(scores - truth).mean() < 0.1
+
+
+def test_every_row_is_counted_once_over_epochs_and_days(fit, tmp_path):
+    run, daily = tmp_path / "run", ["--resume", "--new-data"]
+    assert fit(events(0, 300), *SETTINGS, "train.epochs=2")["rows"] == 60
+    assert times_learned(run) == once(300)
+    fit(events(0, 300), "train.epochs=3", flags=["--resume"])
+    assert times_learned(run) == once(300)
+    fit(events(300, 500), "train.epochs=2", flags=daily)
+    assert times_learned(run) == once(500)
+    assert "already" in fit(events(0, 300), flags=daily, status=2)
+
+
+def test_what_the_user_sets_stays_and_the_rest_follows_the_data(fit, tmp_path):
+    run, daily = tmp_path / "run", ["--resume", "--new-data"]
+    fit(events(0, 300), *SETTINGS, "sparse.lr=0.03", "train.epochs=1")
+    small = config(run)["train"]["batch_size"]
+    fit(events(300, 5300), flags=daily)
+    assert config(run)["train"]["batch_size"] > small
+    assert config(run)["sparse"]["lr"] == 0.03
+    rates = [rate for (rate,) in records(run, "train", "sparse_lr")]
+    assert min(rates) < 0.003 < 0.02 < max(rates) <= 0.03
+
+    fit(events(0, 300), "model.name=dcn", "report.page=false", out="dcn")
+    named = config(tmp_path / "dcn")
+    assert (named["train"]["batch_size"], named["dense"]["optimizer"]) == (256, "adagrad")
+
+
+# An epoch is four forward calls and an evaluation. The eleventh call is on the held-out rows.
+@pytest.mark.parametrize("call", [7, 11])
+def test_a_stop_after_a_rewind_or_among_the_held_out_rows_changes_no_bit(
+    fit, tmp_path, monkeypatch, call
+):
+    settings = [OWN_MODEL, "train.epochs=2", "train.batch_size=50", "data.holdout=0.5"]
+    settings += ["train.rewind_tables=true", "dense.anneal=true", "report.page=false"]
+    fit(events(0, 400), *settings, out="unbroken")
+    monkeypatch.setenv("TRIP", f"0,{call},SIGTERM")
+    fit(events(0, 400), *settings, status=128 + signal.SIGTERM)
+    monkeypatch.delenv("TRIP")
+    assert fit(events(0, 400), OWN_MODEL, flags=["--resume"])["steps"] == 12
+    assert_same_bits(tmp_path / "run", tmp_path / "unbroken")
