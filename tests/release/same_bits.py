@@ -21,6 +21,9 @@ from tests.release.programs import embedloom, scores, top_items, write_logs
 ROOT = Path(__file__).parents[2]
 
 CLICKS = "train --train train.csv --eval test.csv --set train.epochs=3 --set train.batch_size=96"
+# What is compared is training, so the order of the rows and the columns' meaning are fixed.
+CLICKS += " --set data.shuffle=false --set data.columns.price.transform=log"
+CLICKS += " --set data.columns.shown_at.kind=ignore --set model.name=dlrm"
 EVENTS = "tree fit --data events.csv --items items.csv --set train.steps=8"
 RUNS = {
     "dlrm": CLICKS,

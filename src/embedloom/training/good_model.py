@@ -26,6 +26,8 @@ class Judge:
     """The good model is the best one, and not the last."""
     rewinds: bool = False
     """Each epoch starts with the tables as they were before the first."""
+    by_loss: bool = False
+    """The log loss picks the best, if there is one. AUC is blind to a model's calibration."""
 
     def has_diverged(self, loss: float | None) -> bool:
         """Whether a training loss is far above that of the untrained model."""
@@ -107,11 +109,14 @@ class Judge:
         return None
 
     def _is_better(self, evaluation: Evaluation) -> bool:
-        value = evaluation.metrics.get(self.task.objective)
-        best = self.state.best and self.state.best.metrics.get(self.task.objective)
+        name, higher_is_better = self.task.objective, self.task.higher_is_better
+        if self.by_loss and "logloss" in evaluation.metrics:
+            name, higher_is_better = "logloss", False
+        value = evaluation.metrics.get(name)
+        best = self.state.best and self.state.best.metrics.get(name)
         if value is None or best is None:
             return value is not None
-        return value > best if self.task.higher_is_better else value < best
+        return value > best if higher_is_better else value < best
 
     def _is_overfitting(self, evaluation: Evaluation) -> bool:
         """Then the best model stands, and training has not failed."""

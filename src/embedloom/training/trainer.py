@@ -140,7 +140,7 @@ class Trainer(Learner):
         # No row may see its own label, so counts of labels are always rewound.
         rewinds_all = self.config.train.rewind_tables
         self._rewound = everything if rewinds_all else counting_tables(self.task)
-        self._judge.rewinds = bool(self._rewound)
+        self._judge.rewinds, self._judge.by_loss = bool(self._rewound), rewinds_all
 
     def run(self) -> dict[str, Any]:
         """Train to the end, and return the figures that `fit` does."""
