@@ -2,6 +2,7 @@
 
 Run `python -m tests.release.same_bits REVISION`, with a git revision or the folder of a checkout.
 It trains DLRM, DCN-v2 and the tree with both sources, and exits with status 1 if any differs.
+Names from `RUNS` after the revision choose some of them.
 """
 
 import contextlib
@@ -34,10 +35,10 @@ RUNS = {
 }
 
 
-def train_all():
+def train_all(runs):
     """In the current folder, write each run's results to results.json."""
     write_logs()
-    results = {name: _train(name, line) for name, line in RUNS.items()}
+    results = {name: _train(name, RUNS[name]) for name in runs}
     Path("results.json").write_text(json.dumps({"source": el.__file__, "runs": results}))
 
 
@@ -62,9 +63,9 @@ def _digest(tensor):
     return hashlib.sha256(tensor.numpy().tobytes()).hexdigest()
 
 
-def _results_of(checkout):
+def _results_of(checkout, runs):
     source = checkout.resolve() / "src"
-    program = f"from {__spec__.name} import train_all; train_all()"
+    program = f"from {__spec__.name} import train_all; train_all({runs!r})"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(source), str(ROOT)])}
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-c", program]
@@ -87,10 +88,11 @@ def _checkout(revision):
         yield Path(folder)
 
 
-def main(revision):
+def main(revision, *runs):
+    runs = runs or tuple(RUNS)
     with _checkout(revision) as checkout:
-        theirs, ours = _results_of(checkout), _results_of(ROOT)
-    for run in RUNS:
+        theirs, ours = _results_of(checkout, runs), _results_of(ROOT, runs)
+    for run in runs:
         names = sorted(ours[run] | theirs[run])
         if differing := [name for name in names if ours[run].get(name) != theirs[run].get(name)]:
             print(f"{run}: differs in {', '.join(differing)}")
@@ -100,4 +102,4 @@ def main(revision):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main(*sys.argv[1:]))
