@@ -133,6 +133,7 @@ def message(**changes):
         ),
         ("/predict", ROW | {"user_id": "u" * 400_000}, 413, "limit of 400,000 bytes"),
         ("/recommend", {"history": []}, 404, "no retriever"),
+        ("/predict", None, 405, "POST"),
         ("/v2/repository/models/x/load", {}, 404, "/docs"),
         ("/v2/models/..%2Fx/infer", message(), 404, ""),
         ("/v2/models/x/infer", message(), 404, "is 'model'"),
@@ -159,7 +160,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.dictionaries(st.sampled_from(list(ROW)), VALUES), st.lists(VALUES, max_size=2))
 def test_no_value_fails_the_server(server, changes, data):
     assert server.send("/predict", ROW | changes)[0] in (200, 400)

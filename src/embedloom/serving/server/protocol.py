@@ -23,10 +23,11 @@ _DTYPES = {
     **{f"FP{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
     "BYTES": np.dtype(object),
 }
+_ONE = [1]
 _DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-class InputTensor(msgspec.Struct):
+class InputTensor(msgspec.Struct, gc=False):
     """A column. Its first dimension is the rows, or 1 for a value that stands for every row."""
 
     name: str
@@ -68,16 +69,26 @@ def read_inputs(
     """
     columns: dict[str, Any] = {}
     for tensor in request.inputs:
+        data, is_new = tensor.data, tensor.name not in columns
+        if (
+            tensor.shape == _ONE
+            and data
+            and len(data) == 1
+            and is_new
+            and tensor.datatype in _DTYPES
+        ):
+            columns[tensor.name] = data[0]  # the commonest input, without the steps below
+            continue
         size = tensor.parameters and tensor.parameters.get("binary_data_size")
         try:
-            if tensor.name in columns:
+            if not is_new:
                 raise InputError("it is given twice")
             if tensor.datatype not in _DTYPES:
                 raise InputError(f"its datatype must be one of {', '.join(_DTYPES)}")
             if len(tensor.shape) > 2 or (0 in tensor.shape and max(tensor.shape) > most_rows):
                 raise InputError(f"its shape must be [rows] or [rows, length], not {tensor.shape}")
-            if tensor.data is not None:
-                values = _from_json(tensor.data, tensor.shape)
+            if data is not None:
+                values = _from_json(data, tensor.shape)
             elif type(size) is int and 0 <= size <= len(binary):
                 values, binary = _from_binary(binary[:size], tensor.datatype), binary[size:]
             else:

@@ -21,6 +21,7 @@ from embedloom.storage import PathLike
 Id = int | float | str
 Count = Annotated[int, msgspec.Meta(ge=1)]
 
+_COLUMN_TYPES = {list, np.ndarray}
 _USUAL_ITEM_COLUMNS = "item_id", "item"
 _RETRIEVAL_OPTIONS = set(inspect.signature(Retriever.retrieve).parameters)
 
@@ -109,7 +110,7 @@ class Service:
         scorer = served.model
         assert isinstance(scorer, Scorer)
         for name, values in rows.items():
-            if isinstance(values, list | np.ndarray) and canonical(name) not in scorer.list_names:
+            if type(values) in _COLUMN_TYPES and canonical(name) not in scorer.list_names:
                 self._check_rows(len(values), "rows")
         batch = scorer.encode(rows)
         self._check_rows(len(batch), "rows")
