@@ -249,6 +249,15 @@ def test_the_demo_says_that_it_is_synthetic_and_learns(command):
     assert result["auc"] > first + 0.03
 
 
+def test_the_live_demos_server_learns_two_new_items(command):
+    result = command("demo", "--live", "--json")
+    launch = next(own for own in result["rounds"] if own["hit"] is not None)
+    assert abs(launch["hit"] - launch["flop"]) < 0.1
+    assert result["hit"] > result["flop"] + 0.4
+    assert result["version"] > launch["version"]
+    assert "delta of" in command.stderr
+
+
 def read_to_the_end(screen):
     """A terminal delivers its text in pieces, and on Linux ends with an error."""
     shown = b""
