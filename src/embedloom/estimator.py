@@ -105,7 +105,7 @@ class Ranker:
             # A search goes on after an ordinary exception, and Ctrl-C must end it.
             signal.raise_signal(stopped.status - 128)
             raise
-        self._adopt(path, folder)
+        self._adopt(fetched_run(path), folder)
         given = given_keys(self.config and Toml.read(Path(self.config)), self._overrides())
         self._kept_keys = {key: given[key] for key in ("model.name", "device") if key in given}
         self.metrics_ = metrics

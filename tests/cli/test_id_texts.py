@@ -72,6 +72,24 @@ def test_texts_last_as_long_as_their_rows(command, tmp_path):
     assert b"day0" not in part.read_bytes()
 
 
+@pytest.mark.parametrize("file_rows", [100, 600])
+def test_a_stream_drops_only_the_texts_of_evicted_ids(command, tmp_path, monkeypatch, file_rows):
+    monkeypatch.setattr("embedloom.ranking.id_texts._SAVES_BETWEEN_COMPACTIONS", 3)
+    run, users = tmp_path / "run", [f"user-{n}" for n in range(600)]
+    (tmp_path / "log").mkdir()
+    for start in range(0, 600, file_rows):
+        make_log(users[start:], file_rows).to_parquet(tmp_path / "log" / f"{start:03}.parquet")
+    settings = ["model.name=dlrm", "train.batch_size=50", "train.steps=12", "train.keep_last=1"]
+    settings += ["train.checkpoint_every=1", "tables.by_name.user_id.max_keys=100"]
+    ranking.follow(str(tmp_path / "log"), run, overrides=[*settings, "follow.idle_seconds=5"])
+    found = exported(command, run, "user_id")
+    assert found == by_key(list(found.values()))
+    assert len(found) == 100
+    if file_rows < 600:  # The texts of rows that are still being learned must stay.
+        assert IdTexts(run).find(el.to_keys(users[:100]).numpy()).null_count == 100
+    assert "AUC of click" in (run / "report.html").read_text()
+
+
 def test_none_are_kept_if_none_are_wanted(tmp_path):
     log = make_log(ODD)
     ranking.train(log, log, tmp_path, overrides=[*QUICK, "report.id_texts=false"])

@@ -14,13 +14,15 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import torch
-from numpy import int64, uint64
+from numpy import int64
 
 from embedloom import storage
 from embedloom.checkpoint.attachments import Attachment
 from embedloom.data.chunks import Texts
 from embedloom.errors import InputError
+from embedloom.kernels.cpu import memory
 from embedloom.kernels.cpu.jit import helper, kernel
+from embedloom.kernels.cpu.pointers import prefetch
 from embedloom.keys.text import MINUS, MISSING_KEY, ZERO
 
 log = logging.getLogger("embedloom.data")
@@ -32,6 +34,7 @@ _PART_BYTES = 16 << 20
 _ENTRY_BYTES = 16  # a key and an offset
 _FEW_PARTS = 8
 _SETS, _WAYS = 1 << 19, 4
+_PREFETCHED_KEYS = 24
 
 
 class _Part(NamedTuple):
@@ -47,6 +50,9 @@ class IdTextWriter:
 
     Args:
         run: The run's folder.
+
+    Attributes:
+        has_read: Whether it has been given any ids since `forget`.
     """
 
     def __init__(self, run: Path) -> None:
@@ -60,6 +66,7 @@ class IdTextWriter:
         grid = cells.data, cells.starts, cells.ends
         found = np.empty((3, len(cells) * len(sources)), np.int64)
         with self._lock:
+            self.has_read = True
             if count := _unseen(*grid, sources, keys, targets, self._seen, found):
                 new, starts, ends = found[:, :count, None].copy()
                 texts = Texts(cells.data, starts, ends).arrow(0).cast(pa.large_binary())
@@ -76,7 +83,9 @@ class IdTextWriter:
 
     def forget(self) -> None:
         """Makes every id new again, so that a text that `compact` has removed can come back."""
-        self._seen = np.zeros((_SETS, _WAYS), np.int64)
+        self.has_read = False
+        memory.touch(block := memory.zeroed(8 * _SETS * _WAYS))
+        self._seen = block.numpy().view(np.int64).reshape(_SETS, _WAYS)
 
 
 class IdTexts:
@@ -230,6 +239,12 @@ def _spells(data: np.ndarray, start: int, end: int, key: int64) -> bool:
     return negative == (key < 0) and (-value if negative else value) == key
 
 
+@helper
+def _is_hash(key: int64) -> bool:
+    """A small key is an integer id, but for one hash in two billion."""
+    return key != MISSING_KEY and not -(1 << 32) < key < 1 << 32
+
+
 @kernel
 def _unseen(
     data: np.ndarray,
@@ -242,23 +257,23 @@ def _unseen(
     found: np.ndarray,
 ) -> int:
     """Writes the key, start and end of each text that is not in the cache `seen`, and adds it."""
-    count = 0
-    for row in range(len(starts)):
+    count, rows, address = 0, len(starts), int64(seen.ctypes.data)
+    ahead = _PREFETCHED_KEYS // len(sources) + 1
+    for row in range(rows):
+        later = min(row + ahead, rows - 1)
         for i in range(len(sources)):
+            prefetch(address + 8 * _WAYS * (keys[later, targets[i]] & _SETS - 1))
             key = keys[row, targets[i]]
-            start, end = starts[row, sources[i]], ends[row, sources[i]]
-            if key == MISSING_KEY or start == end:
-                continue
-            if -(1 << 32) < key < 1 << 32:  # An integer, but for one hash in two billion.
-                continue
-            line, known = uint64(key) % uint64(_SETS), False
+            line, known = key & _SETS - 1, False
             for way in range(_WAYS):
                 known |= seen[line, way] == key
-            if known or _spells(data, start, end, key):
+            if known or not _is_hash(key):
                 continue
-            for way in range(_WAYS - 1, 0, -1):
-                seen[line, way] = seen[line, way - 1]
-            seen[line, 0] = key
-            found[0, count], found[1, count], found[2, count] = key, start, end
-            count += 1
+            start, end = starts[row, sources[i]], ends[row, sources[i]]
+            if start < end and not _spells(data, start, end, key):
+                for way in range(_WAYS - 1, 0, -1):
+                    seen[line, way] = seen[line, way - 1]
+                seen[line, 0] = key
+                found[0, count], found[1, count], found[2, count] = key, start, end
+                count += 1
     return count

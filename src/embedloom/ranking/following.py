@@ -22,6 +22,7 @@ from embedloom.ranking.crosses import with_crosses
 from embedloom.ranking.defaults import Settings
 from embedloom.ranking.id_texts import KeptTexts
 from embedloom.ranking.learned_files import LearnedFiles
+from embedloom.ranking.report import StreamPage
 from embedloom.ranking.task import RankingTask
 from embedloom.ranking.trained import open_publisher
 from embedloom.storage import PathLike
@@ -112,6 +113,12 @@ def follow(
             assert publish is not None
             return open_publisher(publish, task.model, config, sides, folder.path).publish
 
+        page = stack.enter_context(StreamPage(folder, task, config, schema))
+
+        def saving() -> None:
+            texts.flush_and_trim(sides)
+            page.write_if_due()
+
         return follower.follow(
             task,
             config,
@@ -123,7 +130,7 @@ def follow(
             batch_size=lambda events: settings.batch_size(max(events, _LEAST_EXPECTED_ROWS)),
             open_publisher=None if publish is None else publisher,
             prepare=functools.partial(store_sides, folder, sides),
-            saving=functools.partial(texts.flush_and_trim, sides),
+            saving=saving,
         )
 
 

@@ -30,8 +30,10 @@ class KeptTexts:
     """
 
     def __init__(self, folder: RunFolder, wanted: bool) -> None:
-        self._folder, self._saves = folder, 0
-        self._older: list[Path] = []
+        self._folder = folder
+        self._older = world().run_on_first(lambda: list_parts(folder.path))
+        # Or a run that is often restarted would never compact.
+        self._saves = len(self._older)
         self.writer = IdTextWriter(folder.path) if wanted else None
 
     def flush(self) -> None:
@@ -43,8 +45,12 @@ class KeptTexts:
         """As `flush`, for training without an end: now and then it compacts the older parts."""
         self.flush()
         self._saves += 1
-        if self.writer is not None and self._saves % _SAVES_BETWEEN_COMPACTIONS == 0:
-            # Every id read since the last time is in a newer part, even if not yet in a table.
+        if self.writer is None or self._saves < _SAVES_BETWEEN_COMPACTIONS:
+            return
+        # The latest chunk has ids that no table holds yet. If it was read since the last time,
+        # their texts are all in newer parts.
+        if world().broadcast(self.writer.has_read):
+            self._saves = 0
             self.writer.forget()
             world().run_on_first(lambda: self._compact(sides, self._older))
 

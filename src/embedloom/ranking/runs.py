@@ -20,6 +20,7 @@ from embedloom.ranking.defaults import Settings
 from embedloom.ranking.id_texts import KeptTexts
 from embedloom.ranking.learned_files import unlearned
 from embedloom.ranking.report import write_page
+from embedloom.ranking.report.findings import Measured
 from embedloom.ranking.task import RankingTask
 from embedloom.ranking.trained import open_trained
 from embedloom.training import metrics
@@ -116,11 +117,12 @@ def _train(
         config, kept = change.adapted(config, train_data), kept | folder.first_texts()
     check_model_fits(train_data, config)
     task = RankingTask(schema, config, trusted_class=trusted)
-    page = functools.partial(write_page, folder, task, config, train_data, eval_data)
+    page = functools.partial(write_page, folder, task, config, schema)
 
     def measured(replica: Replica, evaluation: Evaluation) -> None:
         texts.flush()
-        page(replica, evaluation)
+        assert eval_data is not None
+        page(Measured(replica, evaluation, train_data, eval_data))
 
     result = fit(
         task,

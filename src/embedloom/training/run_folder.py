@@ -66,7 +66,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self._given, path = path, storage.working_copy(path)
-        self.path = path
+        self.path, self.is_remote = path, storage.is_url(self._given)
         self.config = path / CONFIG_FILE
         self.metrics = path / "metrics.jsonl"
         self.set_aside = path / "set-aside.jsonl"

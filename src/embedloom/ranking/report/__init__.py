@@ -3,33 +3,34 @@
 import functools
 import json
 import logging
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jinja2
 import numpy as np
 
 from embedloom import __version__, storage
-from embedloom.data import Dataset
+from embedloom.data import Schema
 from embedloom.data.id_texts import IdTexts
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.keys import MISSING_KEY
 from embedloom.pages import line_chart, load_template
 from embedloom.ranking.config import RankingConfig
-from embedloom.ranking.report.findings import Findings, examine
+from embedloom.ranking.report.findings import Findings, Measured, examine
 from embedloom.ranking.task import RankingTask
-from embedloom.training.devices import Replica
+from embedloom.signals import Stopped
 from embedloom.training.run_folder import RunFolder
 from embedloom.training.settings import config_values, flatten
-from embedloom.training.state import Evaluation
 
 log = logging.getLogger(__name__)
 
 PAGE_FILE = "report.html"
 
 _MOST_POINTS = 200
+_SECONDS_BETWEEN_PAGES = 600
 _TITLES = {
     "auc": "AUC",
     "logloss": "Log loss",
@@ -46,10 +47,8 @@ def write_page(
     folder: RunFolder,
     task: RankingTask,
     config: RankingConfig,
-    train_data: Dataset,
-    eval_data: Dataset | None,
-    replica: Replica | None = None,
-    evaluation: Evaluation | None = None,
+    schema: Schema,
+    measured: Measured | None = None,
 ) -> None:
     """Write the run's page. All ranks call this. A failure is only logged, to let training end.
 
@@ -57,34 +56,56 @@ def write_page(
         folder: The run.
         task: Its model.
         config: Its settings.
-        train_data: The rows that it was trained on, for the baseline.
-        eval_data: The rows that it was measured on. With None, the page has only the training loss.
-        replica: The model as it was measured, in eval mode.
-        evaluation: What was measured.
+        schema: Its columns.
+        measured: The model with its rows. Without it, the page has only the curves.
     """
     path = folder.path / PAGE_FILE
-
-    def write() -> None:
+    try:
+        findings = measured and examine(task, measured)
+        if world().rank:
+            return
         page = _template().render(
             name=folder.path.resolve().name,
-            schema=train_data.schema,
+            schema=schema,
+            heads=task.heads,
             settings=flatten(config_values(config)),
-            evaluation=evaluation,
+            evaluation=measured and measured.evaluation,
             findings=findings,
             ids=_shown_ids(folder.path, findings),
             **_curves(folder.metrics, task),
         )
         storage.write_bytes(path, page.encode())
-
-    try:
-        findings = None
-        if replica and evaluation and eval_data:
-            findings = examine(task, replica, evaluation, train_data, eval_data)
-        world().run_on_first(write)
     except InputError as error:
         log.warning("%s was not written: %s", path, error)
     else:
-        log.info("The run's page is %s", path)
+        log.info("Wrote the run's page, %s", PAGE_FILE if folder.is_remote else path)
+
+
+class StreamPage:
+    """The page of a run that follows a stream. It is written now and then, and at the block's end.
+
+    It takes the arguments of `write_page`. The ranks need not agree on the time, since such a page
+    calls no collective.
+    """
+
+    def __init__(
+        self, folder: RunFolder, task: RankingTask, config: RankingConfig, schema: Schema
+    ) -> None:
+        self._write = functools.partial(write_page, folder, task, config, schema)
+        self._wanted, self._due = config.report.page, time.monotonic() + _SECONDS_BETWEEN_PAGES
+
+    def write_if_due(self) -> None:
+        """Write the page if it is ten minutes old."""
+        if self._wanted and time.monotonic() >= self._due:
+            self._write()
+            self._due = time.monotonic() + _SECONDS_BETWEEN_PAGES
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if self._wanted and kind in (None, Stopped):
+            self._write()
 
 
 def _shown_ids(run: Path, findings: Findings | None) -> dict[int, str]:

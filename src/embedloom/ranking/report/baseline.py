@@ -6,7 +6,9 @@ import pyarrow as pa
 from embedloom.data import Batch
 from embedloom.kernels.cpu.jit import kernel
 
-_SWEEPS = 2
+_SWEEPS = 3
+# Earlier columns hide a part of what a later one says, so its estimate is too low.
+_LEAST_VARIANCE = 0.03
 _QUANTILES = np.arange(1, 12) / 12
 _LARGEST_STEP = 2.0
 _RARE_VALUE = 5.0
@@ -45,7 +47,7 @@ def baseline_scores(train: Batch, rows: Batch, binary: dict[str, bool]) -> np.nd
 def _numbered(ours: np.ndarray, theirs: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
     """The count of distinct values in both, and the number of each row's value."""
     encoded = pa.array(np.concatenate([ours, theirs])).dictionary_encode()
-    numbers = encoded.indices.to_numpy().astype(np.intp)
+    numbers = encoded.indices.to_numpy()
     return len(encoded.dictionary), numbers[: len(ours)], numbers[len(ours) :]
 
 
@@ -72,8 +74,6 @@ def _fit_and_score(
     biases, variances = [np.zeros(count) for count, _, _ in columns], []
     for sweep in range(_SWEEPS):
         for number, (count, ours, _) in enumerate(columns):
-            if sweep and not variances[number]:
-                continue
             sums = np.zeros((count, 2))
             _add_derivatives(ours, state, targets, weights, binary, sums)
             gradient, curvature = sums.T
@@ -111,4 +111,4 @@ def _variance_of_biases(gradient: np.ndarray, curvature: np.ndarray) -> float:
     """By the method of moments: a value's squared gradient is about h + variance * h^2."""
     shares = (curvature + _RARE_VALUE) ** -2
     excess, total = (shares * (gradient**2 - curvature)).sum(), (shares * curvature**2).sum()
-    return max(excess / total, 0.0) if total else 0.0
+    return max(excess / total if total else 0.0, _LEAST_VARIANCE)

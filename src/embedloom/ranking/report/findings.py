@@ -30,6 +30,15 @@ _COLUMNS_WITH_NEW_IDS, _LEAST_NEW_ROWS = 6, 10
 _COLUMNS_WITH_VALUES, _VALUES = 3, 8
 
 
+class Measured(NamedTuple):
+    """A model in eval mode, its evaluation, and the rows that it was trained and measured on."""
+
+    replica: Replica
+    evaluation: Evaluation
+    train_data: Dataset
+    eval_data: Dataset
+
+
 class Group(NamedTuple):
     """Some of the rows, with the metrics of both models on them."""
 
@@ -75,14 +84,13 @@ class Findings:
     importance_rows: int
 
 
-def examine(
-    task: RankingTask, replica: Replica, evaluation: Evaluation, train: Dataset, held: Dataset
-) -> Findings | None:
+def examine(task: RankingTask, measured: Measured) -> Findings | None:
     """Study a model on its evaluation rows. All ranks call it, and only rank 0 gets a result.
 
     Raises:
         InputError: On all ranks, if the data cannot be read.
     """
+    replica, evaluation, train, held = measured
     schema, most = held.schema, min(_EVAL_ROWS, evaluation.metrics["rows"])
     rows = read_sample(held, most, replica)
     taught = read_sample(
