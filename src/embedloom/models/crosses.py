@@ -1,7 +1,8 @@
 """Choosing the pairs of id columns whose labels are worth counting.
 
 An additive model is fitted to a sample, with an effect for each id. A pair of columns is worth
-counting if rows with the same pair of ids have residuals that agree, beyond what chance explains.
+counting if a pair of ids has residuals in the later half of the rows like those in the earlier half,
+beyond what chance explains. Rows that agree only within one session are of no use tomorrow.
 """
 
 import itertools
@@ -21,7 +22,8 @@ _SAMPLE_ROWS = 1 << 15, 1 << 18
 _TESTED_KEYS = 48 << 20
 _SWEEPS = 4
 _PRIOR_PRECISION = 2.0
-_LEAST_Z = 4.5  # Chance gives this to about one pair in 300,000.
+_LEAST_Z = 4.0  # Chance gives this to about one pair in 30,000.
+_LEAST_VARIANCE = 0.25  # A few lucky rows of a rare label prove nothing.
 _LEAST_GAIN = 1e-3
 
 
@@ -57,14 +59,20 @@ def choose_crosses(sample: Batch, schema: Schema, most: int) -> list[tuple[str, 
         The pairs, the best first. Labels that are pure chance give none.
     """
     scores = score_pairs(sample, schema)
-    passed = [pair for pair, own in scores.items() if own.z > _LEAST_Z and own.gain > _LEAST_GAIN]
-    return sorted(passed, key=lambda pair: -scores[pair].gain)[:most]
+    passed: dict[float, tuple[str, str]] = {}
+    for pair, (gain, z) in scores.items():
+        if z > _LEAST_Z and gain > _LEAST_GAIN:
+            passed.setdefault(gain, pair)  # Pairs that group the rows alike have the same gain.
+    return [passed[gain] for gain in sorted(passed, reverse=True)[:most]]
 
 
 def score_pairs(sample: Batch, schema: Schema) -> dict[tuple[str, str], Agreement]:
     """Test each pair of id features on the residuals of the additive model."""
     assert sample.labels is not None
-    labels = schema.label_columns
+    labels, cut = schema.label_columns, len(sample) // 2
+    if sample.times is not None:
+        sample = sample.take(sample.times.numpy().argsort(kind="stable"))
+        assert sample.labels is not None
     values, known = (part.T.double().numpy() for part in targets(labels, sample.labels))
     if sample.weights is not None:
         known = known * (sample.weights.numpy() > 0)
@@ -77,7 +85,7 @@ def score_pairs(sample: Batch, schema: Schema) -> dict[tuple[str, str], Agreemen
 
     if len(groups) > _MOST_COLUMNS:
         centered = residuals([])
-        best = sorted(groups, key=lambda name: -groups[name].agreement(centered).z)
+        best = sorted(groups, key=lambda name: -groups[name].agreement(centered, cut).z)
         groups = {name: groups[name] for name in ids if name in best[:_MOST_COLUMNS]}
     left = residuals(list(groups.values()))
     scores = {}
@@ -85,7 +93,7 @@ def score_pairs(sample: Batch, schema: Schema) -> dict[tuple[str, str], Agreemen
         pairs = _Groups(pair_keys(ids[first], ids[second]))
         # If one column decides the other, as an item does its brand, the pair adds nothing.
         if pairs.size > max(groups[first].size, groups[second].size):
-            scores[first, second] = pairs.agreement(left)
+            scores[first, second] = pairs.agreement(left, cut)
     return scores
 
 
@@ -94,22 +102,25 @@ class _Groups:
 
     def __init__(self, keys: Tensor) -> None:
         plan = make_plan(keys, np.array([0, len(keys)]), backward=False)
-        self.numbers, self._counts = plan.inverse.to(torch.int64).numpy(), plan.distinct.counts
-        self.size = len(self._counts)
+        self.numbers, self.size = plan.inverse.numpy().astype(np.intp), len(plan.distinct.keys)
 
     def sums(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self.numbers, values, self.size)
 
-    def agreement(self, residuals: np.ndarray) -> Agreement:
-        """A score test for a random effect of the key. `residuals` is [labels, rows]."""
-        gain, z, others = 0.0, 0.0, 1 - 1 / self._counts.numpy()
+    def agreement(self, residuals: np.ndarray, cut: int) -> Agreement:
+        """Test whether the residuals, [labels, rows], of the rows before `cut` predict the rest."""
+        halves, gain, z = (slice(cut), slice(cut, None)), 0.0, 0.0
         for own in residuals:
-            squares = self.sums(own * own)
-            shrink = 1 / (squares + _PRIOR_PRECISION)
-            # The products of different rows' residuals, which chance leaves at 0 on average.
-            statistic = ((self.sums(own) ** 2 - squares) * shrink).sum()
-            variance = 2 * ((squares * shrink) ** 2 * others).sum()
-            gain, z = gain + max(statistic, 0) / len(own), max(z, statistic / (variance + 1) ** 0.5)
+            early, late, early_squares, late_squares = (
+                np.bincount(self.numbers[half], values[half], self.size)
+                for values in (own, own * own)
+                for half in halves
+            )
+            shrink = 1 / (early_squares + late_squares + _PRIOR_PRECISION)
+            statistic = (early * late * shrink).sum()
+            variance = (early_squares * late_squares * shrink * shrink).sum()
+            gain += 4 * max(statistic, 0) / len(own)
+            z = max(z, statistic / (variance + _LEAST_VARIANCE) ** 0.5)
         return Agreement(float(gain), float(z))
 
 
