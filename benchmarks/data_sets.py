@@ -82,4 +82,6 @@ def open_data_set(name: str, scratch: Path) -> DataSet:
 def _read(path: Path) -> pd.DataFrame:
     if path.suffix == ".parquet":
         return pd.read_parquet(path)
-    return pd.read_csv(path) if path.suffix == ".csv" else pd.read_csv(path, sep="\t", names=_CRITEO)
+    return (
+        pd.read_csv(path) if path.suffix == ".csv" else pd.read_csv(path, sep="\t", names=_CRITEO)
+    )

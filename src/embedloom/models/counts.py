@@ -14,7 +14,7 @@ from embedloom.models.layouts import places
 from embedloom.nn import LabelCounts
 from embedloom.nn.counts import counts_name
 
-_SMOOTHING = 2.0, 20.0
+_SMOOTHING = 0.5, 4.0, 32.0
 """Each mean is taken with so many more rows at the label's overall mean."""
 _RAREST_RATE = 1e-4
 
@@ -23,7 +23,7 @@ class CountFeatures(nn.Module):
     """Maps a batch to [rows, width]: how far the earlier labels of its ids were from the mean.
 
     A binary label gives log-odds, and any other the mean of its `targets`. A new id gives zeros.
-    The two smoothings differ most for an id with few rows, which says how far to trust it.
+    The smoothings differ most for an id with few rows, which says how far to trust it.
 
     Args:
         features: Has the columns, and the settings of the tables.

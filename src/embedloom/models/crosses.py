@@ -9,7 +9,6 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from embedloom.data import Batch, Schema

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 CHOSEN_FILE = "chosen.toml"
 
 _BATCH_SIZES = 16, 8192
-_ENOUGH_STEPS = 1000
+_ENOUGH_STEPS = 600
 _MOST_EPOCHS = 12
 _OPTIMIZER_OPTIONS = {"optimizer", *(key for keys in OPTIMIZER_KEYS.values() for key in keys)}
 # A checkpoint's weights and optimizer state rest on the others, which are chosen only once.
