@@ -22,7 +22,7 @@ _CANDIDATES = {"history": "item_id", "watch_seq": "video_id", "long_watch_seq": 
 
 
 def measure(peer: str, data: DataSet, label: str) -> tuple[float, float]:
-    """Fit one label on one thread. Returns the test metric, and the CPU seconds of the fit alone."""
+    """Fit one label on one thread. Returns the test metric, and the CPU seconds of the fit."""
     train, test = data.frames()
     features = _features(pd.concat([train, test], ignore_index=True), data)
     categories = list(features.select_dtypes("category"))

@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 import embedloom as el
 from embedloom import ranking
 from embedloom.data import DataConfig, Dataset, infer_schema
-from embedloom.models.crosses import choose_crosses
+from embedloom.models.crosses import choose_crosses, find_balanced
 from embedloom.nn import tables_of
 from embedloom.ranking.task import build_model
 from embedloom.serving.export import export
@@ -62,6 +62,13 @@ def test_a_pair_that_agrees_only_within_a_session_is_not_chosen():
     rows = sessions.take(np.random.default_rng(1).permutation(7200) % 900)
     assert chosen(rows.drop_columns("at"))
     assert not chosen(rows, time="at")
+
+
+def test_a_column_with_a_fixed_number_of_negatives_for_each_positive_is_not_counted():
+    rows = log(4000, 0, lambda *_: np.arange(4000) % 4 == 0)
+    rows = rows.set_column(3, "user_id", pa.array(np.arange(4000) // 8))
+    schema = infer_schema(rows, DataConfig())
+    assert find_balanced(next(Dataset(rows, schema).batches(4000)), schema) == ["user_id"]
 
 
 def test_the_chosen_pairs_are_shown_kept_and_exported_exactly(tmp_path, caplog):

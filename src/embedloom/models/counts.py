@@ -1,5 +1,6 @@
 """Label counts as inputs of a model: for each id and each chosen pair, its earlier labels' mean."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,15 +9,28 @@ import torch
 from torch import Tensor, nn
 
 from embedloom.data import Batch
+from embedloom.data.schema import Label
 from embedloom.models.features import Features
 from embedloom.models.heads import targets
 from embedloom.models.layouts import places
 from embedloom.nn import LabelCounts
 from embedloom.nn.counts import counts_name
 
+log = logging.getLogger(__name__)
+
 _SMOOTHING = 0.5, 4.0, 32.0
 """Each mean is taken with so many more rows at the label's overall mean."""
 _RAREST_RATE = 1e-4
+
+
+def countable(features: Features, uncounted: Sequence[str]) -> list[tuple[str]]:
+    """Return the id features to count on their own, as `CountFeatures` takes them."""
+    names = [feature.name for feature in features.schema.id_features]
+    if unknown := [name for name in uncounted if name not in names]:
+        log.warning("model.uncounted names %s, which is no id column", ", ".join(unknown))
+    # A column may itself be named as a table of counts would be.
+    free = (name for name in names if counts_name(name) not in features.tables.tables)
+    return [(name,) for name in free if name not in uncounted]
 
 
 class CountFeatures(nn.Module):
@@ -27,7 +41,7 @@ class CountFeatures(nn.Module):
 
     Args:
         features: Has the columns, and the settings of the tables.
-        crosses: The pairs of id features to count, beside each on its own.
+        counted: The id features to count, alone or in pairs.
 
     Attributes:
         width: The number of values for a row.
@@ -37,12 +51,9 @@ class CountFeatures(nn.Module):
         InputError: If a pair is not two different id features, or is there twice.
     """
 
-    def __init__(self, features: Features, crosses: Sequence[Sequence[str]]) -> None:
+    def __init__(self, features: Features, counted: Sequence[Sequence[str]]) -> None:
         super().__init__()
         table_of = dict(features.schema.id_features)
-        taken = set(features.tables.tables)
-        singles = [(name,) for name in table_of if counts_name(name) not in taken]
-        counted = [*singles, *map(tuple, crosses)]
         options: dict[str, Any] = {}
         for names in counted:
             tables = [table_of[name] for name in names if name in table_of]
@@ -82,5 +93,12 @@ class CountFeatures(nn.Module):
         return torch.where(self._binary, log_odds, 2 * (means - self._means)).flatten(1)
 
 
-def _mean_target(label: Any) -> float:
-    return min(max(label.mean, _RAREST_RATE), 1 - _RAREST_RATE) if label.kind == "binary" else 0.0
+def _mean_target(label: Label) -> float:
+    """The mean of a label's `targets`."""
+    if label.kind == "binary":
+        return min(max(label.mean, _RAREST_RATE), 1 - _RAREST_RATE)
+    if label.kind == "tweedie" and label.mean:
+        # That of an amount with the same mean and deviation, which is either 0 or one value.
+        value = 1 + (label.deviation / label.mean) ** 2
+        return math.log1p(value) / value
+    return 0.0

@@ -1,7 +1,7 @@
-"""Choosing the pairs of id columns whose labels are worth counting.
+"""Choosing the id columns, and the pairs of them, whose labels are worth counting.
 
 An additive model is fitted to a sample, with an effect for each id. A pair of columns is worth
-counting if a pair of ids has residuals in the later half of the rows like those in the earlier half,
+counting if each pair of ids has residuals in the later half of the rows like those in the earlier,
 beyond what chance explains. Rows that agree only within one session are of no use tomorrow.
 """
 
@@ -65,34 +65,38 @@ def choose_crosses(sample: Batch, schema: Schema, most: int) -> list[tuple[str, 
     return [passed[gain] for gain in sorted(passed, reverse=True)[:most]]
 
 
+def find_balanced(sample: Batch, schema: Schema) -> list[str]:
+    """Return the id features whose ids differ less in some label's mean than chance would have it.
+
+    That happens when negatives are drawn for each positive, so that every user has the same rate.
+    A count would then tell a training row which labels are still to come, its own among them.
+
+    Args:
+        sample: Training rows with labels, on the CPU.
+        schema: Their columns.
+    """
+    centered = _residuals_by_label(sample, schema, [])
+    ids = zip(schema.batch_names.ids, sample.ids.T.contiguous(), strict=True)
+    return [name for name, keys in ids if _Groups(keys).dispersion(centered) < -_LEAST_Z]
+
+
 def score_pairs(sample: Batch, schema: Schema) -> dict[tuple[str, str], Agreement]:
     """Test each pair of id features on the residuals of the additive model."""
-    assert sample.labels is not None
-    labels, cut = schema.label_columns, len(sample) // 2
     if sample.times is not None:
         sample = sample.take(sample.times.numpy().argsort(kind="stable"))
-        assert sample.labels is not None
-    values, known = (part.T.double().numpy() for part in targets(labels, sample.labels))
-    if sample.weights is not None:
-        known = known * (sample.weights.numpy() > 0)
     ids = dict(zip(schema.batch_names.ids, sample.ids.T.contiguous(), strict=True))
     groups = {name: own for name, keys in ids.items() if (own := _Groups(keys)).size > 1}
-
-    def residuals(effects: list[_Groups]) -> np.ndarray:
-        fits = zip(labels, values, known, strict=True)
-        return np.stack([_residuals(effects, y, w, c.label.kind == "binary") for c, y, w in fits])
-
     if len(groups) > _MOST_COLUMNS:
-        centered = residuals([])
-        best = sorted(groups, key=lambda name: -groups[name].agreement(centered, cut).z)
+        centered = _residuals_by_label(sample, schema, [])
+        best = sorted(groups, key=lambda name: -groups[name].agreement(centered).gain)
         groups = {name: groups[name] for name in ids if name in best[:_MOST_COLUMNS]}
-    left = residuals(list(groups.values()))
+    left = _residuals_by_label(sample, schema, list(groups.values()))
     scores = {}
     for first, second in itertools.combinations(groups, 2):
         pairs = _Groups(pair_keys(ids[first], ids[second]))
         # If one column decides the other, as an item does its brand, the pair adds nothing.
         if pairs.size > max(groups[first].size, groups[second].size):
-            scores[first, second] = pairs.agreement(left, cut)
+            scores[first, second] = pairs.agreement(left)
     return scores
 
 
@@ -106,28 +110,59 @@ class _Groups:
     def sums(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self.numbers, values, self.size)
 
-    def agreement(self, residuals: np.ndarray, cut: int) -> Agreement:
-        """Test whether the residuals, [labels, rows], of the rows before `cut` predict the rest."""
-        halves, gain, z = (slice(cut), slice(cut, None)), 0.0, 0.0
+    def agreement(self, residuals: np.ndarray) -> Agreement:
+        """Test whether the first half of the residuals, [labels, rows], predicts the second."""
+        cut, gain, z = residuals.shape[1] // 2, 0.0, 0.0
         for own in residuals:
             early, late, early_squares, late_squares = (
                 np.bincount(self.numbers[half], values[half], self.size)
                 for values in (own, own * own)
-                for half in halves
+                for half in (slice(cut), slice(cut, None))
             )
             shrink = 1 / (early_squares + late_squares + _PRIOR_PRECISION)
-            statistic = (early * late * shrink).sum()
-            variance = (early_squares * late_squares * shrink * shrink).sum()
-            gain += 4 * max(statistic, 0) / len(own)
+            if (statistic := _dot(early * shrink, late)) <= 0:
+                continue
+            variance = _dot(early_squares * shrink, late_squares * shrink)
+            # Rows that repeat within one half are less evidence than their number suggests.
+            for sums, squares in (early, early_squares), (late, late_squares):
+                variance *= max((_dot(sums * shrink, sums) - statistic) / _dot(squares, shrink), 1)
+            gain += 4 * statistic / len(own)
             z = max(z, statistic / (variance + _LEAST_VARIANCE) ** 0.5)
-        return Agreement(float(gain), float(z))
+        return Agreement(gain, z)
+
+    def dispersion(self, residuals: np.ndarray) -> float:
+        """The spread of the keys' sums in deviations of chance, for the label with the least."""
+        lowest = 0.0
+        for own in residuals:
+            repeated = self.sums(own != 0) > 1
+            if (freedom := int(repeated.sum()) - 1) > 0:
+                chi_square = (self.sums(own)[repeated] ** 2 / self.sums(own * own)[repeated]).sum()
+                variance = 2 / (9 * freedom)  # of its cube root, which is close to normal
+                z = ((chi_square / freedom) ** (1 / 3) - 1 + variance) / variance**0.5
+                lowest = min(lowest, z)
+        return lowest
+
+
+def _dot(left: np.ndarray, right: np.ndarray) -> float:
+    """Unlike a BLAS, this gives the same bits on any number of threads."""
+    return float(np.einsum("i,i", left, right))
+
+
+def _residuals_by_label(sample: Batch, schema: Schema, effects: list[_Groups]) -> np.ndarray:
+    """Return [labels, rows], with 0 where a label is unknown or has no weight."""
+    assert sample.labels is not None
+    values, known = (own.T.double().numpy() for own in targets(schema.label_columns, sample.labels))
+    if sample.weights is not None:
+        known = known * (sample.weights.numpy() > 0)
+    fits = zip(values, known, schema.label_columns, strict=True)
+    return np.stack([_residuals(effects, y, w, c.label.kind == "binary") for y, w, c in fits])
 
 
 def _residuals(
     effects: list[_Groups], labels: np.ndarray, known: np.ndarray, binary: bool
 ) -> np.ndarray:
     """Fit a shrunken effect for each key by backfitting, with a logistic or a squared loss."""
-    mean = (labels @ known + 0.5) / (known.sum() + 1)
+    mean = (_dot(labels, known) + 0.5) / (known.sum() + 1)
     outputs = np.full(len(labels), np.log(mean / (1 - mean)) if binary else mean)
 
     def slopes() -> tuple[np.ndarray, np.ndarray]:

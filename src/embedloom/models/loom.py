@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from embedloom.data import Batch
 from embedloom.models import layouts
 from embedloom.models.config import Steps, Width
-from embedloom.models.counts import CountFeatures
+from embedloom.models.counts import CountFeatures, countable
 from embedloom.models.features import Features
 from embedloom.models.heads import priors
 from embedloom.models.histories import SUMMARY_WIDTH, AttentionConfig, attend
@@ -25,6 +25,8 @@ class LoomConfig(AttentionConfig):
     """The hidden layers before the output."""
     counts: bool = True
     """Loom: count the labels of each id, and of each pair in `crosses`."""
+    uncounted: list[str] | None = None
+    """Loom: the id columns not to count. Unset: those in which sampling gave all ids one rate."""
     crosses: list[tuple[str, str]] | None = None
     """Loom: the pairs of ids to count, as [["user", "item"]]. Unset: chosen from the data."""
     max_crosses: Steps = 16
@@ -43,6 +45,7 @@ class Loom(nn.Module):
         features: The tables.
         top: The widths of the MLP, which all labels share.
         counts: Whether to count labels.
+        uncounted: The id features not to count on their own.
         crosses: The pairs of id features to count. None is no pair.
         max_crosses: Only a new run reads it, when it chooses `crosses`.
         history_loss: As for `attend`.
@@ -54,14 +57,15 @@ class Loom(nn.Module):
         *,
         top: Sequence[int],
         counts: bool,
+        uncounted: Sequence[str] | None,
         crosses: Sequence[Sequence[str]] | None,
         max_crosses: int,
         history_loss: float,
     ) -> None:
         super().__init__()
         self.features, self.history_loss = features, history_loss
-        countable = counts and features.labels and features.schema.id_features
-        self.counts = CountFeatures(features, crosses or ()) if countable else None
+        counted = [*countable(features, uncounted or ()), *(crosses or ())] if counts else []
+        self.counts = CountFeatures(features, counted) if counted and features.labels else None
         more = SUMMARY_WIDTH * len(features.histories) + (self.counts.width if self.counts else 0)
         widths = [features.width + more, *top]
         self.top = mlp(widths)
