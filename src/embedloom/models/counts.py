@@ -1,6 +1,5 @@
 """Label counts as inputs of a model: for each id and each chosen pair, its earlier labels' mean."""
 
-import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +15,6 @@ from embedloom.models.layouts import places
 from embedloom.nn import LabelCounts
 from embedloom.nn.counts import counts_name
 
-log = logging.getLogger(__name__)
-
 _SMOOTHING = 0.5, 4.0, 32.0
 """Each mean is taken with so many more rows at the label's overall mean."""
 _RAREST_RATE = 1e-4
@@ -26,8 +23,6 @@ _RAREST_RATE = 1e-4
 def countable(features: Features, uncounted: Sequence[str]) -> list[tuple[str]]:
     """Return the id features to count on their own, as `CountFeatures` takes them."""
     names = [feature.name for feature in features.schema.id_features]
-    if unknown := [name for name in uncounted if name not in names]:
-        log.warning("model.uncounted names %s, which is no id column", ", ".join(unknown))
     # A column may itself be named as a table of counts would be.
     free = (name for name in names if counts_name(name) not in features.tables.tables)
     return [(name,) for name in free if name not in uncounted]

@@ -38,6 +38,8 @@ def with_crosses(config: RankingConfig, data: Dataset) -> RankingConfig:
 
 def _choose(model: LoomConfig, sample: Batch, schema: Schema) -> dict[str, Any]:
     crosses, uncounted = model.crosses, model.uncounted
+    if unknown := [name for name in uncounted or () if name not in schema.batch_names.ids]:
+        log.warning("model.uncounted names %s, which is no id column", ", ".join(unknown))
     if crosses is None and model.max_crosses:
         crosses = choose_crosses(sample, schema, model.max_crosses)
         shown = ", ".join(map(":".join, crosses)) or "none, since none adds to its two columns"
