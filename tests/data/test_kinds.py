@@ -194,6 +194,15 @@ def test_a_history_keeps_its_newest_ids_and_ends_with_them(newest_first):
     assert bags(to_batch(columns, infer(**columns)), "before") == expected
 
 
+@pytest.mark.parametrize(
+    "pad", [lambda row: row + [0] * 150, lambda row: ([-1] * 150 + row)[-150:]]
+)
+def test_a_history_loses_its_padding(pad):
+    columns = visits()
+    padded = columns | {"before": [pad(row)[:150] for row in columns["before"]]}
+    assert bags(to_batch(padded, infer(**padded)), "before") == columns["before"]
+
+
 def test_a_history_in_a_side_table():
     columns = visits()
     users = {"user_id": list(range(20)), "before": columns["before"][19::20]}
@@ -242,6 +251,17 @@ def test_which_time_is_the_clock():
     assert infer(**columns).time == "seen_at"
     assert infer({"seen_at": {"kind": "ignore"}}, **columns).time == "seen_at"
     assert infer_schema(log(**columns), DataConfig(time="none")).time is None
+
+
+@pytest.mark.parametrize("day", [45322.25, 20240131])
+def test_day_numbers_are_not_taken_for_seconds_later(day):
+    with pytest.raises(InputError, match="column 'at': a time must count seconds since 1970"):
+        to_batch({"at": day}, infer(at=MOMENTS))
+
+
+def test_letters_that_could_be_booleans_stay_apart():
+    codes = ["Y", "N", "F", "T"]
+    assert len(to_batch({"x": codes}, infer(x=codes * 9)).id("x").unique()) == 4
 
 
 def test_a_request_may_lack_the_time(caplog):

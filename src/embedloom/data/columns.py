@@ -145,6 +145,7 @@ class Columns:
         notation: Notation = PLAIN,
         max_length: int | None = None,
         newest_first: bool = False,
+        padding: int | None = None,
     ) -> ListKeys:
         """Returns a column's lists of ids.
 
@@ -154,11 +155,18 @@ class Columns:
             notation: How its ids were written in training.
             max_length: The most ids to keep of each list: the newest.
             newest_first: Whether lists start with their newest id. The result ends with it.
+            padding: An id to drop.
         """
         cells = self.items(name, syntax)
         items, lengths, weights = cells.items, cells.lengths, None
         if syntax.weight_separator:
             items, weights = self._weighted(name, cells, syntax.weight_separator)
+        if padding is not None:
+            plain = np.empty((len(items), 1), np.int64)
+            items.keys(FIRST, plain, FIRST)
+            kept = np.flatnonzero(plain[:, 0] != padding)
+            lengths = np.diff(kept.searchsorted(lengths.cumsum()), prepend=0)
+            items, weights = lists.take(items, kept), None if weights is None else weights[kept]
         if newest_first or (max_length and len(items) > max_length and lengths.max() > max_length):
             chosen, lengths = lists.newest(lengths, max_length or MAX_LIST_IDS, newest_first)
             items = lists.take(items, chosen)

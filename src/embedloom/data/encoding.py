@@ -17,12 +17,14 @@ from embedloom.data.labels import read_labels
 from embedloom.data.names import listing, match, positional, quoted, suggestion
 from embedloom.data.notation import PLAIN
 from embedloom.data.parsing import has_exponent
-from embedloom.data.schema import EMPTY, INPUTS, Column, Schema
+from embedloom.data.schema import EMPTY, INPUTS, STATED, Column, Schema
 from embedloom.data.times import write_parts
 from embedloom.errors import InputError
 
 _SPREADSHEET_NUMBER = re.compile(r"[0-9]([.,][0-9]+)?[Ee]\+[0-9]{2,3}")
 _MAX_SUSPECTS = 100
+_DAY_NUMBERS = 1e4, 1e8
+"""Between these lie 45322 and 20240131, which as seconds would be days in the early 1970s."""
 
 
 class Encoder:
@@ -57,7 +59,10 @@ class Encoder:
         self._weight = schema.weight if labels else None
         self._group = schema.group if labels else None
         self._clock = schema.time if labels else None
-        self._time_formats = {c.name: time_format or c.time_format for c in schema.columns}
+        clocks = (column for column in schema.columns if column.name == schema.time)
+        self._clock_column = next(clocks, Column(name=schema.time or "", kind="ignore"))
+        is_new = all(column.time_format != time_format for column in schema.columns)
+        self._time_format = time_format if is_new else None
 
         self._ids = [column.name for column in schema.id_columns]
         self._numbers = [column.name for column in schema.number_columns]
@@ -128,19 +133,35 @@ class Encoder:
         """Writes the parts of times after the buckets in `ids`, and reads the clock."""
         place, read = len(self._ids) + self._transforms.num_buckets, {}
         for column in self._times:
-            read[column.name] = _seconds(columns, column.name, self._time_formats[column.name])
+            read[column.name] = self._seconds(columns, column)
             write_parts(read[column.name], column.parts, ids, place)
             place += len(column.parts)
         if clock := self._clock:
             if (seconds := read.get(clock)) is None:
-                seconds = _seconds(columns, clock, self._time_formats.get(clock))
+                seconds = self._seconds(columns, self._clock_column)
             known = np.where(np.isfinite(seconds), seconds, 0)
             batch.times = torch.from_numpy(known.astype(np.int64))
+
+    def _seconds(self, columns: Columns, column: Column) -> np.ndarray:
+        times = columns.times(column.name, self._time_format or column.time_format)
+        seconds = times.seconds()
+        rule = "a time must be at most nanoseconds since 1970"
+        columns.refuse(np.isinf(seconds), column.name, rule)
+        if column.kind == "time" and column.reason != STATED:
+            days = (seconds > _DAY_NUMBERS[0]) & (seconds < _DAY_NUMBERS[1]) & ~times.is_date
+            advice = "; save a spreadsheet's day numbers as dates, or set data.time_format"
+            columns.refuse(days, column.name, "a time must count seconds since 1970", advice)
+        return seconds
 
     def _add_lists(self, columns: Columns, batch: Batch) -> None:
         for column, syntax in self._lists:
             keys, offsets, weights = columns.lists(
-                column.name, syntax, column.notation, column.max_length, column.newest == "first"
+                column.name,
+                syntax,
+                column.notation,
+                column.max_length,
+                column.newest == "first",
+                column.padding,
             )
             batch.lists[column.name] = torch.from_numpy(keys), torch.from_numpy(offsets)
             if weights is not None:
@@ -223,7 +244,7 @@ class Encoder:
         changed: dict[tuple[str, str], list[str]] = {}
         for column in self.schema.of_kind("number", "id", "list"):
             if column.holds and (name := columns.spellings.get(column.name)) is not None:
-                now = value_type(columns.chunk, name, typed, as_ids=column.kind != "number")
+                now = value_type(columns.chunk, name, typed, as_ids=not column.is_number)
                 if now and now != column.holds:
                     changed.setdefault((now, column.holds), []).append(name)
         for (now, before), names in changed.items():
@@ -246,12 +267,6 @@ def _weights(columns: Columns, name: str) -> torch.Tensor:
         weights[:] = 1
     columns.refuse(~(weights >= 0), name, "a weight must be 0 or more")
     return torch.from_numpy(weights)
-
-
-def _seconds(columns: Columns, name: str, time_format: str | None) -> np.ndarray:
-    seconds = columns.times(name, time_format).seconds()
-    columns.refuse(np.isinf(seconds), name, "a time must be at most nanoseconds since 1970")
-    return seconds
 
 
 def _rounded_ids(columns: Columns, names: set[str]) -> dict[str, str]:

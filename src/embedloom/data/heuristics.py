@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedloom.data import list_heuristics
-from embedloom.data.chunks import Texts
+from embedloom.data.chunks import Numbers, Texts
 from embedloom.data.notation import BOOLEANS, Notation
 from embedloom.data.parsing import possible_values
 from embedloom.data.sampling import ColumnSample
@@ -91,7 +91,10 @@ def guess_kind(name: str, sample: ColumnSample, time_format: str | None = None) 
         return Guess("number", "it is true or false")
     named_id = words[-1] in _ID_ENDINGS and not (words[0] in ("n", "num") and len(words) > 1)
     named_quantity = not named_id and not _QUANTITIES.isdisjoint(words)
-    numeric = _numeric_share(texts) >= (0.5 if named_quantity else 0.9)
+    stored = all(isinstance(cells, Numbers) for cells, _ in sample.grids)
+    numeric = stored or _numeric_share(texts) >= (0.5 if named_quantity else 0.9)
+    if all(map(str.isalpha, texts)) and len({text.lower() for text in texts}) > 2:
+        numeric = False  # Y and N are numbers, but Y, N and F are codes.
     if guess := _guess_time(sample, words, numeric, time_format):
         return guess
     may_list = not numeric or named_id or list_heuristics.groups_of_three(texts)
@@ -105,12 +108,10 @@ def guess_kind(name: str, sample: ColumnSample, time_format: str | None = None) 
         return Guess("id", "its name is that of an id")
     if not numeric:
         return Guess("id", "it holds text")
-    if (sample.numbers % 1).any():
+    if (sample.numbers % 1).any() or not len(sample.numbers):
         return Guess("number", "it holds fractions")
     if named_quantity:
         return Guess("number", "its name is that of a quantity", both=_is_ragged(sample.numbers))
-    if _numeric_share(texts) == 1 and not any(map(_WHOLE.fullmatch, texts)):
-        return Guess("number", "it is numeric")
     return _guess_whole_numbers(sample)
 
 

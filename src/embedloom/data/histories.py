@@ -31,19 +31,21 @@ def link_histories(schema: Schema, samples: Mapping[str, ColumnSample]) -> Schem
     ids = {column.name: column for column in schema.id_columns}
     for column in schema.of_kind("list"):
         sample, changes = samples[column.name], dict[str, Any](candidate=None)
-        if candidate := _candidate(column, ids, schema.group, samples):
+        padded = column.model_copy(update={"padding": _padding(column, sample)})
+        if candidate := _candidate(padded, ids, schema.group, samples):
             changes = {
                 "candidate": candidate.name,
                 "table": candidate.feature.table,
                 "max_length": column.max_length or MAX_LENGTH,
                 "notation": candidate.notation,
+                "padding": padded.padding,
             }
             if column.candidate is None and column.table is None:
                 changes["reason"] = f"its ids are those of {names.quoted(candidate.name)}"
             users = samples.get(schema.group or "")
             in_log = users is not None and users.positions is sample.positions
             if users and in_log and "newest" not in column.model_fields_set:
-                changes["newest"] = _newest(column, sample, users)
+                changes["newest"] = _newest(padded, sample, users)
         columns[column.name] = column.model_copy(update=changes)
     return schema.model_copy(update={"columns": tuple(columns.values())})
 
@@ -79,9 +81,23 @@ def _candidate(
 
 def _keys(column: Column, sample: ColumnSample) -> tuple[np.ndarray, np.ndarray]:
     """Returns the keys of all sampled lists, and the length of each list."""
-    parts = [c.lists(sample.spelling, column.list_syntax) for c in sample.columns()]
+    name, syntax = sample.spelling, column.list_syntax
+    parts = [own.lists(name, syntax, padding=column.padding) for own in sample.columns()]
     lengths = [np.diff(part.offsets, append=len(part.keys)) for part in parts]
     return np.concatenate([part.keys for part in parts]), np.concatenate(lengths)
+
+
+def _padding(column: Column, sample: ColumnSample) -> int | None:
+    """Returns 0 or -1 if it fills up the ends of lists that all have one length."""
+    keys, lengths = _keys(column, sample)
+    if len(set(lengths[lengths > 0].tolist())) != 1 or lengths.max() < 3:
+        return None
+    for padding in (0, -1):
+        filled = (keys == padding).reshape(-1, lengths.max())
+        steps = np.diff(filled.astype(np.int8))
+        if filled.mean() >= 0.05 and ((steps >= 0).all() or (steps <= 0).all()):
+            return padding
+    return None
 
 
 def _plain_keys(column: Column, sample: ColumnSample) -> np.ndarray:

@@ -294,7 +294,7 @@ def _column(
                 items = [item.rpartition(separator)[0] for item in items]
             fields["notation"] = heuristics.guess_id_notation(sample, items)
     if kind in ("id", "list", "number"):
-        fields["holds"] = sample.holds(as_ids=kind != "number")
+        fields["holds"] = sample.holds(as_ids=kind != "number" and not both)
     return Column.model_validate(fields)
 
 

@@ -65,7 +65,8 @@ class ColumnSample:
     def is_map(self) -> bool:
         """Whether it holds native maps, as from ids to weights."""
         maps = (kind for kind in self.arrow_types if pa.types.is_map(kind))
-        return any(not pa.types.is_nested(kind.item_type) for kind in maps)
+        values = (kind.item_type for kind in maps)
+        return any(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in values)
 
     @property
     def usable(self) -> bool:

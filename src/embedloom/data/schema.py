@@ -88,6 +88,8 @@ class Column(BaseModel):
     max_length: int | None = None
     newest: Literal["first", "last"] = "last"
     candidate: str | None = None
+    padding: int | None = None
+    """The id that fills a history up to a fixed length. It is dropped."""
     dim: int = 0
     means: tuple[float, ...] = ()
     """Of each place in a vector, as is `deviations`."""
@@ -154,6 +156,7 @@ class Column(BaseModel):
         details += [f"weights after {self.weight_separator!r}"] if self.weight_separator else []
         details += [f"history of {self.candidate!r}"] if self.candidate else []
         details += [f"the {self.newest} {self.max_length:,} ids"] if self.max_length else []
+        details += [f"padded with {self.padding}"] if self.padding is not None else []
         details += [f"{self.notation.digits} digits"] if self.notation.digits else []
         details += [f"table {self.table!r}"] if self.table not in (None, self.candidate) else []
         kind = "left out" if self.kind == "ignore" else "id and number" if self.both else self.kind

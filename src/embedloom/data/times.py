@@ -148,6 +148,8 @@ def _from_text(texts: pa.Array, mark: str | None) -> Times:
 
 
 def _parse(text: str, mark: str | None) -> tuple[float, int, bool]:
+    if text.startswith("0000-00-00"):  # MySQL's missing date
+        return np.nan, 0, True
     try:
         date = datetime.fromisoformat(_YEAR_FIRST.sub(r"\1-\2-", text))
     except ValueError:
