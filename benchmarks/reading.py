@@ -1,13 +1,22 @@
 """From file to batches of keys, against tf.data and PyArrow's bare CSV parse.
 
-    python -m benchmarks.reading [--tensorflow VENV/bin/python] [speed|memory]
+    python -m benchmarks.reading [--tensorflow VENV/bin/python] [--before SRC] [PART ...]
+
+    speed    rows per second, against the peers
+    before   a new process's first and second shuffled epoch, against the source tree SRC
+    shares   how much of the data each of four ranks decodes
+    resume   the time to the first batch at the start of an epoch, and at 90% of it
+    memory   the peak memory for some rows, and for ten times as many
+    sorted   training on rows that are sorted by label, and on the same rows mixed
 
 The files are the Criteo samples in EMBEDLOOM_TEST_DATA, repeated, and in the page cache. Each
 peer is run in several ways, and its best one counts.
 """
 
 import argparse
+import functools
 import gzip
+import itertools
 import json
 import os
 import statistics
@@ -15,7 +24,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 BATCH = 8192
 ROUNDS = 5
@@ -145,59 +156,186 @@ def speed(text: bytes, records: bytes, folder: Path, tensorflow: str | None) -> 
         compare("Packed TFRecords", "tf.data, parse only", ask, own)
 
 
-def memory(text: bytes, records: bytes, folder: Path) -> None:
+def write_formats(
+    text: bytes, records: bytes, folder: Path, times: int
+) -> Iterator[tuple[str, Path]]:
+    """Yield one file of each format in turn, with about `times` copies of the text's rows."""
     import pyarrow as pa
     import pyarrow.csv
     import pyarrow.parquet as pq
 
+    path = folder / "data"
+    yield "text", repeat(text, times, path)
+    yield "gzip", repeat(gzip.compress(text, 6), times, path)
+    yield "TFRecord", repeat(records, 5 * times, path)
     names = ["label", *(f"I{i + 1}" for i in range(13)), *(f"C{i + 1}" for i in range(26))]
     table = pa.csv.read_csv(
         pa.BufferReader(text),
         pa.csv.ReadOptions(column_names=names),
         pa.csv.ParseOptions(delimiter="\t"),
     )
-
-    def parquet(times: int, path: Path) -> None:
-        with pq.ParquetWriter(path, table.schema) as writer:
-            for _ in range(times):
-                writer.write_table(table)
-
-    writers = {
-        "text": lambda scale, path: repeat(text, 9 * scale, path),
-        "TFRecord": lambda scale, path: repeat(records, 50 * scale, path),
-        "Parquet": lambda scale, path: parquet(9 * scale, path),
-    }
-    print("Peak memory of a process that reads one shuffled epoch")
-    for name, write in writers.items():
-        for scale in (1, 10):
-            write(scale, folder / "data")
-            command = [sys.executable, "-m", "benchmarks.reading", "--peak-of", folder / "data"]
-            print(f"  {name:10}", subprocess.check_output(command, text=True), end="")
+    with pq.ParquetWriter(path, table.schema) as writer:
+        for _ in range(times):
+            writer.write_table(table)
+    yield "Parquet", path
 
 
-def peak(path: Path) -> None:
-    rows = ours(path, training=True)()
+def in_new_process(path: Path, source: Path | None = None, start: int = 0, epochs: int = 1) -> dict:
+    """Return what `one_reader` measures."""
+    command = [sys.executable, __file__, "--reader", json.dumps([str(path), start, epochs])]
+    paths = {"PYTHONPATH": str(source)} if source else {}
+    # With -P, this folder's modules do not hide the standard library's.
+    output = subprocess.check_output([command[0], "-P", *command[1:]], env=os.environ | paths)
+    return json.loads(output)
+
+
+def one_reader(path: str, start: int, epochs: int) -> dict:
+    """Time shuffled epochs, with whatever scanning they need, once the kernels are loaded."""
+    from embedloom.data import Dataset, infer_schema
+
+    # Later releases infer more features, which is not what is compared here.
+    schema = infer_schema(path)
+    plain = {"buckets": False, "both": False}
+    columns = [column.model_copy(update=plain) for column in schema.columns]
+    schema = schema.model_copy(update={"columns": tuple(columns)})
+    size = BATCH if not schema.list_features else 256
+    with Dataset(path, schema).batches(size, training=True) as batches:
+        next(batches)
+    dataset, found = Dataset(path, schema), {"seconds": [], "cpu": []}
+    for epoch in range(epochs):
+        began, cpu = time.perf_counter(), time.process_time()
+        batches = dataset.batches(size, training=True, epoch=epoch, start=start)
+        rows = len(next(batches))
+        found.setdefault("first", time.perf_counter() - began)
+        found["rows"] = rows + sum(map(len, batches))
+        found["seconds"].append(time.perf_counter() - began)
+        found["cpu"].append(time.process_time() - cpu)
     status = Path("/proc/self/status").read_text()
-    print(f"{rows:11,} rows {int(status.split('VmHWM:')[1].split()[0]) >> 10:5} MiB")
+    return found | {"peak": int(status.split("VmHWM:")[1].split()[0]) >> 10}
+
+
+def before(files: Iterator[tuple[str, Path]], source: Path, rounds: int) -> None:
+    print(f"Million rows per second (per CPU second) in epochs 1 and 2, best of {rounds}")
+    for name, path in files:
+        runs = [
+            [in_new_process(path, one, epochs=2) for one in (source, None)] for _ in range(rounds)
+        ]
+        for label, own in zip(("before", "now"), zip(*runs, strict=True), strict=True):
+            best = [
+                [
+                    own[0]["rows"] / 1e6 / min(run[clock][epoch] for run in own)
+                    for clock in ("seconds", "cpu")
+                ]
+                for epoch in (0, 1)
+            ]
+            print(f"  {name:10}{label:8}", *(f"{wall:6.2f} ({cpu:5.2f})" for wall, cpu in best))
+
+
+def shares(files: Iterator[tuple[str, Path]]) -> None:
+    from embedloom.data import Dataset, infer_schema
+    from embedloom.data.encoding import Encoder
+
+    print("Share of the rows that each of four ranks decodes in an epoch")
+    for name, path in files:
+        dataset, found = Dataset(path, infer_schema(path)), []
+        for rank in range(4):
+            decoded = []
+
+            def counted(self, columns, encode=Encoder.encode, decoded=decoded):
+                decoded.append(columns.chunk.rows)
+                return encode(self, columns)
+
+            def share(rows, rank=rank):
+                return rows * rank // 4, rows * (rank + 1) // 4
+
+            with mock.patch.object(Encoder, "encode", counted):
+                total = sum(
+                    b.global_rows for b in dataset.batches(BATCH, training=True, share=share)
+                )
+            found.append(sum(decoded) / total)
+        print(f"  {name:10}{total:11,} rows", *(f"{share:6.1%}" for share in found))
+
+
+def resume(files: Iterator[tuple[str, Path]]) -> None:
+    print("Seconds to the first batch: from the start, and from 90% of the epoch")
+    for name, path in files:
+        fresh = in_new_process(path)
+        resumed = in_new_process(path, start=fresh["rows"] * 9 // 10 // BATCH)
+        print(f"  {name:10}{fresh['rows']:11,} rows {fresh['first']:6.2f} {resumed['first']:6.2f}")
+
+
+def memory(text: bytes, records: bytes, folder: Path, times: int) -> None:
+    lists = "".join(
+        f"{row % 3 // 2},{row % 50},{'|'.join(str(7 * row + i) for i in range(1000))}\n"
+        for row in range(1000)
+    )
+    print("Peak memory of a process that reads one shuffled epoch")
+    for scale in (1, 10):
+        files = itertools.chain(
+            write_formats(text, records, folder, scale * times),
+            [("long lists", repeat(lists.encode(), 60 * scale, folder / "lists"))],
+        )
+        for name, path in files:
+            found = in_new_process(path)
+            print(f"  {name:10}{found['rows']:11,} rows {found['peak']:5} MiB")
+
+
+def sorted_by_label(folder: Path) -> None:
+    import numpy as np
+    import pyarrow as pa
+    import pyarrow.csv
+
+    from embedloom.ranking import train
+
+    random = np.random.default_rng(0)
+    users, items = random.integers(0, 2000, (2, 450_000))
+    logits = random.normal(size=2000)[users] + random.normal(size=2000)[items] - 1.2
+    labels = (random.random(len(users)) < 1 / (1 + np.exp(-logits))).astype(int)
+    rows = pa.table({"label": labels, "user_id": users, "item_id": items})
+    print("400,000 rows, measured on 50,000 others")
+    for name, log in ("mixed", rows[:400_000]), ("sorted", rows[:400_000].sort_by("label")):
+        pa.csv.write_csv(log, path := folder / f"{name}.csv")
+        found = train(path, rows[400_000:], folder / name, overrides=["report.page=false"])
+        print(
+            f"  {name:10}",
+            *(f"{key} {found[key]:.4f}" for key in ("auc", "logloss", "calibration")),
+        )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="?", choices=["speed", "memory"])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "parts", nargs="*", default=["speed", "shares", "resume", "memory", "sorted"]
+    )
     parser.add_argument("--tensorflow", help="a Python interpreter that has TensorFlow")
-    parser.add_argument("--peak-of", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--before", type=Path, help="the `src` folder of an earlier release")
+    parser.add_argument("--times", type=int, default=12, help="copies of the 110,000 rows")
+    parser.add_argument("--rounds", type=int, default=3, help="for `before`")
+    parser.add_argument("--reader", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.peak_of:
-        return peak(arguments.peak_of)
+    if arguments.reader:
+        return print(json.dumps(one_reader(*arguments.reader)))
+    if "before" in arguments.parts and not arguments.before:
+        parser.error("`before` needs --before")
     if not (data := os.environ.get("EMBEDLOOM_TEST_DATA")):
         return print("Skipped: EMBEDLOOM_TEST_DATA is not set")
     text = gzip.decompress(Path(data, "criteo/train.tsv.gz").read_bytes())
     records = next(Path(data, "criteo-tfrecord/train").iterdir()).read_bytes()
-    with tempfile.TemporaryDirectory() as folder:
-        if arguments.only != "memory":
-            speed(text, records, Path(folder), arguments.tensorflow)
-        if arguments.only != "speed":
-            memory(text, records, Path(folder))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        files = functools.partial(write_formats, text, records, folder, arguments.times)
+        parts = {
+            "speed": lambda: speed(text, records, folder, arguments.tensorflow),
+            "before": lambda: before(files(), arguments.before, arguments.rounds),
+            "shares": lambda: shares(files()),
+            "resume": lambda: resume(files()),
+            "memory": lambda: memory(text, records, folder, arguments.times),
+            "sorted": lambda: sorted_by_label(folder),
+        }
+        for part in arguments.parts:
+            parts[part]()
 
 
 if __name__ == "__main__":

@@ -45,9 +45,9 @@ def allocates_under(limit):
         tracemalloc.stop()
 
 
-def test_a_shuffle_window_holds_at_most_256_mib_of_the_file(long_lists):
+def test_a_shuffle_window_holds_at_most_128_mib_of_the_file(long_lists):
     dataset = Dataset(long_lists, SCHEMA)
-    with allocates_under(700 * MIB):
+    with allocates_under(500 * MIB):
         rows = [row for b in dataset.batches(1000, training=True) for row in b.ids[:, 0].tolist()]
     assert sorted(rows) == list(range(ROWS))
     assert max(rows[:1000]) - min(rows[:1000]) > 0.95 * ROWS

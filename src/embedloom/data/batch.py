@@ -139,6 +139,10 @@ class Batch:
             names=self.names,
         )
 
+    def per_row(self) -> dict[str, Tensor]:
+        """Returns the tensors that have one entry for each row, by the name of their field."""
+        return self._map(lambda tensor: tensor)
+
     def _map(self, change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
         tensors = {name: getattr(self, name) for name in _PER_ROW}
         return {name: change(tensor) for name, tensor in tensors.items() if tensor is not None}

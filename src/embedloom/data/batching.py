@@ -1,10 +1,13 @@
 """From decoded pieces to a rank's batches, in the order that `order.Epoch` gives."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
+import torch
 
 from embedloom.data import scratch
 from embedloom.data.batch import Batch, concatenate, tensor_bytes
@@ -18,7 +21,7 @@ Part = tuple[np.ndarray, Batch]
 """Some pieces, and the rows that they contribute."""
 ReadPieces = Callable[[np.ndarray], Iterable[Part]]
 
-_GATHERED_ROWS = 8192
+_GATHERED_ROWS = 65_536
 _EXPANSION = 2
 """About how many times its bytes in a file a row may take once it is encoded."""
 
@@ -48,21 +51,75 @@ def shuffled(
         for i, (window, pieces) in enumerate(zip(windows, needs, strict=True)):
             if not len(pieces):
                 continue
-            parts = [(np.array([p]), carried.pop(p)) for p in pieces.tolist() if p in carried]
-            parts += reader.read(i, np.setdiff1d(pieces, [own for own, _ in parts]))
-            loaded = np.concatenate([own for own, _ in parts])
-            rows = concatenate([batch for _, batch in parts])
-            del parts
-            firsts = (counts[loaded].cumsum() - counts[loaded])[np.argsort(loaded)]
-            for piece, first in zip(pieces.tolist(), firsts.tolist(), strict=True):
-                if last_use[piece] > i:
-                    carried[piece] = rows.take(np.arange(first, first + counts[piece]))
+            # Where each row of these pieces goes. Those of other windows go to a spare last row.
+            bounds = np.append(0, counts[pieces].cumsum())
             piece, within, length = window.spans.T
-            order = numbered(firsts[pieces.searchsorted(piece)] + within, length)[window.order()]
-            step = min(_GATHERED_ROWS, rows_per_chunk(len(rows), tensor_bytes(rows)))
-            for start in range(0, len(order), step):
-                yield rows.take(order[start : start + step])
-            del rows  # before the next window is gathered
+            order = numbered(bounds[pieces.searchsorted(piece)] + within, length)[window.order()]
+            places = np.full(bounds[-1], len(order))
+            places[order] = np.arange(len(order))
+            rows = _Gathering(len(order))
+            held = [(np.array([p]), carried.pop(p)) for p in pieces.tolist() if p in carried]
+            new = reader.read(i, np.setdiff1d(pieces, [own for own, _ in held]))
+            for own, batch in itertools.chain(held, new):
+                rows.add(batch, places[numbered(bounds[pieces.searchsorted(own)], counts[own])])
+                for number, end in zip(own.tolist(), counts[own].cumsum(), strict=True):
+                    if last_use[number] > i:
+                        carried[number] = batch.take(np.arange(end - counts[number], end))
+            del held
+            yield from rows.finish()
+
+
+class _Gathering:
+    """Puts the rows of a window in their places as they are decoded, so each is copied once.
+
+    Lists and kept columns have no fixed place. They are joined, and put in order at the end.
+    """
+
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self._arrays: dict[str, np.ndarray] = {}
+        self._ragged: list[Batch] = []
+        self._places: list[np.ndarray] = []
+
+    def add(self, batch: Batch, places: np.ndarray) -> None:
+        self._names = batch.names
+        for name, tensor in batch.per_row().items():
+            values = np.ascontiguousarray(tensor.numpy())
+            if name not in self._arrays:
+                self._arrays[name] = np.empty((self._rows + 1, *values.shape[1:]), values.dtype)
+            if values.size:
+                _whole_rows(self._arrays[name])[places] = _whole_rows(values)
+        if batch.lists or batch.kept is not None:
+            none = torch.empty(len(batch), 0)
+            ragged = Batch(
+                none, none, batch.lists, kept=batch.kept, list_weights=batch.list_weights
+            )
+            self._ragged.append(ragged)
+            self._places.append(places)
+
+    def finish(self) -> Iterator[Batch]:
+        """Yields the rows in order, some at a time."""
+        step, ragged = _GATHERED_ROWS, None
+        if self._ragged:
+            ragged, self._ragged = concatenate(self._ragged), []
+            step = min(step, rows_per_chunk(len(ragged), tensor_bytes(ragged)))
+            sources = np.empty(self._rows + 1, np.int64)
+            sources[np.concatenate(self._places)] = np.arange(len(ragged))
+        for start in range(0, self._rows, step):
+            rows = slice(start, min(start + step, self._rows))
+            tensors: dict[str, Any] = {
+                k: torch.from_numpy(v[rows]) for k, v in self._arrays.items()
+            }
+            if ragged is None:
+                yield Batch(**tensors, names=self._names)
+            else:
+                taken = ragged.take(sources[rows])
+                yield dataclasses.replace(taken, **tensors, names=self._names)
+
+
+def _whole_rows(array: np.ndarray) -> np.ndarray:
+    """NumPy moves rows much faster when each is one opaque value."""
+    return array if array.ndim == 1 else array.view(f"V{array[0].nbytes}")[:, 0]
 
 
 class _LookAhead:

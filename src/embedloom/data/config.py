@@ -180,10 +180,10 @@ class DataConfig(ReadConfig):
     """The column with each row's time, or `none`. By default it is found."""
 
     shuffle: bool = True
-    """Shuffle files and rows for training, anew in each epoch."""
+    """Shuffle all rows for training, anew in each epoch."""
 
     shuffle_rows: int = Field(default=262_144, ge=1)
-    """The most rows to shuffle together. They may take 256 MiB, or 1 KiB each if that is more."""
+    """The most rows to shuffle together. They may take 128 MiB of the files, or 512 B each."""
 
     holdout: float = Field(default=0.2, ge=0, lt=1)
     """The share of rows to evaluate on when no other data is given: the latest ones."""

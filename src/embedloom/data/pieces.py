@@ -23,8 +23,8 @@ Item = TypeVar("Item")
 # These decide the order of an epoch, so changing one changes what a resumed run reads.
 _PIECES_PER_WINDOW = 256
 _FEWEST_PIECE_ROWS = 64
-_PIECE_BYTES = 1 << 20
-_BYTES_PER_ROW = 1024
+_PIECE_BYTES = 512 << 10
+_BYTES_PER_ROW = 512
 
 
 class Index:
