@@ -23,7 +23,7 @@ import pandas as pd
 from sklearn.metrics import roc_auc_score
 
 import embedloom as el
-from benchmarks.quality import data_folder
+from benchmarks.data_sets import data_folder
 
 LABELS = ["is_click", "long_view", "is_like"]
 HOUR = 3_600_000
@@ -82,7 +82,12 @@ def measure(seed: int, validation: bool, settings: Sequence[str]) -> dict[str, l
         history.to_parquet(Path(name, "history.parquet"), index=False)
         line = ["--train", Path(name, "history.parquet"), "--out", first / "run"]
         line += ["--users", data / "users.parquet", "--items", data / "videos.parquet"]
-        for setting in (f"data.label={','.join(LABELS)}", f"seed={seed}", *settings):
+        for setting in (
+            f"data.label={','.join(LABELS)}",
+            f"seed={seed}",
+            "report.page=false",
+            *settings,
+        ):
             line += ["--set", setting]
         done = subprocess.run([*COMMAND, *line, "--publish", first / "store"], capture_output=True)
         if done.returncode:

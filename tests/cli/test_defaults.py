@@ -73,3 +73,10 @@ def test_a_stop_after_a_rewind_or_among_the_held_out_rows_changes_no_bit(
     monkeypatch.delenv("TRIP")
     assert fit(events(0, 400), OWN_MODEL, flags=["--resume"])["steps"] == 12
     assert_same_bits(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_first_batch_without_a_rare_label_is_no_standard_for_divergence(fit, tmp_path):
+    rows = [row | {"label": int(row["event"] % 200 == 199)} for row in events(0, 2000)]
+    fit(rows, *SETTINGS, "train.epochs=1", "train.log_every=1", "data.shuffle=false")
+    losses = [loss for (loss,) in records(tmp_path / "run", "train", "loss")]
+    assert np.mean(losses[-10:]) > 4 * losses[0]
