@@ -21,7 +21,7 @@ _HOMES = {
     "load": "checkpoint",
     "parallelize": "nn.parallel",
     "prefetch": "nn.prefetching",
-    "read_table": "checkpoint",
+    "read_table": "serving.export",
     "record": "compare",
     "revert": "nn.reverting",
     "save": "checkpoint",
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
     from embedloom import nn as nn
     from embedloom import optim as optim
     from embedloom.checkpoint import load as load
-    from embedloom.checkpoint import read_table as read_table
     from embedloom.checkpoint import save as save
     from embedloom.checkpoint import warm_start as warm_start
     from embedloom.compare import record as record
@@ -54,6 +53,7 @@ if TYPE_CHECKING:
     from embedloom.nn.prefetching import prefetch as prefetch
     from embedloom.nn.reverting import revert as revert
     from embedloom.optim.clipping import clip_grad_norm_ as clip_grad_norm_
+    from embedloom.serving.export import read_table as read_table
     from embedloom.serving.predictor import Predictor as Predictor
 else:
 

@@ -7,6 +7,7 @@ Names from `RUNS` after the revision choose some of them.
 
 import contextlib
 import hashlib
+import importlib.util
 import json
 import os
 import subprocess
@@ -33,6 +34,8 @@ RUNS = {
     "dcn": f"{CLICKS} --set model.name=dcn --set dense.optimizer=adam --set sparse.optimizer=adam",
     "tree": f"{EVENTS} --set train.batch_size=96",
 }
+# A tree's model follows its log, where the revision has these keys.
+FIXED_TREE = {"layers": 2, "dropout": 0.2, "times": "false"}
 
 
 def train_all(runs):
@@ -43,6 +46,9 @@ def train_all(runs):
 
 
 def _train(run, line):
+    if run == "tree" and importlib.util.find_spec("embedloom.retrieval.defaults"):
+        line += "".join(f" --set model.{key}={value}" for key, value in FIXED_TREE.items())
+        line += " --set train.reordered=0"
     steps = embedloom(f"{line} --out {run}", "deterministic=true", "train.log_every=1")["steps"]
     last = Path(run, f"checkpoints/step-{steps:08}")
     manifest = json.loads((last / "manifest.json").read_text())

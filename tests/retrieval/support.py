@@ -4,11 +4,14 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from embedloom.retrieval.interactions import Histories
+from embedloom.retrieval.datasets import split
+from embedloom.retrieval.histories import Histories
+from embedloom.retrieval.inputs import InteractionsConfig, read_interactions
 
 GROUPS, GROUP_SIZE, USERS = 4, 10, 120
 ITEMS = [f"g{group}-{place}" for group in range(GROUPS) for place in range(GROUP_SIZE)]
 SMALL = ["tables.dim=12", "model.hidden=20", "train.batch_size=96", "loss.negatives=[16,4]"]
+SMALL += ["model.layers=2", "model.dropout=0.2", "train.reordered=0"]
 SMALL_WINDOW = ["model.scorer=window", "model.windows=[1,2]", "model.top=[16,8]", "tables.dim=8"]
 
 
@@ -58,6 +61,14 @@ def histories_of(lists):
     bounds = np.cumsum([0, *map(len, lists)])
     leaves = pa.array(lists, pa.list_(pa.int64())).flatten().to_numpy()
     return Histories.of(leaves, bounds, None)
+
+
+def split_lists(lists, keys, holdout=0):
+    """The training events and the targets of users with these items. Leaf i has `keys[i]`."""
+    rows = [(user, int(item)) for user, items in enumerate(lists) for item in items]
+    log = pa.table(list(zip(*rows, strict=True)), names=["user", "item"])
+    events = read_interactions(log, InteractionsConfig(time="none")).events
+    return split(events, np.asarray(keys), holdout)
 
 
 def leaves_under(tree, node):

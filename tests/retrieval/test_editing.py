@@ -1,9 +1,11 @@
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import embedloom as el
 from embedloom.retrieval import Retriever
 from embedloom.retrieval.catalogue import Catalogue
-from tests.retrieval.support import ITEMS, sets
+from tests.retrieval.support import ITEMS, sequences, sets, write_log
 
 HISTORY = ["g1-2", "g1-3"]
 
@@ -58,8 +60,59 @@ def test_edits_outlive_further_training(command, add, own_run, world):
         "tree", "train", own_run, "--data", world / "log.csv", *sets("train.steps=2", "sparse.lr=0")
     )
     assert sorted(scores(own_run)) == [*ITEMS[1:], "twin"]
-    rows = dict(zip(*(part.tolist() for part in el.read_table(own_run, "item")), strict=True))
+    newest = max((own_run / "checkpoints").glob("step-*"))
+    rows = dict(zip(*(part.tolist() for part in el.read_table(newest, "item")), strict=True))
     assert rows[el.to_keys("twin").item()] == rows[el.to_keys("g1-4").item()]
+
+
+def test_a_removal_can_be_undone_after_training(command, add, own_run, world):
+    before = scores(own_run)
+    command("tree", "remove", own_run, "g1-4")
+    still = sets("train.steps=2", "sparse.lr=0", "dense.lr=0")
+    command("tree", "train", own_run, "--data", world / "log.csv", *still)
+    assert "g1-4" not in scores(own_run)
+    add(own_run, "item_id\ng1-4\n")
+    assert scores(own_run) == pytest.approx(before, abs=1e-4)
+    assert "g1-4" in scores(own_run, where={"category": "g1"})
+
+
+def test_new_items_join_in_training_and_reach_a_store_as_a_delta(command, own_run, tmp_path):
+    store, fresh = tmp_path / "store", [f"new{number}" for number in range(40)]
+    command("publish", own_run, "--to", store)
+    walks = {f"v{user}": ["g2-1", "g2-2", fresh[user % 40], "g2-3"] for user in range(80)}
+    walks |= {f"w{user}": ["g3-5", "hit", "g3-6"] for user in range(60)}
+    (tmp_path / "items.csv").write_text(
+        "item_id,category,price,tags\nhit,g3,1,\ng0-0,g9,2,\nidle,g1,3,"
+    )
+    log = write_log(tmp_path / "day.csv", sequences() | walks)
+    command("tree", "train", own_run, "--data", log, "--items", tmp_path / "items.csv")
+    assert command("publish", own_run, "--to", store, "--json")["changed"]
+
+    catalogue = Catalogue.load(own_run / "export")
+    assert np.diff(catalogue.tree.child_starts).max() <= 4
+    for source in own_run, store:
+        assert sorted(scores(source)) == sorted([*ITEMS, *fresh, "hit", "idle"])
+        assert list(scores(source, ["g3-5"], top=1, beam=8)) == ["hit"]
+        assert list(scores(source, where={"category": "g9"})) == ["g0-0"]
+    assert scores(store) == scores(own_run)
+
+    (tmp_path / "new.csv").write_text("item_id,similar\ntwin,g1-4\n")
+    command("tree", "add", own_run, "--items", tmp_path / "new.csv")
+    command("tree", "remove", own_run, "hit")
+    published = command("publish", own_run, "--to", store, "--json")
+    assert (published["delta"], published["changed"]) == (True, 2)
+    assert scores(store, ["hit"]) == scores(own_run, ["hit"])
+
+
+def test_the_item_table_has_the_served_vectors(command, fitted, tmp_path):
+    ids, vectors = Retriever(fitted).item_vectors()
+    expected = dict(zip(ids, vectors.tolist(), strict=True))
+    keys, rows = el.read_table(fitted, "item")
+    by_key = dict(zip(keys.tolist(), rows.tolist(), strict=True))
+    assert {item: by_key[el.to_keys(item).item()] for item in ITEMS} == expected
+    command("export", fitted, "--table", "item", "--out", tmp_path / "items.parquet")
+    written = pq.read_table(tmp_path / "items.parquet").to_pydict()
+    assert dict(zip(written["text"], written["vector"], strict=True)) == expected
 
 
 def test_a_removed_item_comes_back_as_it_was(command, add, own_run):

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -9,7 +10,7 @@ from embedloom.retrieval import Retriever
 from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.export import TreeExport
-from embedloom.retrieval.training import next_end, round_ends
+from embedloom.retrieval.rounds import next_end, round_ends
 from tests import processes
 from tests.retrieval.support import ITEMS, SMALL, SMALL_WINDOW, USERS, sequences, sets, write_log
 
@@ -34,15 +35,30 @@ def assert_same_bits(first, second):
 
 @pytest.mark.parametrize(
     "settings",
-    [["tree.children=3"], ["loss.kind=binary"], SMALL_WINDOW, [*SMALL_WINDOW, "loss.kind=binary"]],
-    ids=["softmax", "binary", "window", "window-binary"],
+    [
+        ["tree.children=3"],
+        ["model.scorer=hstu"],
+        ["loss.kind=binary"],
+        SMALL_WINDOW,
+        [*SMALL_WINDOW, "loss.kind=binary"],
+    ],
+    ids=["softmax", "hstu", "binary", "window", "window-binary"],
 )
 def test_learns_the_next_item_and_reports_what_retrieval_gives(fit, tmp_path, settings):
     result = fit(tmp_path, "train.steps=80", *settings)
     walks = list(sequences().values())
-    found = Retriever(tmp_path).retrieve_batch([walk[:-1] for walk in walks], exclude_seen=True)
+    times = [1_700_000_000 + 60 * np.arange(len(walk)) for walk in walks]
+    found = Retriever(tmp_path).retrieve_batch(
+        [walk[:-1] for walk in walks],
+        exclude_seen=True,
+        times=[own[:-1] for own in times],
+        now=[own[-1] for own in times],
+    )
     ranks = [row.ids.index(walk[-1]) for row, walk in zip(found, walks, strict=True)]
     assert result["hit_rate"] == {str(k): sum(r < k for r in ranks) / USERS for k in (10, 50, 200)}
+    gains = [(rank < 10) / np.log2(rank + 2) for rank in ranks]
+    assert result["ndcg"]["10"] == pytest.approx(np.mean(gains))
+    assert result["coverage"]["10"] == len({i for row in found for i in row.ids[:10]}) / len(ITEMS)
     assert sum(rank < 3 for rank in ranks) > 0.8 * USERS
     assert (result["rows"], result["items"], result["steps"]) == (USERS, len(ITEMS), 80)
 
@@ -79,7 +95,7 @@ def test_the_stages_add_up_to_fit(command, fit, world, tmp_path):
     later = write_log(tmp_path / "later.csv", sequences(seed=5) | {"x": ["unheard", *ITEMS[:2]]})
     result = command("tree", "train", staged, "--data", later, "--json", *sets("loss.negatives=3"))
     assert (result["steps"], result["children"]) == (14, 5)
-    assert "1 events are left out" in command.stderr
+    assert "1 new items join" in command.stderr
 
 
 def test_rounds_share_the_steps():

@@ -1,6 +1,7 @@
 import gzip
 import json
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,8 +17,13 @@ ROWS = [(9, 7, 20), (3, 8, 5), (9, 6, 20), (9, 5, 3)]
 def read(path, **settings):
     log = read_interactions(path, InteractionsConfig(**settings))
     ids = dict(zip(log.item_keys.tolist(), log.item_ids.to_pylist(), strict=True))
-    spans = zip(log.columns[0].to_pylist(), log.bounds[:-1], log.bounds[1:], strict=True)
-    return {user: [ids[key] for key in log.keys[start:stop]] for user, start, stop in spans}
+    lists = [
+        own
+        for _, block, bounds in log.events.blocks()
+        for own in np.split(block["key"], bounds[1:-1])
+    ]
+    users = zip(log.columns[0].to_pylist(), lists, strict=True)
+    return {user: [ids[key] for key in keys] for user, keys in users}
 
 
 def saved(tmp_path, text):
@@ -132,3 +138,18 @@ def test_bad_rows_are_skipped_on_request(tmp_path, caplog):
     path = saved(tmp_path, "user,item,time\n1,2,3\n1,,4\n1,5,6\n")
     assert read(path, skip_bad_rows=True) == {1: [2, 5]}
     assert "skipped 1 bad" in caplog.text
+
+
+@pytest.mark.parametrize("block", [7, 1000])
+def test_a_log_of_many_blocks_and_files_is_grouped_as_a_sort_would(tmp_path, monkeypatch, block):
+    monkeypatch.setattr("embedloom.retrieval.sequences.BLOCK", block)
+    rows = np.random.default_rng(0).integers([30, 50, 9], size=(400, 3)).tolist()
+    for part in range(8):
+        lines = [f"{u},{i},{t},n{i}" for u, i, t in rows[50 * part : 50 * part + 50]]
+        (tmp_path / f"{part}.csv").write_text("\n".join(["user,item,time,note", *lines]))
+    expected = {user: [] for user, _, _ in rows}
+    for user, item, _ in sorted(rows, key=lambda row: row[2]):
+        expected[user].append(item)
+    assert list(read(tmp_path).items()) == list(expected.items())
+    notes = read_interactions(tmp_path, InteractionsConfig(), ["note"]).columns["note"]
+    assert notes.to_pylist() == [f"n{items[-1]}" for items in expected.values()]

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embedloom.retrieval.config import LossConfig
-from embedloom.retrieval.interactions import TrainingSet, split
+from embedloom.retrieval.datasets import TrainingSet
 from embedloom.retrieval.sampler import NegativeSampler
 from embedloom.retrieval.task import _binary_loss, _softmax_loss
 from embedloom.retrieval.tdm.tree import Tree
-from tests.retrieval.support import histories_of, leaves_under
+from tests.retrieval.support import histories_of, leaves_under, split_lists
 
 
 def rows_of(batch):
@@ -32,7 +32,7 @@ def all_rows(source, size, **options):
 )
 def test_every_event_is_a_target_once_with_the_events_just_before_it(lengths, piece, size):
     lists = [list(range(100 * user, 100 * user + length)) for user, length in enumerate(lengths)]
-    source = TrainingSet(histories_of(lists), "", history=7, piece=piece)
+    source = TrainingSet(split_lists(lists, range(600))[0], history=7, piece=piece)
     batches = all_rows(source, size, epoch=1)
     rows = [row for batch in batches for row in batch]
     assert sorted(target for _, target in rows) == [event for events in lists for event in events]
@@ -54,18 +54,29 @@ def test_every_event_is_a_target_once_with_the_events_just_before_it(lengths, pi
     [(0, [1, 2, 3, 4, 5, 6], []), (1, [1, 2, 5], [3, 4, -1]), (2, [1], [2, 5])],
 )
 def test_held_out_events_are_not_trained_on(holdout, trained, targets):
-    leaves, bounds = (
-        np.array([1, -1, 2, 3, 4, 5, 6 if holdout == 0 else -1]),
-        np.array([0, 4, 5, 5, 7]),
-    )
-    training, _, found = split(leaves, bounds, None, holdout)
-    assert (training.leaves.tolist(), found.tolist()) == (trained, targets)
+    lists = [[1, 99, 2, 3], [4], [5, 6 if holdout == 0 else 99]]
+    training, found = split_lists(lists, range(7), holdout)
+    [users] = training
+    assert (users.leaves.tolist(), found.leaves.tolist()) == (trained, targets)
+
+
+def test_validation_events_are_left_out_and_reordering_stays_within_a_user():
+    lists = [list(range(10 * user, 10 * user + 6)) for user in range(40)]
+    events = split_lists(lists, range(400))[0]
+    chosen = events.last_events(10, seed=0)
+    assert chosen.leaves.tolist() == [lists[user][-1] for user in chosen.users]
+    [rows] = all_rows(TrainingSet(events, 9, 8, reordered=0.5, without=chosen), 1000)
+    assert sorted([*(target for _, target in rows), *chosen.leaves]) == np.ravel(lists).tolist()
+    assert all({event // 10 for event in history} <= {target // 10} for history, target in rows)
+    assert not any(target in history for history, target in rows)
+    in_order = [history == sorted(history) for history, _ in rows if len(history) == 4]
+    assert 10 < sum(in_order) < 32
 
 
 @given(seed=st.integers(0, 999), leaves=st.integers(1, 70), children=st.integers(2, 4))
 def test_draws_hold_the_ancestors_and_distinct_nodes_of_their_level(seed, leaves, children):
     random, tree = np.random.default_rng(seed), Tree.even(leaves, children)
-    source = TrainingSet(histories_of([random.integers(leaves, size=9)] * 2), "", 6, 4)
+    source = TrainingSet(split_lists([random.integers(leaves, size=9)] * 2, range(leaves))[0], 6, 4)
     with source.batches(18) as batches:
         batch = next(batches)
     config = LossConfig(negatives=[9, 5, 3], level_share=0.5)

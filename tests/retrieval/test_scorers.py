@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import layer_norm, silu
 
 from embedloom.retrieval.config import ScorerConfig
-from embedloom.retrieval.interactions import Histories
+from embedloom.retrieval.histories import Histories
 from embedloom.retrieval.scorers import Candidates, build_scorer
 from embedloom.retrieval.scorers.recurrent_kernels import scan
 from tests.retrieval.support import histories_of, window_scores
@@ -13,7 +14,7 @@ LISTS = [[3, 1, 4, 1, 5, 9], [], [2], [6, 5, 3]]
 WIDTH, FEATURES = 11, 3
 
 
-@pytest.fixture(params=["recurrent", "window"])
+@pytest.fixture(params=["hstu", "recurrent", "window"])
 def scorer(request):
     return random_scorer(request.param)
 
@@ -21,7 +22,13 @@ def scorer(request):
 def random_scorer(kind, attention=7):
     torch.manual_seed(0)
     config = ScorerConfig(
-        scorer=kind, hidden=13, windows=[1, 2, 3], attention=attention, top=[9, 5]
+        scorer=kind,
+        layers=2,
+        times=True,
+        hidden=13,
+        windows=[1, 2, 3],
+        attention=attention,
+        top=[9, 5],
     )
     scorer = build_scorer(config, WIDTH, 0, FEATURES)
     for weight in scorer.parameters():
@@ -48,6 +55,40 @@ def test_scan_and_its_gradients_match_a_loop():
         for out in (scan(gates, values, bounds), torch.stack(states))
     ]
     torch.testing.assert_close(*results)
+
+
+def test_hstu_is_the_formula():
+    scorer, lists = random_scorer("hstu"), [list(range(length)) for length in (30, 1, 9, 14)]
+    bounds, vectors = np.cumsum([0, *map(len, lists)]), torch.randn(30, WIDTH)
+    times = np.random.default_rng(0).choice([0, 1, 60, 90_000], bounds[-1]).cumsum() + 1.7e9
+    now, features = times[bounds[1:] - 1] + 300, torch.randn(4, FEATURES)
+
+    def bucket(gaps):
+        return torch.tensor(2 * np.log2(1 + gaps.clip(min=0))).long()
+
+    def plain(user):
+        own, steps = times[bounds[user] : bounds[user + 1]], torch.arange(len(lists[user]))
+        waits = scorer.waits[bucket(np.diff(own, append=now[user]))]
+        states = scorer.first_norm(vectors[lists[user]]) + waits
+        for block in scorer.blocks:
+            normed = layer_norm(states, [WIDTH])
+            query, key, value = silu(block.query_key_value(normed)).chunk(3, 1)
+            bias = block.distance_bias[(steps[:, None] - steps).abs()]
+            bias = bias + block.gap_bias[bucket(own[:, None] - own)]
+            attended = silu(query @ key.T / 13**0.5 + bias).tril() @ value
+            states = states + block.out(layer_norm(attended, [13]) * silu(block.gate(normed)))
+        return scorer.last_norm(states[-1] + scorer.features(features[user]))
+
+    histories = Histories.of(np.concatenate(lists), bounds, None, times, now)
+    weights = [scorer.waits, *scorer.blocks.parameters()]
+    results = [
+        (users, *torch.autograd.grad(users[:, 0].sum(), weights))
+        for users in (
+            encode(scorer, vectors, histories, features),
+            torch.stack([*map(plain, range(4))]),
+        )
+    ]
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("attention", [1, 7, 12])

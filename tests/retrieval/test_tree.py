@@ -67,6 +67,24 @@ def test_clustering_follows_the_seed_and_not_the_threads():
     assert orders[0] == orders[1] != orders[2]
 
 
+@given(seed=st.integers(0, 99), leaves=st.integers(1, 60), children=st.integers(2, 4))
+def test_a_growing_tree_stays_balanced(seed, leaves, children):
+    random, tree = np.random.default_rng(seed), Tree.even(leaves, children)
+    for _ in range(6):
+        crowd = np.repeat(random.choice(tree.slots), random.integers(1, 40))
+        tree = Tree(children, tree.depth, np.sort(np.append(tree.slots, crowd))).balanced()
+        assert np.diff(tree.child_starts).max() <= 2 * children
+        assert children ** (tree.depth - 1) < max(2, tree.num_leaves) <= children**tree.depth
+        assert (np.diff(tree.slots) >= 0).all()
+        assert tree.slots[-1] < children**tree.depth
+
+
+def test_balancing_moves_only_the_leaves_near_a_crowd():
+    even = Tree.even(3000, 2)
+    crowded = Tree(2, even.depth, np.sort(np.append(even.slots, [even.slots[1500]] * 9)))
+    assert 0 < (crowded.balanced().slots != crowded.slots).sum() < 40
+
+
 def test_clustering_refuses_diverged_vectors():
     with pytest.raises(InputError, match="not finite"):
         cluster(np.array([[0.0], [np.nan], [1.0]]), 2, seed=0)
@@ -75,7 +93,9 @@ def test_clustering_refuses_diverged_vectors():
 def test_items_that_occur_together_get_close_vectors():
     random = np.random.default_rng(0)
     lists = [(random.integers(10, size=8) + 10 * (user % 3)).tolist() for user in range(90)]
-    vectors = cooccurrence_vectors(histories_of(lists), num_items=31, dim=2, seed=0)
+    vectors = cooccurrence_vectors(
+        [histories_of(lists)], np.bincount(np.ravel(lists), minlength=31), dim=2, seed=0
+    )
     similarity, group = (vectors @ vectors.T)[:30, :30], np.arange(30) // 10
     same = group[:, None] == group
     assert similarity[same].min() > similarity[~same].max()

@@ -9,6 +9,7 @@ from torch import Tensor
 from embedloom.checkpoint.attachments import attached_to
 from embedloom.checkpoint.bundles import read_bundle
 from embedloom.checkpoint.delta import BrokenChain, chain_of, link
+from embedloom.checkpoint.export import TableSource
 from embedloom.checkpoint.export.folder import Checkpoint, Export, find_export_damage, is_export
 from embedloom.checkpoint.format import (
     MANIFEST,
@@ -53,7 +54,11 @@ def read_table(path: PathLike, name: str) -> tuple[Tensor, Tensor]:
         InputError: There is no such table, or a file of it is damaged.
     """
     weights = Export(path) if is_export(path) else Checkpoint(path)
-    source = table_named(name, weights.sources, weights.root)
+    return read_source(table_named(name, weights.sources, weights.root))
+
+
+def read_source(source: TableSource) -> tuple[Tensor, Tensor]:
+    """Return all of a table's keys and rows."""
     keys = torch.empty(source.num_keys, dtype=torch.int64, device="cpu")
     rows, done = keys.new_empty((source.num_keys, source.dim), dtype=source.dtype), 0
     with explained("read the checkpoint"):

@@ -24,6 +24,11 @@ log = logging.getLogger(__name__)
 app = typer.Typer(help="Retrieve each user's top items from a tree.", no_args_is_help=True)
 
 _WRITERS = {"csvwriter": ".csv", "parquetwriter": ".parquet"}
+_COLUMNS = {
+    **{f"hit rate@{cutoff}": ("hit_rate", cutoff) for cutoff in ("10", "50", "200")},
+    "NDCG@10": ("ndcg", "10"),
+    "coverage@10": ("coverage", "10"),
+}
 _DATA_HELP = "A log of user, item and time, or `user item item ...` lines. May be repeated."
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A tree's run.")]
@@ -114,6 +119,9 @@ def retrieve(
         list[str] | None,
         typer.Option(metavar="CONDITION", help="Such as genres=Horror or 'price<20'. Repeatable."),
     ] = None,
+    now: Annotated[
+        str | None, typer.Option(metavar="TIME", help="When the results will be shown.")
+    ] = None,
     keep: Annotated[
         list[str] | None,
         typer.Option(
@@ -175,6 +183,7 @@ def retrieve(
             allow=allow,
             exclude=exclude,
             where=filters.parse_where(where or ()),
+            now=now,
             keep=column_names(keep),
             batch_size=batch_size,
             overrides=overrides or (),
@@ -215,6 +224,7 @@ def train(
     context: typer.Context,
     run: Run,
     data: Data,
+    items: Items = None,
     users: Users = None,
     no_holdout: NoHoldout = False,
     overrides: Overrides = None,
@@ -224,7 +234,7 @@ def train(
     accept_worse: AcceptWorse = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train one round on the run's present tree, evaluate and export."""
+    """Let new items join the run's tree, train one round, evaluate and export."""
 
     def work() -> Result:
         from embedloom.retrieval import training
@@ -233,6 +243,7 @@ def train(
         return training.train(
             run,
             data,
+            items=items,
             users=users,
             overrides=settings,
             resume=resume,
@@ -306,7 +317,14 @@ def _print_tree(result: Result, as_json: bool) -> None:
     text = f"{result['items']:,} items on {result['levels']} levels"
     if rates := result.get("hit_rate"):
         at = ", ".join(f"{rate:.4f} at {cutoff}" for cutoff, rate in rates.items())
-        text = f"hit rate {at} over {result['rows']:,} users; {text}"
+        lines = [f"hit rate {at} over {result['rows']:,} users; {text}"]
+        lines.append(f"{'':10}" + "".join(f"{title:>14}" for title in _COLUMNS))
+        for name, own in ({"model": result} | result["baselines"]).items():
+            values = (own[metric][cutoff] for metric, cutoff in _COLUMNS.values())
+            lines.append(f"{name:10}" + "".join(f"{value or 0:14.4f}" for value in values))
+            if own["hit_rate"]["50"] > rates["50"]:
+                log.warning("The baseline %s has a higher hit rate at 50 than the model", name)
+        text = "\n".join(lines)
     report(result, text, as_json)
 
 

@@ -3,10 +3,10 @@
 import base64
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,7 @@ VERSION = 2
 _METADATA, _CHECKSUM = b"embedloom.tree", b"embedloom.xxh3"
 _BLANK_CHECKSUM = b"?" * 16
 _ATTRIBUTE = "attribute."
+_REMOVED_SLOT = -1
 
 
 class KeyIndex:
@@ -37,6 +38,25 @@ class KeyIndex:
         """Each key's position, or -1."""
         places = self._sorted[:-1].searchsorted(keys)
         return np.where(self._sorted[places] == keys, self._order[places], -1)
+
+
+class Items(NamedTuple):
+    """Some items, with the columns of a `Catalogue`."""
+
+    keys: np.ndarray
+    ids: pa.Array
+    attributes: dict[str, pa.Array]
+
+    def take(self, rows: np.ndarray) -> "Items":
+        taken = {name: column.take(rows) for name, column in self.attributes.items()}
+        return Items(self.keys[rows], self.ids.take(rows), taken)
+
+    def then(self, more: "Items | None") -> "Items":
+        """These items, and `more` after them."""
+        if more is None or not len(more.keys):
+            return self
+        joined = {k: pa.concat_arrays([v, more.attributes[k]]) for k, v in self.attributes.items()}
+        return Items(np.append(self.keys, more.keys), concat_ids([self.ids, more.ids]), joined)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +73,18 @@ class Catalogue:
     """The items file's id column and then its attributes, with the file's names and types."""
     run_config: dict[str, Any] | None = None
     """In a run, the config that the tree was made under, so that both change in one write."""
+    removed: Items | None = None
+    """The items that were taken out, so that they stay out until they are added again."""
+    lists_removed: bool = True
+    """False for a file of version 1, which has lost the items that were removed."""
+
+    @property
+    def items(self) -> Items:
+        return Items(self.keys, self.ids, self.attributes)
+
+    @property
+    def removed_keys(self) -> np.ndarray:
+        return self.keys[:0] if self.removed is None else self.removed.keys
 
     @functools.cached_property
     def index(self) -> KeyIndex:
@@ -74,45 +106,47 @@ class Catalogue:
 
     def arranged(self, tree: Tree, order: np.ndarray) -> "Catalogue":
         """A copy with item `order[i]` at leaf i of another tree."""
-        return replace(
-            self,
-            tree=tree,
-            keys=self.keys[order],
-            ids=self.ids.take(order),
-            attributes={name: column.take(order) for name, column in self.attributes.items()},
-        )
+        return replace(self, tree=tree, **self.items.take(order)._asdict())
 
-    def inserted(
-        self, keys: np.ndarray, ids: pa.Array, values: Mapping[str, pa.Array], beside: np.ndarray
-    ) -> "Catalogue":
-        """A copy with new items, each in the slot of the leaf that `beside` gives, and after it."""
+    def inserted(self, new: Items, beside: np.ndarray) -> "Catalogue":
+        """A copy with new items, each in the slot of the leaf that `beside` gives, and after it.
+
+        An item that was removed gets back the attributes that `new` lacks.
+        """
+        removed = self.removed
+        if removed is not None:
+            rows = pc.index_in(new.keys, pa.array(removed.keys))
+            before = {name: column.take(rows) for name, column in removed.attributes.items()}
+            filled = {name: pc.coalesce(new.attributes[name], before[name]) for name in before}
+            new = new._replace(attributes=filled)
+            removed = removed.take(np.flatnonzero(~np.isin(removed.keys, new.keys)))
         places = np.append(np.arange(len(self.keys)), beside)
         order = np.argsort(places, kind="stable")
-        attributes = {k: pa.concat_arrays([old, values[k]]) for k, old in self.attributes.items()}
-        longer = replace(
-            self,
-            keys=np.append(self.keys, keys),
-            ids=concat_ids([self.ids, ids]),
-            attributes=attributes,
-        )
+        longer = replace(self, removed=removed, **self.items.then(new)._asdict())
         return longer.arranged(replace(self.tree, slots=self.tree.slots[places[order]]), order)
 
-    def filtered(self, keep: np.ndarray) -> "Catalogue":
-        """A copy with only the leaves for which `keep` is true, each in its slot."""
-        return self.arranged(replace(self.tree, slots=self.tree.slots[keep]), np.flatnonzero(keep))
+    def without(self, gone: np.ndarray) -> "Catalogue":
+        """A copy in which the leaves of the mask `gone` are removed. The rest keep their slots."""
+        removed = self.items.take(np.flatnonzero(gone)).then(self.removed)
+        tree = replace(self.tree, slots=self.tree.slots[~gone])
+        return replace(self, removed=removed).arranged(tree, np.flatnonzero(~gone))
 
-    def with_items_of(self, other: "Catalogue") -> "Catalogue":
-        """This tree with exactly `other`'s items. A new one stays beside its neighbour there."""
+    def with_edits_of(self, other: "Catalogue") -> "Catalogue":
+        """This tree with `other`'s items, and without those that were removed there.
+
+        An added item stays beside its neighbour in `other`.
+        """
         leaves = self.index.find(other.keys)
         known, new = leaves >= 0, np.flatnonzero(leaves < 0)
         if not known.any():
             return replace(other, run_config=self.run_config)
-        if not len(new) and len(other.keys) == len(self.keys):
-            return self
-        values = {name: column.take(new) for name, column in other.attributes.items()}
-        beside = leaves[forward_fill(known)[new]]
-        both = self.inserted(other.keys[new], other.ids.take(new), values, beside)
-        return both.filtered(other.index.find(both.keys) >= 0)
+        both = self
+        if len(new):
+            both = self.inserted(other.items.take(new), leaves[forward_fill(known)[new]])
+        gone = np.isin(both.keys, other.removed_keys)
+        if not other.lists_removed and not self.lists_removed:
+            gone = other.index.find(both.keys) < 0
+        return both.without(gone) if gone.any() else both
 
     def to_bytes(self) -> bytes:
         """The Parquet file. Its metadata ends with a checksum of the whole file."""
@@ -125,8 +159,10 @@ class Catalogue:
             "source": self.source and base64.b64encode(self.source.serialize()).decode(),
             "run_config": self.run_config,
         }
-        columns = {"item": self.ids, "key": self.keys, "slot": self.tree.slots}
-        columns |= {_ATTRIBUTE + name: column for name, column in self.attributes.items()}
+        keys, ids, attributes = self.items.then(self.removed)
+        slots = np.append(self.tree.slots, np.full(len(self.removed_keys), _REMOVED_SLOT))
+        columns = {"item": ids, "key": keys, "slot": slots}
+        columns |= {_ATTRIBUTE + name: column for name, column in attributes.items()}
         table = pa.table(columns, metadata={_METADATA: json.dumps(about)})
         sink = pa.BufferOutputStream()
         with pq.ParquetWriter(sink, table.schema) as writer:
@@ -170,13 +206,22 @@ class Catalogue:
     @classmethod
     def _from_table(cls, table: pa.Table, about: dict[str, Any]) -> "Catalogue":
         slots, keys = (table[name].to_numpy().astype(np.int64) for name in ("slot", "key"))
-        tree = Tree(about["children"], about["depth"], slots)
+        is_leaf = slots != _REMOVED_SLOT
+        tree = Tree(about["children"], about["depth"], slots := slots[is_leaf])
         schema = Schema.from_json(about["schema"])
         attributes = {c.name: table[_ATTRIBUTE + c.name].combine_chunks() for c in schema.columns}
         if source := about.get("source"):
             source = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(source)))
-        ids = table["item"].combine_chunks()
-        catalogue = cls(tree, keys, ids, schema, attributes, source, about.get("run_config"))
+        items = Items(keys, table["item"].combine_chunks(), attributes)
+        catalogue = cls(
+            tree,
+            **items.take(np.flatnonzero(is_leaf))._asdict(),
+            schema=schema,
+            source=source,
+            run_config=about.get("run_config"),
+            removed=items.take(np.flatnonzero(~is_leaf)),
+            lists_removed=about["version"] > 1,
+        )
         if catalogue.digest != about["digest"]:
             raise ValueError("its items do not match its checksum")
         fits = tree.children > 1 and 0 < tree.depth < 63 and tree.children**tree.depth <= MAX_SLOTS
@@ -215,6 +260,25 @@ def forward_fill(known: np.ndarray) -> np.ndarray:
     [1, 1, 1, 3]
     """
     return np.maximum.accumulate(np.where(known, np.arange(len(known)), known.argmax()))
+
+
+def lasting_nodes(old: Catalogue, new: Catalogue) -> np.ndarray:
+    """For each inner node of `new`, whether it has mostly the same old items as it had in `old`."""
+    before, after = old.tree, new.tree
+    places = old.index.find(new.keys)
+    if before.children != after.children or (np.diff(places[places >= 0]) < 0).any():
+        return np.zeros(after.first_leaf, bool)
+    old_before = np.append(0, (new.index.find(old.keys) >= 0).cumsum())
+    new_before = np.append(0, (places >= 0).cumsum())
+    codes = after.codes[: after.first_leaf]
+    nodes = before.codes[: before.first_leaf - 1].searchsorted(codes)
+    starts = old_before[before.leaf_starts[nodes]], new_before[after.leaf_starts[: len(codes)]]
+    stops = old_before[before.leaf_stops[nodes]], new_before[after.leaf_stops[: len(codes)]]
+    common, either = (
+        np.minimum(*stops) - np.maximum(*starts),
+        np.maximum(*stops) - np.minimum(*starts),
+    )
+    return (before.codes[nodes] == codes) & (2 * common > either)
 
 
 def node_attributes(catalogue: Catalogue) -> dict[str, pa.Array]:

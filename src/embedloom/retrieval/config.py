@@ -32,21 +32,25 @@ class TreeConfig(Section):
     """The most children of a node."""
     rounds: Annotated[int, Field(gt=0, le=1000)] = 2
     """Training is cut into this many rounds, and the items are reclustered between them."""
+    new_items: bool = True
+    """Whether a log's items join a tree that lacks them. Otherwise their events are left out."""
 
 
 class ScorerConfig(Section):
-    scorer: Literal["recurrent", "window"] = "recurrent"
-    """recurrent, or TDM's window attention."""
+    scorer: Literal["hstu", "recurrent", "window"] = "recurrent"
+    """recurrent, the transformer hstu, or TDM's window attention."""
     feature_dim: Width = 16
     """The length of a row for an item's category or a user's."""
     history: Width = 200
-    """recurrent: how many of the latest events count."""
-    layers: Annotated[int, Field(gt=0, le=64)] = 2
-    """recurrent: the number of blocks."""
+    """recurrent, hstu: how many of the latest events count."""
+    layers: Annotated[int, Field(gt=0, le=64)] | None = None
+    """recurrent, hstu: the number of blocks. Unset: 1 to 3, by the size of the log."""
     hidden: Width = 128
-    """recurrent: the width of a block's recurrent state."""
-    dropout: Decay = 0.2
-    """recurrent: on the events and on each block's output."""
+    """recurrent, hstu: the width of a block's recurrent state, or of its attention."""
+    dropout: Decay | None = None
+    """recurrent, hstu: on the events and on each block's output. Unset: 0.2 to 0.5, by the log."""
+    times: bool | None = None
+    """recurrent, hstu: read the gaps between events, and up to the request. Unset: if timed."""
     windows: Widths = Field(default=[1, 1, 1, 2, 2, 2, 5, 6, 10, 20])
     """window: the events in each window, from the newest on."""
     attention: Width = 36
@@ -85,6 +89,8 @@ class TreeTablesConfig(TablesConfig):
 class TreeTrainConfig(TrainConfig):
     batch_size: Annotated[int, Field(gt=0, le=2**24)] = 2048
     log_every: Count = 50
+    reordered: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The share of sequences that are trained on in a random order. Unset: by the log."""
     keep_best: bool = False
     """Off, since the held-out items are a test set and must not choose the model."""
 

@@ -2,17 +2,28 @@
 
 import io
 import os
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
-from embedloom.checkpoint.export import Export, Weights, is_export, is_store, write_export
+from embedloom.checkpoint.export import (
+    Export,
+    TableSource,
+    Weights,
+    is_export,
+    is_store,
+    write_export,
+)
+from embedloom.checkpoint.export.folder import Texts
+from embedloom.checkpoint.export.layout import EncodedRows
 from embedloom.data import Schema
 from embedloom.errors import Diverged, InputError
-from embedloom.retrieval.catalogue import TREE_FILE, Catalogue
+from embedloom.retrieval.catalogue import TREE_FILE, Catalogue, KeyIndex
 from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.model import ScoringModel
 from embedloom.storage import PathLike, explained, is_url, recover_folder, refuse_url
@@ -21,6 +32,9 @@ from embedloom.training.settings import load_config, to_toml
 KIND = "tree"
 EXPORT_FOLDER, USERS_FILE = "export", "users.json"
 _CONFIG, _VECTORS, _REMOVED = "config.toml", "vectors.npy", "removed.npy"
+_TABLES = _, _ITEMS, _ = "node", "item", "removed"
+"""In a store the vectors are these tables, so that a version holds only those that changed."""
+_ROWS_AT_ONCE = 16_384
 _KEPT_SECTIONS = {"seed", "tables", "model", "data", "tree"}
 _TORCHEASYREC_FILES = ("scripted_model.pt", "pipeline.config", "model.ckpt-*")
 
@@ -51,13 +65,12 @@ class TreeExport:
             raise InputError(f"{weights} holds a {weights.kind!r} model, not a tree model")
         root = weights.root
         config, catalogue = load_config(RetrievalConfig, [root / _CONFIG]), Catalogue.load(root)
-        try:
-            vectors, removed = np.load(root / _VECTORS, mmap_mode="c"), np.load(root / _REMOVED)
-        except (OSError, ValueError, EOFError) as error:
-            raise InputError(f"{root}: the vectors cannot be read ({error})") from None
+        vectors, removed = (
+            _from_tables(weights, catalogue) if _ITEMS in weights.sources else _mapped(root)
+        )
         with explained("read the export"):
             users = Schema.from_json((root / USERS_FILE).read_bytes())
-        return cls(config, catalogue, users, vectors, removed, weights)
+        return cls(config, catalogue, users, vectors, removed, _with_tables(weights, {}))
 
     @property
     def item_keys(self) -> np.ndarray:
@@ -79,14 +92,91 @@ class TreeExport:
         weights = [value for value in self.weights.dense().values() if torch.is_tensor(value)]
         if not all(values.isfinite().all() for values in (peaks, *weights)):
             raise Diverged("the model's weights are not finite: training has diverged")
-        files = {
+        files = {**self.texts(), _VECTORS: _as_npy(self.vectors), _REMOVED: _as_npy(self.removed)}
+        write_export(out, self.weights, kind=KIND, dtype="fp32", texts=files)
+
+    def texts(self) -> Texts:
+        """Return the files that describe the model, without its vectors."""
+        return {
             _CONFIG: to_toml(RetrievalConfig(**self.config.model_dump(include=_KEPT_SECTIONS))),
             USERS_FILE: self.users.to_json(),
             TREE_FILE: [replace(self.catalogue, run_config=None).to_bytes()],
-            _VECTORS: _as_npy(self.vectors),
-            _REMOVED: _as_npy(self.removed),
         }
-        write_export(out, self.weights, kind=KIND, dtype="fp32", texts=files)
+
+    def as_tables(self) -> Weights:
+        """Return the weights with the served vectors as tables, which is how a store has them."""
+        tree = self.catalogue.tree
+        parts = np.split(self.vectors, [tree.first_leaf, tree.num_nodes])
+        keys = tree.codes[: tree.first_leaf], self.catalogue.keys, self.removed
+        return _with_tables(
+            self.weights, dict(zip(_TABLES, map(_source, keys, parts), strict=True))
+        )
+
+
+def is_tree(path: PathLike) -> bool:
+    """Whether `path` is a tree's run, export or store."""
+    if is_url(path) or is_store(path):
+        return is_export(path) and Export(path).kind == KIND
+    return (Path(path) / TREE_FILE).exists()
+
+
+def open_tree(path: PathLike) -> TreeExport:
+    """Open a tree's run, export or store."""
+    return TreeExport.open(Export(path) if is_url(path) or is_store(path) else Path(path))
+
+
+@dataclass
+class _OtherTables:
+    """Weights with other tables than were stored."""
+
+    root: Path
+    id: str
+    sources: Mapping[str, TableSource]
+    stored: Weights
+
+    def dense(self) -> dict[str, Any]:
+        return self.stored.dense()
+
+    def load_into(self, model: nn.Module) -> None:
+        assert isinstance(self.stored, Export)
+        self.stored.load_into(model, spare=_TABLES)
+
+
+def _with_tables(weights: Weights, vectors: Mapping[str, TableSource]) -> Weights:
+    others = {name: own for name, own in weights.sources.items() if name not in _TABLES}
+    return _OtherTables(weights.root, weights.id, {**others, **vectors}, weights)
+
+
+def _source(keys: np.ndarray, vectors: np.ndarray) -> TableSource:
+    def batches() -> Iterator[tuple[Tensor, Tensor]]:
+        order = EncodedRows.of(keys.copy()).hashes.argsort()
+        for start in range(0, len(keys), _ROWS_AT_ONCE):
+            rows = order[start : start + _ROWS_AT_ONCE]
+            yield torch.from_numpy(keys[rows]), torch.from_numpy(np.asarray(vectors[rows]))
+
+    return TableSource(len(keys), vectors.shape[1], batches)
+
+
+def _mapped(root: Path) -> tuple[np.ndarray, np.ndarray]:
+    try:
+        return np.load(root / _VECTORS, mmap_mode="c"), np.load(root / _REMOVED)
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"{root}: the vectors cannot be read ({error})") from None
+
+
+def _from_tables(stored: Export, catalogue: Catalogue) -> tuple[np.ndarray, np.ndarray]:
+    tree, sources = catalogue.tree, [stored.sources[name] for name in _TABLES]
+    removed = np.concatenate([catalogue.keys[:0], *(keys for keys, _ in sources[2].batches())])
+    vectors = np.empty((tree.num_nodes + len(removed), sources[0].dim), np.float32)
+    parts = np.split(vectors, [tree.first_leaf, tree.num_nodes])
+    all_keys = tree.codes[: tree.first_leaf], catalogue.keys, removed
+    for source, keys, part in zip(sources, all_keys, parts, strict=True):
+        if source.num_keys != len(keys):
+            raise InputError(f"{stored}: the vectors do not fit the tree")
+        index = KeyIndex(keys)
+        for some_keys, rows in source.batches() if len(keys) else ():
+            part[index.find(some_keys.numpy())] = rows.numpy()
+    return vectors, removed
 
 
 def load_for_search(

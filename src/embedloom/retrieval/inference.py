@@ -25,6 +25,7 @@ from embedloom.retrieval.inputs import (
     Requests,
     read_feature_table,
     read_item_keys,
+    seconds_of,
 )
 from embedloom.retrieval.retriever import Retriever
 from embedloom.retrieval.tdm.beam_search import TopK
@@ -53,6 +54,7 @@ def retrieve(
     allow: Paths | None = None,
     exclude: Paths | None = None,
     where: Where | None = None,
+    now: str | None = None,
     keep: Sequence[str] = (),
     batch_size: int = 1024,
     overrides: Sequence[str] = (),
@@ -70,6 +72,7 @@ def retrieve(
         top: As for `Retriever.retrieve`, like `beam`, `exclude_seen` and `where`.
         allow: A file of the only items that may be returned.
         exclude: A file of items to leave out.
+        now: The time of the requests that have none of their own.
         keep: Input columns to write too.
         batch_size: Rows at a time, over all ranks.
         overrides: Settings of `[data]` or `device`, as `KEY=VALUE`.
@@ -86,6 +89,7 @@ def retrieve(
     retriever, config = _open_model(run, overrides)
     listed = _item_keys(allow, config), _item_keys(exclude, config)
     query = retriever.query(top, beam, exclude_seen, *listed, where)
+    moment = np.nan if now is None else seconds_of(pa.array([now]), config.time_format)[0]
     if query.allowed is not None:
         log.info("%s items pass the filters", f"{len(query.allowed.leaves):,}")
     catalogue, counts = retriever.export.catalogue, Counter[str]()
@@ -93,10 +97,12 @@ def retrieve(
         raise InputError(f"--n_cluster is {children}, but the tree's nodes have {actual} children")
 
     def predict(batch: _RequestBatch) -> pa.Table:
-        histories, features, targets, _ = batch.requests
+        histories, features, targets, _, times, own_now = batch.requests
         if show_inputs:
             log.info("Parsed, with items as keys: %s", batch.requests)
-        found = retriever.search(histories, features, query)
+        found = retriever.search(
+            histories, features, query, times, moment if own_now is None else own_now
+        )
         keys = histories.flatten().to_numpy()
         counts.update(events=len(keys), unknown=int((retriever.known_items.find(keys) < 0).sum()))
         if targets is not None:
@@ -152,7 +158,7 @@ def _open_input(
         log.warning("--users is left out: the model was trained without user features")
         users = None
     features = None if users is None else read_feature_table(users, "user", config, schema)
-    return RequestReader(files, schema, features, keep)
+    return RequestReader(files, schema, features, keep, bool(retriever.export.config.model.times))
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from embedloom import init
 from embedloom.data import Batch, Schema, to_batch
+from embedloom.distributed.collectives import world
 from embedloom.kernels.transfers import send
 from embedloom.models.features import FeatureEncoder
 from embedloom.nn import Embedding
-from embedloom.retrieval.catalogue import Catalogue, forward_fill, node_attributes
+from embedloom.retrieval.catalogue import Catalogue, forward_fill, lasting_nodes, node_attributes
 from embedloom.retrieval.config import RetrievalConfig
-from embedloom.retrieval.interactions import Histories
+from embedloom.retrieval.histories import Histories
 from embedloom.retrieval.sampler import SampledLevel
 from embedloom.retrieval.scorers import Candidates, build_scorer
 
@@ -109,6 +110,18 @@ class TreeModel(nn.Module):
         return out
 
     @torch.no_grad()
+    def served_vectors(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return an export's `vectors` and `removed`."""
+        vectors, removed = self.all_vectors(), self.catalogue.removed
+        if removed is None or not len(removed.keys):
+            return vectors.cpu().numpy(), np.empty(0, np.int64)
+        trained = self.items.contains(torch.from_numpy(removed.keys)).numpy()
+        keys, _, values = removed.take(np.flatnonzero(trained))
+        attributes = self.attributes(feature_batch(values, self.catalogue.schema), self.device)
+        own = self.head.scorer.embed(self.items(send(keys, self.device)), attributes)
+        return torch.cat([vectors, own]).cpu().numpy(), keys
+
+    @torch.no_grad()
     def fill_new_items(self) -> None:
         """Give each added item the row of the item that it was put beside."""
         keys = torch.from_numpy(self.catalogue.keys)
@@ -116,6 +129,27 @@ class TreeModel(nn.Module):
         if known.any():
             beside = send(keys[forward_fill(known.numpy())][~known], self.device)
             self.items.assign(keys[~known], self.items(beside, read_only=True))
+
+    @torch.no_grad()
+    def adopt_tree(self, earlier: Catalogue | None) -> None:
+        """Give new items their rows, and new nodes the mean of their items'. It is collective.
+
+        Args:
+            earlier: If the rows were trained on that tree, nodes that have hardly changed since
+                keep theirs.
+        """
+        catalogue, tree = self.catalogue, self.catalogue.tree
+        self.fill_new_items()
+        rows = self.items(send(catalogue.keys, self.device), read_only=True)
+        sums = tree.sums(rows.cpu().numpy())[: tree.first_leaf]
+        sums /= (tree.leaf_stops - tree.leaf_starts)[: tree.first_leaf, None]
+        codes, kept = tree.codes[: tree.first_leaf], np.zeros(tree.first_leaf, bool)
+        if earlier is not None and earlier.digest == self.trained_tree:
+            kept = lasting_nodes(earlier, catalogue)
+        self.nodes.remove(torch.from_numpy(np.setdiff1d(self.nodes.keys().cpu(), codes[kept])))
+        own = np.flatnonzero(~kept)[world().rank :: world().size]
+        self.nodes.assign(codes[own], sums[own])
+        self.trained_tree = catalogue.digest
 
     def get_extra_state(self) -> str | None:
         return self.trained_tree

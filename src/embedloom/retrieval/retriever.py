@@ -19,7 +19,8 @@ from embedloom.keys import to_keys
 from embedloom.retrieval.catalogue import KeyIndex
 from embedloom.retrieval.export import load_for_search
 from embedloom.retrieval.filters import Filters, Where
-from embedloom.retrieval.interactions import Histories
+from embedloom.retrieval.histories import Histories
+from embedloom.retrieval.inputs import seconds_of
 from embedloom.retrieval.scorers.dot_product import DotProductScorer
 from embedloom.retrieval.search import cells_of, encode, search
 from embedloom.retrieval.tdm.beam_search import TopK
@@ -27,6 +28,7 @@ from embedloom.retrieval.tdm.tree import LeafSubset
 from embedloom.training.devices import explained_memory
 
 Ids = Iterable[Any]
+Times = Iterable[Any]
 
 _MOST_EXCLUDED_PER_USER = 1000
 """A longer `exclude` is cheaper as a filter that all users share."""
@@ -82,6 +84,8 @@ class Retriever:
         allow: Ids | None = None,
         exclude: Ids | None = None,
         where: Where | None = None,
+        times: Times | None = None,
+        now: Any = None,
     ) -> Result:
         """Find one user's top items among those that pass all the filters.
 
@@ -98,6 +102,9 @@ class Retriever:
             exclude: Items to leave out.
             where: Conditions on the items' attributes, such as `{"genres": "Horror"}`. A list
                 stands for any of its values, and a dict has operators: `{"price": {"<": 20}}`.
+            times: When each item of the history happened: datetimes, ISO 8601 text, or numbers
+                since 1970. A model that was fitted on a log with times does better with them.
+            now: The time of this request.
 
         Raises:
             InputError: If `beam` is below `top`, the features are not the model's, or a condition
@@ -112,6 +119,8 @@ class Retriever:
             allow=allow,
             exclude=exclude,
             where=where,
+            times=None if times is None else [times],
+            now=now,
         )[0]
 
     def retrieve_batch(
@@ -125,12 +134,16 @@ class Retriever:
         allow: Ids | None = None,
         exclude: Ids | None = None,
         where: Where | None = None,
+        times: Iterable[Times] | None = None,
+        now: Any = None,
     ) -> list[Result]:
         """Find several users' top items, with the options of `retrieve`. All share the filters.
 
         Args:
             histories: A history for each user.
             features: A dict of columns, a DataFrame or an Arrow table, with a row per user.
+            times: A list of times for each user.
+            now: One time, or one for each user.
 
         Returns:
             A result for each user, in order.
@@ -143,14 +156,23 @@ class Retriever:
             None if exclude is None else _keys(exclude, "exclude"),
             where,
         )
-        found = self.search(_lists(histories), features, query)
+        keys = _lists(histories)
+        found = self.search(keys, features, query, *self._seconds(keys, times, now))
         rows = zip(self._ids[found.leaves], found.scores, (found.leaves >= 0).sum(1), strict=True)
         return [
             Result(ids[:count].tolist(), scores[:count].tolist()) for ids, scores, count in rows
         ]
 
     @torch.no_grad()
-    def score(self, history: Ids, items: Ids, features: dict[str, Any] | None = None) -> np.ndarray:
+    def score(
+        self,
+        history: Ids,
+        items: Ids,
+        features: dict[str, Any] | None = None,
+        *,
+        times: Times | None = None,
+        now: Any = None,
+    ) -> np.ndarray:
         """Score the given items for one user, as `retrieve` would.
 
         Returns:
@@ -158,7 +180,9 @@ class Retriever:
         """
         leaves = self.known_items.find(_keys(items, "items"))
         distinct, places = np.unique(leaves.clip(min=0), return_inverse=True)
-        [(_, recent, user)] = self._encode(_lists([history]), _one_row(features))
+        [(_, recent, user)] = self._encode(
+            [history], _one_row(features), None if times is None else [times], now
+        )
         if not len(leaves):
             return np.empty(0, np.float32)
         vectors = self._vectors[send(distinct + self._tree.first_leaf, self.device)]
@@ -171,7 +195,14 @@ class Retriever:
         return self._ids.tolist(), np.array(self.export.item_vectors[: len(self._ids)])
 
     @torch.no_grad()
-    def user_vectors(self, histories: Iterable[Ids], features: Any = None) -> np.ndarray:
+    def user_vectors(
+        self,
+        histories: Iterable[Ids],
+        features: Any = None,
+        *,
+        times: Iterable[Times] | None = None,
+        now: Any = None,
+    ) -> np.ndarray:
         """Return float32 [users, dim], for the arguments of `retrieve_batch`.
 
         The dot product with an item's vector is that item's score, unless the history has the
@@ -182,7 +213,7 @@ class Retriever:
         """
         if not isinstance(self._model.scorer, DotProductScorer):
             raise InputError("the window scorer has no user vectors: use retrieve or score")
-        parts = [users for _, _, users in self._encode(_lists(histories), features)]
+        parts = [users for _, _, users in self._encode(histories, features, times, now)]
         return torch.cat([self._vectors[:0], *parts]).cpu().numpy()
 
     def query(
@@ -210,9 +241,16 @@ class Retriever:
         return Query(top, beam, exclude_seen, allowed, excluded)
 
     @torch.no_grad()
-    def search(self, keys: pa.LargeListArray, features: Any, query: Query) -> TopK:
-        """As `retrieve_batch`, but from lists of keys to places in the catalogue."""
-        histories = self._histories(keys)
+    def search(
+        self,
+        keys: pa.LargeListArray,
+        features: Any,
+        query: Query,
+        times: np.ndarray | None = None,
+        now: np.ndarray | float = np.nan,
+    ) -> TopK:
+        """As `retrieve_batch`, but from lists of keys and seconds to places in the catalogue."""
+        histories = self._histories(keys, times, now)
         excluded = histories if query.exclude_seen else None
         if len(query.excluded):
             excluded = (excluded or histories.latest(0)).extended(query.excluded)
@@ -229,18 +267,41 @@ class Retriever:
         )
 
     def _encode(
-        self, keys: pa.LargeListArray, features: Any
+        self, lists: Iterable[Ids], features: Any, times: Iterable[Times] | None, now: Any
     ) -> Iterator[tuple[slice, Histories, Tensor]]:
-        scorer, histories = self._model.scorer, self._histories(keys)
+        scorer, keys = self._model.scorer, _lists(lists)
+        histories = self._histories(keys, *self._seconds(keys, times, now))
         encoded = self._features(features, len(keys))
         return encode(
             scorer, self._tree, self._vectors, histories, encoded, scorer.users_per_search
         )
 
-    def _histories(self, keys: pa.LargeListArray) -> Histories:
+    def _seconds(
+        self, keys: pa.LargeListArray, times: Iterable[Times] | None, now: Any
+    ) -> tuple[np.ndarray | None, np.ndarray | float]:
+        """The events' times, end to end, and the requests'."""
+        if times is None:
+            if now is not None:
+                raise InputError("now needs the times of the history's items too")
+            return None, np.nan
+        if not all(map(_is_list, lists := list(times) if _is_list(times) else [times])):
+            raise InputError("times is a list with a time for each item of the history")
+        lists = list(map(list, lists))
+        if list(map(len, lists)) != np.diff(keys.offsets).tolist():
+            raise InputError("times needs one time for each item of the history")
+        moments = list(now) if _is_list(now) else [now]
+        if len(moments) not in (1, len(keys)):
+            raise InputError(f"there are {len(keys)} histories, but now has {len(moments)} times")
+        time_format = self.export.config.data.time_format
+        events = [time for own in lists for time in own]
+        return _parsed(events, time_format), _parsed(moments, time_format)
+
+    def _histories(
+        self, keys: pa.LargeListArray, times: np.ndarray | None, now: np.ndarray | float
+    ) -> Histories:
         bounds = keys.offsets.to_numpy()
         leaves = self.known_items.find(keys.flatten().to_numpy())
-        return Histories.of(leaves, bounds - bounds[0], None)
+        return Histories.of(leaves, bounds - bounds[0], None, times, now)
 
     def _features(self, features: Any, rows: int) -> Tensor | None:
         return self._model.user_features(self._feature_batch(features, rows), self.device)
@@ -265,6 +326,18 @@ def _one_row(features: dict[str, Any] | None) -> dict[str, list[Any]] | None:
     return None if features is None else {name: [value] for name, value in features.items()}
 
 
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
+
+
+def _parsed(times: list[Any], time_format: str | None) -> np.ndarray:
+    try:
+        array = pa.array(times, from_pandas=True)
+    except (pa.ArrowException, OverflowError) as error:
+        raise InputError(f"times are all numbers, all datetimes or all text: {error}") from None
+    return seconds_of(array, time_format if pa.types.is_string(array.type) else None)
+
+
 def _lists(histories: Iterable[Ids]) -> pa.LargeListArray:
     keys = [_keys(history, "a history") for history in histories]
     bounds = np.cumsum([0, *map(len, keys)])
@@ -272,7 +345,7 @@ def _lists(histories: Iterable[Ids]) -> pa.LargeListArray:
 
 
 def _keys(ids: Any, what: str) -> np.ndarray:
-    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+    if not _is_list(ids):
         raise InputError(f"{what} is a list of item ids, not {ids!r}")
     sized = ids if hasattr(ids, "__getitem__") else list(ids)
     if isinstance(sized, list) and set(map(type, sized)) <= {int}:

@@ -110,12 +110,12 @@ class TreeRun(RunFolder):
             if Export(self.export).id == weights.id:
                 return
         if trained_tree(saved) == catalogue.digest:
+            model = load_model(saved, catalogue)
             export = TreeExport(
                 load_config(RetrievalConfig, [saved.config_layer()]),
                 catalogue,
                 users_schema(saved),
-                load_model(saved, catalogue).all_vectors().numpy(),
-                np.empty(0, np.int64),
+                *model.served_vectors(),
                 _ScoringWeights(weights),
             )
             with storage.atomic_folder(self.export, replace=True, wait=True) as staged:
@@ -151,6 +151,13 @@ def load_model(saved: SavedModel, catalogue: Catalogue) -> TreeModel:
     return model.eval().requires_grad_(False)
 
 
+def trained_items(saved: SavedModel) -> np.ndarray:
+    """The keys of all items that a checkpoint has rows for."""
+    return np.concatenate(
+        [keys for keys, _ in Checkpoint(saved.checkpoint).sources["item"].batches()]
+    )
+
+
 def trained_tree(saved: SavedModel) -> str:
     """The digest of the tree that a checkpoint was trained on."""
     return Checkpoint(saved.checkpoint).dense()["_extra_state"]
@@ -166,7 +173,7 @@ def users_schema(saved: SavedModel) -> Schema:
 
 
 def _with_edits(catalogue: Catalogue, export: Path) -> Catalogue:
-    return catalogue.with_items_of(Catalogue.load(export)) if export.exists() else catalogue
+    return catalogue.with_edits_of(Catalogue.load(export)) if export.exists() else catalogue
 
 
 class _ScoringWeights:

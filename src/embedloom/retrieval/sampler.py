@@ -6,7 +6,7 @@ import numpy as np
 
 from embedloom.kernels.cpu.jit import kernel
 from embedloom.retrieval.config import LossConfig
-from embedloom.retrieval.interactions import Histories
+from embedloom.retrieval.histories import Histories
 from embedloom.retrieval.tdm.tree import Tree
 
 _POPULARITY_POWER = 0.75

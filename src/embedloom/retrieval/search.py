@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from embedloom.kernels.transfers import request, send
-from embedloom.retrieval.interactions import Histories
+from embedloom.retrieval.histories import Histories
 from embedloom.retrieval.scorers.base import Scorer
 from embedloom.retrieval.tdm.beam_search import TopK, beam_search, first_level, widest_level
 from embedloom.retrieval.tdm.tree import LeafSubset, Tree

@@ -14,37 +14,17 @@ from embedloom.distributed.collectives import world
 from embedloom.kernels.transfers import send
 from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.config import RetrievalConfig
-from embedloom.retrieval.interactions import Histories, NextItemBatch
+from embedloom.retrieval.datasets import NextItemBatch, TrainingEvents
+from embedloom.retrieval.metrics import CUTOFFS, TOP, TopKMetrics
 from embedloom.retrieval.model import ROW_DEVIATION, TreeModel
 from embedloom.retrieval.sampler import NegativeSampler, SampledLevel
 from embedloom.retrieval.search import search
 from embedloom.retrieval.tdm.clustering import cooccurrence_vectors
 from embedloom.training.state import Evaluation
 
-CUTOFFS = (10, 50, 200)
 _INNER_WEIGHT = 0.3
 """The weight of an inner level's loss. The leaves' loss has weight 1."""
 _DIVERGED_LOSS, _STANDARD_ERRORS = 4, 4
-
-
-class HitRates:
-    """The share of users whose target is among their first results, at each of `CUTOFFS`."""
-
-    def __init__(self) -> None:
-        self._rows, self._hits = 0, np.zeros(len(CUTOFFS), np.int64)
-
-    def add(self, leaves: np.ndarray, targets: np.ndarray) -> None:
-        hits = (leaves == targets[:, None]) & (leaves >= 0)
-        self._rows += len(targets)
-        self._hits += [hits[:, :cutoff].sum() for cutoff in CUTOFFS]
-
-    def merge(self, other: "HitRates") -> None:
-        self._rows += other._rows
-        self._hits += other._hits
-
-    def compute(self) -> dict[str, Any]:
-        pairs = zip(CUTOFFS, self._hits.tolist(), strict=True)
-        return {f"hit_rate_{cutoff}": hits / self._rows for cutoff, hits in pairs}
 
 
 class TreeTask:
@@ -55,36 +35,37 @@ class TreeTask:
         catalogue: The tree and its items.
         users: The schema of the user features.
         events: All training events, which give the items' popularity and first rows.
+        validating: The evaluation is on validation events, and its metrics are named so.
     """
 
-    objective = "hit_rate_10"
     higher_is_better = True
 
     def __init__(
-        self, config: RetrievalConfig, catalogue: Catalogue, users: Schema, events: Histories
+        self,
+        config: RetrievalConfig,
+        catalogue: Catalogue,
+        users: Schema,
+        events: TrainingEvents,
+        *,
+        validating: bool = False,
     ) -> None:
         self.model: Any = TreeModel(config, catalogue, users)
         self._config, self._events = config, events
-        counts = np.bincount(events.leaves, minlength=catalogue.tree.num_leaves)
-        self._sampler = NegativeSampler(catalogue.tree, counts, config.loss)
+        self._prefix = "validation_" if validating else ""
+        self.objective = f"validation_ndcg_{TOP}" if validating else "hit_rate_10"
+        self._sampler = NegativeSampler(catalogue.tree, events.counts, config.loss)
         self._vectors: Tensor | None = None
 
     @torch.no_grad()
-    def prepare(self) -> None:
-        """Give a new model its first item rows, and the nodes of a new tree their items' means."""
-        model, catalogue, tree = self.model, self.model.catalogue, self.model.catalogue.tree
+    def prepare(self, earlier: Catalogue | None) -> None:
+        """Give a new model its first item rows, and fit the nodes' rows to a changed tree."""
+        model, catalogue = self.model, self.model.catalogue
         if model.trained_tree == catalogue.digest:
             return
         keys, own = torch.from_numpy(catalogue.keys), slice(world().rank, None, world().size)
         if model.trained_tree is None and not self._config.train.warm_start:
             model.items.assign(keys[own], self._first_rows()[own])
-        model.fill_new_items()
-        rows = model.items(send(keys, model.device), read_only=True)
-        sums = tree.sums(rows.cpu().numpy())[: tree.first_leaf]
-        sums /= (tree.leaf_stops - tree.leaf_starts)[: tree.first_leaf, None]
-        model.nodes.remove(model.nodes.keys())
-        model.nodes.assign(tree.codes[: tree.first_leaf][own], sums[own])
-        model.trained_tree = catalogue.digest
+        model.adopt_tree(earlier)
 
     def begin_step(self, batch: NextItemBatch) -> None:
         pass
@@ -95,11 +76,11 @@ class TreeTask:
         leaves, *inner = map(level_loss, model(batch.histories, draws), draws)
         return leaves + _INNER_WEIGHT * sum(inner)
 
-    def new_metrics(self) -> HitRates:
+    def new_metrics(self) -> TopKMetrics:
         self._vectors = None
-        return HitRates()
+        return TopKMetrics(self.model.catalogue.tree.num_leaves, self._prefix)
 
-    def eval_step(self, model: nn.Module, batch: NextItemBatch, metrics: HitRates) -> None:
+    def eval_step(self, model: nn.Module, batch: NextItemBatch, metrics: TopKMetrics) -> None:
         features, vectors = model(batch.histories, with_vectors=self._vectors is None)
         self._vectors = vectors if self._vectors is None else self._vectors
         histories, settings = replace(batch.histories, features=None), self._config.eval
@@ -110,7 +91,7 @@ class TreeTask:
             histories,
             features,
             excluded=histories.latest(settings.exclude_seen),
-            top=max(CUTOFFS),
+            top=TOP,
             beam=settings.beam,
         )
         metrics.add(found.leaves, batch.targets)
@@ -143,8 +124,8 @@ class TreeTask:
         return None
 
     def _first_rows(self) -> np.ndarray:
-        count, dim = self.model.catalogue.tree.num_leaves, self._config.tables.dim
-        vectors = cooccurrence_vectors(self._events, count, dim, self._config.seed)
+        events, dim = self._events, self._config.tables.dim
+        vectors = cooccurrence_vectors(events, events.counts, dim, self._config.seed)
         return vectors * np.float32(ROW_DEVIATION * dim**0.5)
 
 

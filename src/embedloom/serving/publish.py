@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from embedloom.checkpoint.export import Export, RowType, Store, is_export
 from embedloom.checkpoint.export.publishing import Contents, publish_weights
 from embedloom.checkpoint.history import fetched_run
@@ -12,7 +10,8 @@ from embedloom.data import Data
 from embedloom.errors import InputError
 from embedloom.ranking.trained import KIND, open_trained
 from embedloom.retrieval.catalogue import TREE_FILE
-from embedloom.retrieval.export import export_folder
+from embedloom.retrieval.export import KIND as TREE_KIND
+from embedloom.retrieval.export import TreeExport
 from embedloom.storage import PathLike
 from embedloom.training.run_folder import RunFolder
 
@@ -47,14 +46,13 @@ def publish(
             The store then serves what it served before.
     """
     source = Export(run) if is_export(run) else fetched_run(run)
-    if isinstance(source, Path) and (source / TREE_FILE).exists():
-        source = Export(export_folder(source))  # It is replaced only by a good model.
-    if isinstance(source, Export) and source.kind != KIND:
+    is_tree_run = isinstance(source, Path) and (source / TREE_FILE).exists()
+    if is_tree_run or (isinstance(source, Export) and source.kind != KIND):
+        tree = TreeExport.open(source)  # A run's export is replaced only by a good model.
         if users is not None or items is not None:
-            raise InputError(f"{run} holds a {source.kind!r} model, which has no side tables")
-        texts = {name: [np.memmap(source.root / name, mode="r")] for name in source.texts}
-        contents = Contents(source.kind, texts)
-        return publish_weights(Store(store), source, contents, dtype=dtype, keep=keep, full=full)
+            raise InputError(f"{run} holds a tree, which has no side tables")
+        weights, contents = tree.as_tables(), Contents(TREE_KIND, tree.texts())
+        return publish_weights(Store(store), weights, contents, dtype=dtype, keep=keep, full=full)
     trained = open_trained(
         source if isinstance(source, Export) else _good_checkpoint(source), users=users, items=items
     )

@@ -23,6 +23,12 @@ from embedloom.training.task import Source, Task
 _MIN_EVAL_BATCH_SIZE = 2048
 
 
+def eval_batch_size(config: RunConfig) -> int:
+    """Return the rows of an evaluation batch. `eval.batches` counts in the training size."""
+    size = config.train.batch_size
+    return size if config.eval.batches else max(size, _MIN_EVAL_BATCH_SIZE)
+
+
 def evaluate(
     task: Task, replica: Replica, data: Source, config: RunConfig, stop: StopRequest | None = None
 ) -> dict[str, Any]:
@@ -35,9 +41,7 @@ def evaluate(
         UnreadableData: On all ranks, if any of them meets bad data.
         Stopped: On all ranks, if `stop` has had a signal on any of them.
     """
-    batch_size, limit = config.train.batch_size, config.eval.batches
-    if limit is None:
-        batch_size = max(batch_size, _MIN_EVAL_BATCH_SIZE)
+    batch_size, limit = eval_batch_size(config), config.eval.batches
     own_metrics, rows = task.new_metrics(), 0
     counts_before, started = id_counts(task.model), time.perf_counter()
     with replica.evaluating(), data.batches(batch_size, share=replica.share) as batches:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, get_args
 
@@ -168,15 +168,17 @@ class Export:
     def dense(self) -> dict[str, Any]:
         return read_bundle(self._dense_root, self._dense)
 
-    def load_into(self, model: nn.Module) -> None:
+    def load_into(self, model: nn.Module, spare: Sequence[str] = ()) -> None:
         """Copy the dense weights into a model, and have its tables read the export's rows.
+
+        The export may have the `spare` tables beside the model's.
 
         Raises:
             InputError: The model has other tables or dense weights.
         """
         tables = tables_of(model)
         own = {name: table.dim for name, table in tables.items()}
-        stored = {name: source.dim for name, source in self.sources.items()}
+        stored = {name: source.dim for name, source in self.sources.items() if name not in spare}
         for name in own | stored:
             if own.get(name) != stored.get(name):
                 here, there = (

@@ -15,6 +15,7 @@ from embedloom.retrieval.inputs.table import (
     keys_of,
     original_ids,
     refuse_duplicates,
+    seconds_of,
 )
 
 __all__ = [
@@ -32,4 +33,5 @@ __all__ = [
     "read_item_keys",
     "read_new_items",
     "refuse_duplicates",
+    "seconds_of",
 ]

@@ -1,7 +1,7 @@
 """An event log, as each user's items in order of time."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,21 +10,31 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedloom.data import Data, names
+from embedloom.data.batch import join_tables
 from embedloom.data.columns import Columns
 from embedloom.data.formats import lines
 from embedloom.errors import InputError
 from embedloom.keys import MISSING_KEY
+from embedloom.retrieval import sequences
+from embedloom.retrieval.catalogue import KeyIndex
 from embedloom.retrieval.inputs.table import InputTable, InteractionsConfig, keys_of, original_ids
+from embedloom.retrieval.sequences import Records, Sequences, block_slices
 
 log = logging.getLogger(__name__)
+
+_EVENT = np.dtype([("key", "i8"), ("seconds", "f8")])
+_UNSORTED = np.dtype([*_EVENT.descr, ("user", "i8"), ("time", "f8"), ("fine", "i8")])
+_Chunk = tuple[pa.Table, pa.Table]
+"""The input's rows, and their events."""
 
 
 @dataclass(frozen=True)
 class Interactions:
-    """User u has the events `keys[bounds[u]:bounds[u + 1]]`, oldest first."""
+    """A log, grouped by user."""
 
-    keys: np.ndarray
-    bounds: np.ndarray
+    events: Sequences
+    """Each has its item's `key`, and its time in `seconds` or NaN."""
+    timed: bool
     user_keys: np.ndarray
     """In order of first appearance."""
     columns: pa.Table
@@ -52,32 +62,91 @@ def read_interactions(
 
 def group_by_user(table: InputTable, keep: Sequence[str]) -> Interactions:
     """Like `read_interactions`, for an input that is already open."""
-    user, typed = table.require("user"), table.typed
+    user = table.require("user")
     keep = list(dict.fromkeys([user, *keep]))
-    rows, events = (_read_lines if table.are_lines else _read_events)(table, keep)
-    user_keys = rows["user"].to_numpy()
-    numbers = pa.array(user_keys).dictionary_encode().indices.to_numpy()
-    owners = numbers[events["row"].to_numpy()]
-    times = [events[name].to_numpy() for name in ("fine", "time") if name in events.column_names]
-    order = np.lexsort((*times, owners))
-    bounds = np.append(0, np.bincount(owners, minlength=numbers.max() + 1).cumsum())
+    unsorted, rows_read = Records(_UNSORTED), 0
+    all_users, all_items = _Reduced(_one_row_per_user), _Reduced(_one_row_per_item)
+    for rows, events in (_read_lines if table.are_lines else _read_events)(table, keep):
+        all_users.add(rows.append_column("first", [np.arange(len(rows)) + rows_read]))
+        all_items.add(events.select(["key", "id"]))
+        unsorted.append(_as_records(events, _UNSORTED))
+        rows_read += len(rows)
+    if not rows_read:
+        raise InputError(f"{table.name}: there are no rows")
 
-    latest = np.empty(len(bounds) - 1, np.int64)
-    latest[numbers] = np.arange(len(rows))
-    if not table.are_lines:
-        latest = order[bounds[1:] - 1]
-    columns = {name: rows[f"kept {name}"].take(latest) for name in keep}
-    columns[user] = original_ids(columns[user], user_keys[latest], typed)
-    keys = events["key"].to_numpy()
-    item_keys, firsts = np.unique(keys, return_index=True)
-    item_ids = original_ids(events["id"].take(firsts), item_keys, typed)
-    log.info("%s", f"{len(keys):,} events of {len(latest):,} users on {len(firsts):,} items")
-    return Interactions(
-        keys[order], bounds, user_keys[latest], pa.table(columns), item_keys, item_ids
-    )
+    users, items = all_users.result().sort_by("first"), all_items.result()
+    user_keys, item_keys = users["user"].to_numpy(), items["key"].to_numpy()
+    columns = {name: users[f"kept {name}"] for name in keep}
+    columns[user] = original_ids(columns[user], user_keys, table.typed)
+    item_ids = original_ids(items["id"], item_keys, table.typed)
+    log.info("%s", f"{len(unsorted):,} events of {len(users):,} users on {len(items):,} items")
+    grouped = _sorted(unsorted, user_keys, np.append(0, users["count"].to_numpy().cumsum()))
+    timed = not table.are_lines and table.config.time != "none"
+    return Interactions(grouped, timed, user_keys, pa.table(columns), item_keys, item_ids)
 
 
-def _read_events(table: InputTable, keep: list[str]) -> tuple[pa.Table, pa.Table]:
+class _Reduced:
+    """Collects tables, and reduces them to one whenever their rows have doubled."""
+
+    def __init__(self, reduce: Callable[[pa.Table], pa.Table]) -> None:
+        self._reduce, self._rows, self._kept = reduce, 0, 0
+        self._tables: list[pa.Table] = []
+
+    def add(self, table: pa.Table) -> None:
+        self._tables.append(table)
+        self._rows += len(table)
+        if self._rows > 2 * self._kept + sequences.BLOCK:
+            self._tables = [self.result()]
+            self._rows = self._kept = len(self._tables[0])
+
+    def result(self) -> pa.Table:
+        return self._reduce(join_tables(self._tables))
+
+
+def _one_row_per_item(items: pa.Table) -> pa.Table:
+    return items.take(np.unique(items["key"].to_numpy(), return_index=True)[1])
+
+
+def _one_row_per_user(rows: pa.Table) -> pa.Table:
+    """Each user's latest row, with the number of their first row and their count of events."""
+    keys = [rows[name].to_numpy() for name in ("fine", "time", "user") if name in rows.schema.names]
+    order = np.lexsort(keys)
+    users = keys[-1][order]
+    starts = np.flatnonzero(np.append(True, users[1:] != users[:-1]))
+    latest = rows.take(order[np.append(starts[1:], len(rows)) - 1])
+    for name, reduce in ("first", np.minimum), ("count", np.add):
+        values = reduce.reduceat(rows[name].to_numpy()[order], starts)
+        latest = latest.set_column(latest.schema.get_field_index(name), name, [values])
+    return latest
+
+
+def _as_records(columns: Any, dtype: np.dtype) -> np.ndarray:
+    records = np.empty(len(columns), dtype)
+    for name in dtype.names or ():
+        records[name] = columns[name]
+    return records
+
+
+def _sorted(unsorted: Records, user_keys: np.ndarray, bounds: np.ndarray) -> Sequences:
+    """An external sort: deal the events to blocks of users, and then sort each block."""
+    numbers, firsts = KeyIndex(user_keys), [users.start for users in block_slices(bounds)]
+    dealt, cursors = Records(_UNSORTED, len(unsorted)), bounds[firsts]
+    for start in range(0, len(unsorted), sequences.BLOCK):
+        events = unsorted.read(start, min(start + sequences.BLOCK, len(unsorted)))
+        events["user"] = numbers.find(events["user"])
+        blocks = np.searchsorted(firsts, events["user"], "right") - 1
+        events, counts = events[np.argsort(blocks, kind="stable")], np.bincount(blocks)
+        for block, part in enumerate(np.split(events, counts.cumsum()[:-1])):
+            dealt.write(cursors[block], part)
+            cursors[block] += len(part)
+    grouped = Records(_EVENT)
+    for _, events, _ in Sequences(dealt, bounds).blocks():
+        order = np.lexsort([events[name] for name in ("fine", "time", "user")])
+        grouped.append(_as_records(events, _EVENT)[order])
+    return Sequences(grouped, bounds)
+
+
+def _read_events(table: InputTable, keep: list[str]) -> Iterator[_Chunk]:
     user, item = keep[0], table.require("item")
     time = None if table.config.time == "none" else table.require("time")
     wanted = list(dict.fromkeys([*keep, item, time or item]))
@@ -86,32 +155,30 @@ def _read_events(table: InputTable, keep: list[str]) -> tuple[pa.Table, pa.Table
         log.info("Left out: %s", names.listing(unused))
 
     def convert(columns: Columns) -> dict[str, Any]:
-        found = {
-            "user": columns.single_keys(user, required=True),
-            "key": columns.single_keys(item, required=True),
-            "id": columns.raw(item),
-        }
+        users = columns.single_keys(user, required=True)
+        found = {"user": users, "key": columns.single_keys(item, required=True)}
+        found |= {"id": columns.raw(item), "count": np.ones_like(users), **_no_times(len(users))}
         if time:
             times = columns.times(time, table.config.time_format)
             columns.refuse(np.isnan(times.values), time, "it must be a time")
             found |= {"time": times.values, "fine": times.fine, "is_date": times.is_date}
+            found["seconds"] = np.nan_to_num(times.seconds(), nan=np.nan, posinf=np.nan)
         return found | {f"kept {name}": columns.raw(name) for name in keep}
 
-    rows = table.read_all(wanted, convert)
-    events = {"row": np.arange(len(rows)), "key": rows["key"], "id": rows["id"]}
-    if time:
-        if len(rows["is_date"].unique()) > 1:
+    kinds: set[bool] = set()
+    of_users = ["user", "count", *(f"kept {name}" for name in keep)]
+    for rows in table.read(wanted, convert):
+        kinds.update(rows["is_date"].unique().to_pylist() if time else ())
+        if len(kinds) > 1:
             raise InputError(
                 f"{table.name}, column {time!r}: some times are numbers and others are dates, so"
                 " they cannot be ordered"
             )
-        events["time"] = rows["time"]
-        if rows["fine"].to_numpy().any():  # Sorting by it takes time.
-            events["fine"] = rows["fine"]
-    return rows, pa.table(events)
+        # Which row is a user's latest matters only if it has more to keep than the id.
+        yield rows.select([*of_users, "time", "fine"] if len(keep) > 1 else of_users), rows
 
 
-def _read_lines(table: InputTable, keep: list[str]) -> tuple[pa.Table, pa.Table]:
+def _read_lines(table: InputTable, keep: list[str]) -> Iterator[_Chunk]:
     log.info("Reading lines of a user and items")
 
     def convert(columns: Columns) -> dict[str, Any]:
@@ -121,12 +188,23 @@ def _read_lines(table: InputTable, keep: list[str]) -> tuple[pa.Table, pa.Table]
         }
         return found | {f"kept {name}": columns.raw(name) for name in keep}
 
-    rows = table.read_all(table.names, convert)
-    histories = rows["id"].combine_chunks()
-    ids, owners = histories.flatten(), pc.list_parent_indices(histories).to_numpy()
-    keys = keys_of(ids)
-    if len(missing := np.flatnonzero(keys == MISSING_KEY)):
-        user = rows[f"kept {lines.USER}"][owners[missing[0]]].as_py()
-        raise InputError(f"{table.name}: user {user!r} has {ids[missing[0]]}, which is no id")
-    times = np.arange(len(ids)) * (-1 if table.config.newest_first else 1)
-    return rows, pa.table({"row": owners, "time": times, "key": keys, "id": ids})
+    done = 0
+    for rows in table.read(table.names, convert):
+        histories = rows["id"].combine_chunks()
+        ids, owners = histories.flatten(), pc.list_parent_indices(histories).to_numpy()
+        keys = keys_of(ids)
+        if len(missing := np.flatnonzero(keys == MISSING_KEY)):
+            user = rows[f"kept {lines.USER}"][owners[missing[0]]].as_py()
+            raise InputError(f"{table.name}: user {user!r} has {ids[missing[0]]}, which is no id")
+        times = np.arange(done, done := done + len(ids)) * (-1 if table.config.newest_first else 1)
+        events = {"user": rows["user"].take(owners), "key": keys, "id": ids}
+        counts = np.bincount(owners, minlength=len(rows))
+        yield (
+            rows.drop_columns("id").append_column("count", [counts]),
+            pa.table(events | _no_times(len(ids)) | {"time": times}),
+        )
+
+
+def _no_times(count: int) -> dict[str, np.ndarray]:
+    zeros = np.zeros(count, np.int64)
+    return {"time": zeros, "fine": zeros, "seconds": np.full(count, np.nan)}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from embedloom.data import Schema, names
 from embedloom.data.chunks import is_list
@@ -13,7 +14,7 @@ from embedloom.data.columns import Columns
 from embedloom.errors import InputError
 from embedloom.retrieval.inputs.features import FeatureTable, feature_columns, feature_values
 from embedloom.retrieval.inputs.interactions import group_by_user
-from embedloom.retrieval.inputs.table import InputTable, list_keys, list_separator
+from embedloom.retrieval.inputs.table import InputTable, Role, list_keys, list_separator, seconds_of
 
 log = logging.getLogger(__name__)
 
@@ -26,15 +27,22 @@ class Requests(NamedTuple):
     features: dict[str, pa.Array]
     targets: np.ndarray | None
     kept: dict[str, pa.Array]
+    times: np.ndarray | None = None
+    """The seconds of each event of `histories`."""
+    now: np.ndarray | None = None
+    """The seconds of each request."""
 
     def cut(self, start: int, stop: int) -> "Requests":
         """Returns the requests from `start` to before `stop`."""
-        rows = slice(start, stop)
+        rows, bounds = slice(start, stop), self.histories.offsets.to_numpy()
+        first, last = bounds.take([start, stop], mode="clip") - bounds[0]
         return Requests(
             self.histories[rows],
             {name: column[rows] for name, column in self.features.items()},
             None if self.targets is None else self.targets[rows],
             {name: column[rows] for name, column in self.kept.items()},
+            None if self.times is None else self.times[first:last],
+            None if self.now is None else self.now[rows],
         )
 
 
@@ -46,14 +54,21 @@ class RequestReader:
         schema: The user features that the model needs.
         users: Where to find them. By default, in the input's own columns.
         keep: Columns to pass on unchanged.
+        timed: Whether the model reads times.
 
     Raises:
         InputError: A column is absent.
     """
 
     def __init__(
-        self, files: InputTable, schema: Schema, users: FeatureTable | None, keep: Sequence[str]
+        self,
+        files: InputTable,
+        schema: Schema,
+        users: FeatureTable | None,
+        keep: Sequence[str],
+        timed: bool,
     ) -> None:
+        self._timed = timed
         self.files, self._schema, self._users = files, schema, users
         self._keep = {name: files.column(name) for name in keep}
         try:
@@ -69,17 +84,19 @@ class RequestReader:
 
     def _from_log(self) -> Iterator[Requests]:
         events = group_by_user(self.files, [*self._keep.values(), *self._features.values()])
-        columns, user = events.columns, events.columns.column_names[0]
-        self.total = len(columns)
-        first = {} if user in self._keep.values() else {user: user}
-        yield Requests(
-            pa.LargeListArray.from_arrays(events.bounds, events.keys),
-            self._users.rows_for(events.user_keys)
-            if self._users
-            else {name: columns[own].combine_chunks() for name, own in self._features.items()},
-            None,
-            {name: columns[own].combine_chunks() for name, own in (first | self._keep).items()},
-        )
+        user, self.total = events.columns.column_names[0], len(events.columns)
+        kept = self._keep if user in self._keep.values() else {user: user} | self._keep
+        for users, block, bounds in events.events.blocks():
+            columns = events.columns[users]
+            yield Requests(
+                pa.LargeListArray.from_arrays(bounds, block["key"].copy()),
+                self._users.rows_for(events.user_keys[users])
+                if self._users
+                else {name: columns[own].combine_chunks() for name, own in self._features.items()},
+                None,
+                {name: columns[own].combine_chunks() for name, own in kept.items()},
+                block["seconds"],
+            )
 
     def _from_rows(self, history: str) -> Iterator[Requests]:
         files, config = self.files, self.files.config
@@ -88,12 +105,19 @@ class RequestReader:
         user = files.require("user") if self._users else None
         order = "newest" if config.newest_first else "oldest"
         log.info("Reading requests: history %r (%s first), target %r", history, order, target)
-        separator = config.history_separator
+        times, now = map(self._time_column, ("times", "time"))
+        if times:
+            log.info("The events' times are in %r, and the request's in %r", times, now)
+        separator, now = config.history_separator, times and now
 
         def convert(columns: Columns) -> dict[str, Any]:
             nonlocal separator
             separator = separator or list_separator(columns.raw(history))
             found = {"history": list_keys(columns, history, separator)}
+            if times:
+                found["times"] = _time_lists(columns, times, found["history"], config.time_format)
+            if now:
+                found["now"] = columns.times(now, config.time_format).seconds()
             if target:
                 found["target"] = columns.single_keys(target)
             if self._users and user:
@@ -103,15 +127,28 @@ class RequestReader:
             found |= {f"of {name}": values for name, values in features.items()}
             return found | {f"kept {name}": columns.raw(own) for name, own in self._keep.items()}
 
-        wanted = [history, target, user, *self._features.values(), *self._keep.values()]
+        wanted = [history, times, now, target, user, *self._features.values(), *self._keep.values()]
         for table in files.read(list(filter(None, wanted)), convert):
             rows = {name: table[name].combine_chunks() for name in table.column_names}
+            if config.newest_first:
+                rows |= {
+                    name: _reversed(rows[name]) for name in ("history", "times") if name in rows
+                }
             yield Requests(
-                _reversed(rows["history"]) if config.newest_first else rows["history"],
+                rows["history"],
                 {column.name: rows[f"of {column.name}"] for column in self._schema.columns},
                 rows["target"].to_numpy() if target else None,
                 {name: rows[f"kept {name}"] for name in self._keep},
+                rows["times"].flatten().to_numpy() if times else None,
+                rows["now"].to_numpy() if now else None,
             )
+
+    def _time_column(self, role: Role) -> str | None:
+        chosen = getattr(self.files.config, role)
+        if not self._timed or chosen == "none":
+            return None
+        # The name of the log's time column is stored with the model, and requests may lack it.
+        return self.files.require(role) if chosen and role == "times" else self.files.find(role)
 
     def _history_column(self) -> str | None:
         """Returns None for a log, even if it has a list of tags or a number called `seq`."""
@@ -126,6 +163,7 @@ class RequestReader:
         first = files.first_chunk()
         columns = {} if first is None else {name: first.arrow(name) for name in first.names}
         lists = [name for name, column in columns.items() if is_list(column.type)]
+        lists = [name for name in lists if name != files.find("times")]
         has_time = config.time == "none" or files.find("time")
         if has_time and files.find("user") and files.find("item") and not config.layout:
             found = [n for n in named if n in lists or list_separator(columns.get(n, pa.nulls(0)))]
@@ -134,6 +172,25 @@ class RequestReader:
         if len(found) > 1 or (config.layout and not found):
             return files.require("history")
         return found[0] if found else None
+
+
+def _time_lists(
+    columns: Columns, name: str, histories: pa.LargeListArray, time_format: str | None
+) -> pa.LargeListArray:
+    """Returns a time for each event. A row without any has unknown ones."""
+    lists = columns.raw(name)
+    if not is_list(lists.type):
+        texts = pc.utf8_trim(lists.cast(pa.large_string()), "[] \"'")
+        texts = pc.if_else(pc.equal(texts, ""), None, texts)
+        lists = pc.split_pattern_regex(texts, r"""['"\s]*[|;,]['"\s]*""")
+    given, wanted = (
+        pc.list_value_length(own).fill_null(0).to_numpy() for own in (lists, histories)
+    )
+    columns.refuse((given > 0) & (given != wanted), name, "it needs a time for each item")
+    seconds = np.full(wanted.sum(), np.nan)
+    found = seconds_of(lists.flatten(), time_format)
+    seconds[np.repeat(given == wanted, wanted)] = found[np.repeat(given == wanted, given)]
+    return pa.LargeListArray.from_arrays(np.append(0, wanted.cumsum()), seconds)
 
 
 def _reversed(lists: pa.LargeListArray) -> pa.LargeListArray:

@@ -22,7 +22,7 @@ from embedloom.errors import InputError
 
 log = logging.getLogger(__name__)
 
-Role = Literal["user", "item", "time", "history", "target"]
+Role = Literal["user", "item", "time", "history", "times", "target"]
 Convert = Callable[[Columns], Mapping[str, Any]]
 
 _USUAL_NAMES: dict[Role, str] = {
@@ -30,6 +30,7 @@ _USUAL_NAMES: dict[Role, str] = {
     "item": "item_id item iid movie_id product_id article_id video_id song_id sku asin stock_code",
     "time": "timestamp time ts event_time datetime date created_at invoice_date",
     "history": "history hist sequence seq items item_ids click_seq item_seq",
+    "times": "times timestamps history_times",
     "target": "target target_item target_id next_item",
 }
 _USUAL_LABELS = ("click", "clicked", "is_click", "is_clicked", "clk", "label")
@@ -55,6 +56,8 @@ class InteractionsConfig(ReadConfig):
     """The column that is above 0 in the rows that are events, or `none` if all rows are."""
     history: str | None = None
     """Requests: the column with a list of items."""
+    times: str | None = None
+    """Requests: the column with a list of those items' times. `time` is the request's own."""
     target: str | None = None
     """Requests: the column with the item that should be found."""
     history_separator: Annotated[str, Field(pattern=r"^[\x01-\x7f]$")] | None = None
@@ -250,6 +253,16 @@ def _detect_layout(name: str, lines: list[str], config: InteractionsConfig) -> H
 def keys_of(ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """Returns the keys of a column of ids."""
     return Columns(arrow_chunk(pa.table({"id": ids}), str), {"id": "id"}).single_keys("id")
+
+
+def seconds_of(times: pa.Array, time_format: str | None) -> np.ndarray:
+    """Returns times as seconds since 1970, or NaN. Raises `InputError` for what is no time."""
+    columns = Columns(arrow_chunk(pa.table({"time": times}), str), {"time": "time"})
+    parsed = columns.times("time", time_format)
+    if len(bad := np.flatnonzero(np.isinf(parsed.values))):
+        value = names.quoted(str(times[bad[0]]))
+        raise InputError(f"{value} is no time: give a number, a datetime or ISO 8601 text")
+    return np.nan_to_num(parsed.seconds(), nan=np.nan, posinf=np.nan)
 
 
 def list_keys(columns: Columns, name: str, separator: str | None) -> pa.LargeListArray:

@@ -2,10 +2,13 @@
 
 from embedloom.retrieval.config import ScorerConfig
 from embedloom.retrieval.scorers.base import Candidates, Scorer
+from embedloom.retrieval.scorers.hstu import HSTUScorer
 from embedloom.retrieval.scorers.recurrent import RecurrentScorer
 from embedloom.retrieval.scorers.window import WindowScorer
 
 __all__ = ["Candidates", "Scorer", "build_scorer"]
+
+_SCORERS = {"hstu": HSTUScorer, "recurrent": RecurrentScorer, "window": WindowScorer}
 
 
 def build_scorer(config: ScorerConfig, dim: int, attributes: int, features: int) -> Scorer:
@@ -17,5 +20,4 @@ def build_scorer(config: ScorerConfig, dim: int, attributes: int, features: int)
         attributes: The width of an item's encoded attributes.
         features: The width of a user's encoded features.
     """
-    kind = RecurrentScorer if config.scorer == "recurrent" else WindowScorer
-    return kind(config, dim, attributes, features)
+    return _SCORERS[config.scorer](config, dim, attributes, features)

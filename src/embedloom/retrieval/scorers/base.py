@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from embedloom.retrieval.interactions import Histories
+from embedloom.retrieval.histories import Histories
 
 ScoreLevel = Callable[[int, Tensor, Tensor], Tensor]
 """(height, nodes, visited) to scores, each [users, nodes]. Node -1 is padding, with any score."""

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from embedloom.kernels.transfers import send
 from embedloom.retrieval.config import ScorerConfig
-from embedloom.retrieval.interactions import Histories
+from embedloom.retrieval.histories import Histories
 from embedloom.retrieval.scorers.base import Candidates, ScoreLevel, Scorer
 from embedloom.retrieval.scorers.recurrent_kernels import dot_rows
 
 _HEIGHTS = 8
 """Levels further above the leaves share the last weight for visits."""
 _MASKS = 4093
+GAP_BUCKETS = 64
 
 
 class DotProductScorer(Scorer):
@@ -30,17 +31,19 @@ class DotProductScorer(Scorer):
 
     def __init__(self, config: ScorerConfig, dim: int, attributes: int, features: int) -> None:
         super().__init__()
-        self.width, self.history, self._dropout = dim, config.history, config.dropout
+        self.width, self.history, self._dropout = dim, config.history, config.dropout or 0
         self._hidden = config.hidden
         self.targets_per_history = max(1, config.history * 9 // 10)
         self.attributes = nn.Linear(attributes, dim, bias=False) if attributes else None
         self.features = _two_layers(features, config.hidden, dim) if features else None
         self.first_norm, self.last_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)
-        self.blocks = nn.ModuleList(self.new_block(config, dim) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(self.new_block(config, dim) for _ in range(config.layers or 1))
         self.no_history = nn.Parameter(torch.randn(1, dim))
         self.visits = nn.Linear(dim, _HEIGHTS)
         """Per height, the term added to a visited node's score: it learns whether users return."""
         nn.init.zeros_(self.visits.weight)
+        self.waits = nn.Parameter(torch.zeros(GAP_BUCKETS, dim)) if config.times else None
+        """What is added to an event, by the time from it to the next request."""
 
     def new_block(self, config: ScorerConfig, dim: int) -> nn.Module:
         """Make a module from the events' states and `layout`'s result to a change of the states."""
@@ -49,6 +52,13 @@ class DotProductScorer(Scorer):
     def layout(self, histories: Histories, bounds: np.ndarray, device: torch.device) -> object:
         """Return what all blocks need to know of sequences that start and end at `bounds`."""
         return bounds
+
+    def times_of(self, histories: Histories) -> np.ndarray | None:
+        """Return `histories.times`, as NaN if there are none, or None if the model reads none."""
+        if self.waits is None:
+            return None
+        unknown = histories.times is None
+        return np.full((len(histories.leaves), 2), np.nan) if unknown else histories.times
 
     def floats_per_user(self, nodes: int) -> int:
         return nodes * (self.width + 32) + 8 * self.history * (self.width + self._hidden)
@@ -60,6 +70,9 @@ class DotProductScorer(Scorer):
         bounds = np.unique(np.append(histories.starts, len(events)))
         layout = self.layout(histories, bounds, events.device)
         states = self._drop(self.first_norm(events), histories, 0)
+        if (times := self.times_of(histories)) is not None:
+            buckets = gap_buckets(send(times[:, 1] - times[:, 0], events.device))
+            states = states + self.waits.index_select(0, buckets)
         for number, block in enumerate(self.blocks, 1):
             states = states + self._drop(block(states, layout), histories, number)
         last = np.where(histories.stops > histories.starts, histories.stops, 0)
@@ -97,6 +110,12 @@ class DotProductScorer(Scorer):
             return values
         rows = send(histories.noise // (place + 1) % _MASKS, values.device)
         return values * _masks(self.width, self._dropout, values.device).index_select(0, rows)
+
+
+def gap_buckets(seconds: Tensor) -> Tensor:
+    """Two buckets for each doubling of a time gap, and the last bucket for NaN."""
+    buckets = seconds.float().clamp_(min=0).add_(1).log2_().mul_(2).clamp_(max=GAP_BUCKETS - 2)
+    return buckets.nan_to_num_(GAP_BUCKETS - 1).int()
 
 
 def _two_layers(inputs: int, hidden: int, outputs: int) -> nn.Module:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from embedloom.kernels.transfers import send
 from embedloom.retrieval.config import ScorerConfig
-from embedloom.retrieval.interactions import Histories
+from embedloom.retrieval.histories import Histories
 from embedloom.retrieval.scorers import window_kernel
 from embedloom.retrieval.scorers.base import Candidates, ScoreLevel, Scorer
 

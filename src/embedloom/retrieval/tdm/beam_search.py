@@ -10,7 +10,7 @@ from torch import Tensor
 
 from embedloom.kernels.cpu.jit import kernel
 from embedloom.kernels.transfers import request, send
-from embedloom.retrieval.interactions import Histories
+from embedloom.retrieval.histories import Histories
 from embedloom.retrieval.scorers.base import ScoreLevel
 from embedloom.retrieval.tdm.tree import LeafSubset, Tree, levels_for
 

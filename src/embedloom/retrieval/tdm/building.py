@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedloom.data import Paths
+from embedloom.data import Data
 from embedloom.errors import InputError
 from embedloom.retrieval.catalogue import Catalogue, concat_ids, forward_fill
 from embedloom.retrieval.config import RetrievalConfig
+from embedloom.retrieval.datasets import split
 from embedloom.retrieval.inputs import NO_COLUMNS, FeatureTable, Interactions, read_feature_table
-from embedloom.retrieval.interactions import split
 from embedloom.retrieval.tdm import torcheasyrec
 from embedloom.retrieval.tdm.clustering import cluster, cooccurrence_vectors
 from embedloom.retrieval.tdm.tree import Tree
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def first_tree(
-    config: RetrievalConfig, events: Interactions | None, items: Paths | None, given: Path | None
+    config: RetrievalConfig, events: Interactions | None, items: Data | None, given: Path | None
 ) -> Catalogue:
     """Take the given tree, or cluster the items that occur together, or else sort by category.
 
@@ -59,8 +59,8 @@ def first_tree(
     if events is None:
         return catalogue
 
-    users = split(catalogue.index.find(events.keys), events.bounds, None, config.data.holdout)[0]
-    vectors = cooccurrence_vectors(users, len(keys), config.tables.dim, config.seed)
+    users = split(events.events, catalogue.keys, config.data.holdout)[0]
+    vectors = cooccurrence_vectors(users, users.counts, config.tables.dim, config.seed)
     if catalogue.attributes:
         # An item without events goes with the one before it, which has its categories if any has.
         vectors = vectors[forward_fill(np.count_nonzero(vectors, axis=1) > 0)]

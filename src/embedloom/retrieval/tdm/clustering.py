@@ -1,5 +1,7 @@
 """Balanced clustering of item vectors into a tree, and first vectors from co-occurrence."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 
@@ -8,7 +10,7 @@ from embedloom.kernels.cpu import lanes
 from embedloom.kernels.cpu.jit import helper, kernel
 from embedloom.kernels.cpu.pointers import address_of, prefetch_bytes
 from embedloom.kernels.cpu.threads import parallel
-from embedloom.retrieval.interactions import Histories
+from embedloom.retrieval.histories import Histories
 from embedloom.retrieval.scorers.recurrent_kernels import dot
 from embedloom.retrieval.tdm.tree import Tree
 
@@ -124,24 +126,32 @@ def _bisect(
                 _add(direction, base + size * order[i], dim, factor)
 
 
-def cooccurrence_vectors(users: Histories, num_items: int, dim: int, seed: int) -> np.ndarray:
+def cooccurrence_vectors(
+    blocks: Iterable[Histories], counts: np.ndarray, dim: int, seed: int
+) -> np.ndarray:
     """Unit vectors that are close for items that occur close together in histories.
 
     They are the leading eigenvectors of the normalized co-occurrence matrix, which is applied but
     never stored.
 
+    Args:
+        blocks: All users' events, which are read several times.
+        counts: The number of events of each item.
+        dim: The vectors' length.
+        seed: Seeds the first guess.
+
     Returns:
-        float32 [num_items, dim], with zeros for the items that have no events.
+        float32 [items, dim], with zeros for the items that have no events.
     """
-    items, bounds = users.leaves, np.append(0, users.stops)
-    counts = np.bincount(items, minlength=num_items)
+    num_items = len(counts)
     # Without the added constant, each small closed group of items would claim an eigenvector.
     scales = ((counts + counts.mean() / 2 + 1e-9) ** -0.5).astype(np.float32)
     shape = num_items, min(num_items, dim + _SPARE_COLUMNS)
     basis = np.random.default_rng(seed).standard_normal(shape, np.float32)
     for _ in range(_ITERATIONS):
         product = 2 * basis  # The shift keeps negative eigenvalues from leading.
-        _add_neighbours(items, bounds, scales, basis, product)
+        for users in blocks:
+            _add_neighbours(users.leaves, np.append(0, users.stops), scales, basis, product)
         basis = torch.linalg.qr(torch.from_numpy(product)).Q.contiguous().numpy()
     vectors = np.zeros((num_items, dim), np.float32)
     informative = basis[:, 1 : dim + 1]  # The first only tells how common an item is.

@@ -1,17 +1,16 @@
 """Adds items to a fitted tree and removes them, without training."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from embedloom.data import Paths, Schema, names
+from embedloom.data import Paths, names
 from embedloom.errors import InputError
-from embedloom.retrieval.catalogue import Catalogue, KeyIndex, concat_ids
+from embedloom.retrieval.catalogue import Catalogue, Items, KeyIndex, concat_ids
 from embedloom.retrieval.export import TreeExport, export_folder
 from embedloom.retrieval.inputs import (
     NO_COLUMNS,
@@ -21,9 +20,8 @@ from embedloom.retrieval.inputs import (
     read_new_items,
 )
 from embedloom.retrieval.run import TreeRun, run_of
+from embedloom.retrieval.tdm.similarity import alike
 from embedloom.storage import atomic_folder
-
-_MAX_ALIKE = 16
 
 
 def add(path: Path, items: Paths) -> dict[str, int]:
@@ -46,7 +44,7 @@ def add(path: Path, items: Paths) -> dict[str, int]:
             item = new.ids[there[0]].as_py()
             raise InputError(f"{items}: item {item!r} is a duplicate: the tree has it")
         vectors, beside = _place(export, new, similar)
-        longer = catalogue.inserted(new.keys, new.ids, new.values, beside)
+        longer = catalogue.inserted(Items(new.keys, new.ids, new.values), beside)
         edited = _with_catalogue(export, longer, np.setdiff1d(export.removed, new.keys))
         edited.vectors[longer.index.find(new.keys) + longer.tree.first_leaf] = vectors
         return edited
@@ -76,7 +74,7 @@ def remove(path: Path, ids: Sequence[str] = (), items: Paths | None = None) -> d
             raise InputError(f"item {named[absent[0]].as_py()!r} is not in the tree")
         if not (keep := ~np.isin(export.catalogue.keys, keys)).any():
             raise InputError("that would remove every item, and a tree needs one")
-        shorter = export.catalogue.filtered(keep)
+        shorter = export.catalogue.without(~keep)
         return _with_catalogue(export, shorter, np.union1d(export.removed, keys))
 
     return _commit(path, change)
@@ -131,7 +129,7 @@ def _neighbours(
     unplaced = [row for row in rows if not similar[row]]
     if unplaced and new.values:
         values = {name: column.take(unplaced) for name, column in new.values.items()}
-        found |= zip(unplaced, _alike(catalogue.schema, catalogue.attributes, values), strict=True)
+        found |= zip(unplaced, alike(catalogue.schema, catalogue.attributes, values), strict=True)
     for row, leaves in found.items():
         if not len(leaves) or leaves.min() < 0:
             why = (
@@ -142,45 +140,3 @@ def _neighbours(
             )
             raise InputError(f"item {new.ids[row].as_py()!r} cannot be placed: {why}")
     return found
-
-
-def _alike(
-    schema: Schema, known: Mapping[str, pa.Array], new: Mapping[str, pa.Array]
-) -> Iterator[np.ndarray]:
-    """For each new row, the few known rows that are most like it.
-
-    A shared category counts for more the rarer it is. Numbers, by their distance in deviations,
-    mostly break ties.
-    """
-    postings = {
-        column.name: _postings(known[column.name], column.separator)
-        for column in schema.of_kind("id", "list")
-    }
-    numbers = {c.name: known[c.name].to_numpy(False) for c in schema.of_kind("number")}
-    spreads = {name: pc.stddev(known[name]).as_py() or 1.0 for name in numbers}
-    count = len(next(iter(known.values())))
-    for row in pa.table(dict(new)).to_pylist():
-        scores = np.zeros(count, np.float32)
-        for column in schema.of_kind("id", "list"):
-            for value in _split(row[column.name], column.separator):
-                if (rows := postings[column.name].get(value)) is not None:
-                    scores[rows] += 1 + np.log(count / len(rows))
-        for name, values in numbers.items():
-            if row[name] is not None:
-                scores += np.nan_to_num(1 / (1 + np.abs(values - row[name]) / spreads[name]))
-        best = np.flatnonzero(scores == scores.max()) if scores.any() else np.empty(0, np.int64)
-        yield best[:: max(1, len(best) // _MAX_ALIKE)]
-
-
-def _split(text: str | None, separator: str | None) -> list[str]:
-    if text is None:
-        return []
-    return [part.strip(" []'\"") for part in text.split(separator)] if separator else [text]
-
-
-def _postings(column: pa.Array, separator: str | None) -> dict[str, np.ndarray]:
-    rows: dict[str, list[int]] = {}
-    for row, text in enumerate(column.to_pylist()):
-        for value in _split(text, separator):
-            rows.setdefault(value, []).append(row)
-    return {value: np.array(found) for value, found in rows.items()}

@@ -99,6 +99,31 @@ class Tree:
             return leaves + nodes.start
         return self.leaf_starts[nodes].searchsorted(leaves, "right") + (nodes.start - 1)
 
+    def balanced(self) -> "Tree":
+        """Return a tree with the leaves in this order, and no parent of over twice `children`.
+
+        As in a packed memory array, leaves are spread evenly over the smallest subtree that has
+        room for a crowded parent's, and the rest of the tree stays. A full tree gets more levels.
+        """
+        k = self.children
+        depth = max(self.depth, levels_for(self.num_leaves, k))
+        slots, crowded = self.slots * k ** (depth - self.depth), np.ones(self.num_leaves, bool)
+        for height in range(1, depth + 1):
+            room = k**height
+            starts = np.flatnonzero(np.diff(slots // room, prepend=-1))
+            sizes = np.diff(starts, append=len(slots))
+            crowded = np.repeat(np.logical_or.reduceat(crowded, starts), sizes)
+            places, sizes = (
+                np.arange(len(slots)) - np.repeat(starts, sizes),
+                np.repeat(sizes, sizes),
+            )
+            fits = sizes <= room * (2 - (height - 1) / max(1, depth - 1))
+            even = (
+                slots // room * room + places * (room // sizes) + places * (room % sizes) // sizes
+            )
+            slots, crowded = np.where(crowded & fits & (height > 1), even, slots), crowded & ~fits
+        return Tree(k, depth, slots)
+
     def sums(self, values: np.ndarray) -> np.ndarray:
         """For each node, the sum of `values` (a number or a row per leaf) over its leaves."""
         sums = np.empty((self.num_nodes, *values.shape[1:]), values.dtype)
