@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -232,24 +232,36 @@ def train(
     resume: Resume = False,
     resume_from: ResumeFrom = None,
     accept_worse: AcceptWorse = False,
+    follow: Annotated[
+        bool,
+        typer.Option(
+            "--follow", help="Keep learning from a growing folder, or kafka://HOST:PORT/TOPIC."
+        ),
+    ] = False,
+    publish: Annotated[
+        str | None, typer.Option(metavar="STORE", help="Publish the model after each round.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Let new items join the run's tree, train one round, evaluate and export."""
 
+    if follow and resume_from is not None:
+        raise InputError("--follow goes on from the newest step, so it takes no --resume-from")
+
     def work() -> Result:
-        from embedloom.retrieval import training
+        from embedloom.retrieval import following, training
 
         settings = _settings(overrides, no_holdout)
-        return training.train(
-            run,
-            data,
-            items=items,
-            users=users,
-            overrides=settings,
-            resume=resume,
-            resume_from=resume_from,
-            accept_worse=accept_worse,
-        )
+        options: dict[str, Any] = {
+            "items": items,
+            "users": users,
+            "overrides": settings,
+            "publish": publish,
+            "accept_worse": accept_worse,
+        }
+        if follow:
+            return following.follow(run, data, **options)
+        return training.train(run, data, resume=resume, resume_from=resume_from, **options)
 
     _print_tree(run_on_ranks(context, ranks, work), as_json)
 
@@ -319,7 +331,7 @@ def _print_tree(result: Result, as_json: bool) -> None:
         at = ", ".join(f"{rate:.4f} at {cutoff}" for cutoff, rate in rates.items())
         lines = [f"hit rate {at} over {result['rows']:,} users; {text}"]
         lines.append(f"{'':10}" + "".join(f"{title:>14}" for title in _COLUMNS))
-        for name, own in ({"model": result} | result["baselines"]).items():
+        for name, own in ({"model": result} | result.get("baselines", {})).items():
             values = (own[metric][cutoff] for metric, cutoff in _COLUMNS.values())
             lines.append(f"{name:10}" + "".join(f"{value or 0:14.4f}" for value in values))
             if own["hit_rate"]["50"] > rates["50"]:

@@ -5,12 +5,14 @@ import json
 import logging
 import os
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from embedloom import storage
 from embedloom.data.batch import Batch, concatenate
@@ -33,6 +35,8 @@ log = logging.getLogger("embedloom.data")
 _WAIT_SECONDS = 0.1
 _SECONDS_BETWEEN_WARNINGS = 10.0
 _MOST_WARNINGS = 100
+
+Rows = TypeVar("Rows", Batch, pa.Table)
 
 
 def is_topic(paths: object) -> bool:
@@ -57,47 +61,40 @@ def open_stream(
     return kafka.KafkaStream(str(topic), hints, since)
 
 
-class Feed:
-    """Encodes a stream's events, and sets the bad ones aside.
-
-    Only one rank reads. The others have no stream, and use only `share` and `for_training`.
+class StreamReader(ABC, Generic[Rows]):
+    """Takes a stream's good rows as a subclass encodes them, and sets the bad ones aside.
 
     Args:
         stream: The events, on the rank that reads them.
-        sides: The schema, with its side tables.
-        config: How to read the events.
         set_aside: The file that gets a line for each bad event.
-        id_texts: Is given the text of each hashed id.
 
     Attributes:
         read_events: How many this object has read, good or bad.
         bad_events: How many have been set aside, since the stream's beginning.
     """
 
-    def __init__(
-        self,
-        stream: Stream | None,
-        sides: SideTables,
-        config: DataConfig,
-        set_aside: Path,
-        id_texts: IdTextWriter | None = None,
-    ) -> None:
-        self._stream, self._sides, self._config = stream, sides, config
-        self._encoder = Encoder(sides.logged, True, (), config.time_format, id_texts)
-        self._inputs = [column.name for column in sides.logged.of_kind(*INPUTS)]
+    def __init__(self, stream: Stream | None, set_aside: Path) -> None:
+        self._stream = stream
         self._set_aside = set_aside
         self.read_events = self.bad_events = self._bad_bytes = self._lost_before = 0
-        self._pending: list[Batch] = []
-        self._encoded: tuple[Chunk, Batch | None, Mapping[int, str]] | None = None
-        self._warned: set[str] = set()
+        self._pending: list[Rows] = []
+        self._encoded: tuple[Chunk, Rows | None, Mapping[int, str]] | None = None
         self._next_warning = 0.0
+
+    @abstractmethod
+    def _encode(self, source: str, chunk: Chunk) -> tuple[Rows | None, Mapping[int, str]]:
+        """Returns all of a chunk's rows, unless none is good, and the fault of each bad one."""
+
+    @abstractmethod
+    def _join(self, parts: list[Rows]) -> Rows:
+        """Returns several sets of rows as one."""
 
     @property
     def lost_events(self) -> int:
         """How many were deleted before they could be read, where the stream can tell."""
         return self._lost_before + (self._stream.lost if self._stream else 0)
 
-    def take(self, least: int, most: int) -> Batch | None:
+    def take(self, least: int, most: int) -> Rows | None:
         """Returns the next good rows if there are at least `least`, after a short wait at most.
 
         Raises:
@@ -116,21 +113,8 @@ class Feed:
                 rows += len(good)
         if rows < least:
             return None
-        taken, self._pending = concatenate(self._pending), []
+        taken, self._pending = self._join(self._pending), []
         return taken
-
-    def share(self, rows: Batch, share: Callable[[int], tuple[int, int]]) -> Batch:
-        """Returns this rank's part of a global batch, with the side tables' columns."""
-        own = rows[slice(*share(len(rows)))]
-        own.global_rows = len(rows)
-        return self._sides.join(own)
-
-    def for_training(self, rows: Batch, seed: Sequence[int]) -> Batch:
-        """Returns the rows that `data.keep_negatives` leaves."""
-        if self._config.keep_negatives == 1:
-            return rows
-        chosen = np.random.default_rng(seed).random(len(rows)) < self._config.keep_negatives
-        return rows.take(np.flatnonzero(chosen | (rows.label(rows.names.labels[0]).numpy() != 0)))
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the position after the rows that were taken. None may be waiting for more."""
@@ -148,7 +132,7 @@ class Feed:
         self.bad_events, self._lost_before = state["bad"], state["lost"]
         self._bad_bytes = state["bad_bytes"]
 
-    def _good_rows(self, events: Events) -> Batch | None:
+    def _good_rows(self, events: Events) -> Rows | None:
         if self._encoded is None or self._encoded[0] is not events.chunk:
             self._encoded = events.chunk, *self._encode(events.source, events.chunk)
         (chunk, batch, faults), rows = self._encoded, events.rows
@@ -158,6 +142,62 @@ class Feed:
         if batch is None or len(bad) == len(rows):
             return None
         return batch.take(np.setdiff1d(rows, bad)) if bad else batch[rows.start : rows.stop]
+
+    def _put_aside(self, events: Sequence[BadEvent]) -> None:
+        """What follows the position in the file is from before a kill, and is met again."""
+        path = self._set_aside
+        with storage.explained(f"write {path}"), path.open("ab") as file:
+            file.truncate(min(self._bad_bytes, file.seek(0, os.SEEK_END)))
+            file.write("".join(f"{json.dumps(_record(event))}\n" for event in events).encode())
+        self.bad_events, self._bad_bytes = self.bad_events + len(events), path.stat().st_size
+        if time.monotonic() >= self._next_warning:
+            self._next_warning = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
+            cause, count = printable(events[0].cause), f"{self.bad_events:,}"
+            log.warning("Set aside %s (%s so far, in %s)", cause, count, path)
+
+
+class Feed(StreamReader[Batch]):
+    """A stream's events as batches of a schema.
+
+    Only one rank reads. The others have no stream, and use only `share` and `for_training`.
+
+    Args:
+        stream: The events, on the rank that reads them.
+        sides: The schema, with its side tables.
+        config: How to read the events.
+        set_aside: The file that gets a line for each bad event.
+        id_texts: Is given the text of each hashed id.
+    """
+
+    def __init__(
+        self,
+        stream: Stream | None,
+        sides: SideTables,
+        config: DataConfig,
+        set_aside: Path,
+        id_texts: IdTextWriter | None = None,
+    ) -> None:
+        super().__init__(stream, set_aside)
+        self._sides, self._config = sides, config
+        self._encoder = Encoder(sides.logged, True, (), config.time_format, id_texts)
+        self._inputs = [column.name for column in sides.logged.of_kind(*INPUTS)]
+        self._warned: set[str] = set()
+
+    def _join(self, parts: list[Batch]) -> Batch:
+        return concatenate(parts)
+
+    def share(self, rows: Batch, share: Callable[[int], tuple[int, int]]) -> Batch:
+        """Returns this rank's part of a global batch, with the side tables' columns."""
+        own = rows[slice(*share(len(rows)))]
+        own.global_rows = len(rows)
+        return self._sides.join(own)
+
+    def for_training(self, rows: Batch, seed: Sequence[int]) -> Batch:
+        """Returns the rows that `data.keep_negatives` leaves."""
+        if self._config.keep_negatives == 1:
+            return rows
+        chosen = np.random.default_rng(seed).random(len(rows)) < self._config.keep_negatives
+        return rows.take(np.flatnonzero(chosen | (rows.label(rows.names.labels[0]).numpy() != 0)))
 
     def _encode(self, source: str, chunk: Chunk) -> tuple[Batch | None, Mapping[int, str]]:
         encoder = self._encoder
@@ -184,18 +224,6 @@ class Feed:
             if warning not in self._warned and len(self._warned) < _MOST_WARNINGS:
                 self._warned.add(warning)
                 log.warning("%s: %s", source, warning)
-
-    def _put_aside(self, events: Sequence[BadEvent]) -> None:
-        """What follows the position in the file is from before a kill, and is met again."""
-        path = self._set_aside
-        with storage.explained(f"write {path}"), path.open("ab") as file:
-            file.truncate(min(self._bad_bytes, file.seek(0, os.SEEK_END)))
-            file.write("".join(f"{json.dumps(_record(event))}\n" for event in events).encode())
-        self.bad_events, self._bad_bytes = self.bad_events + len(events), path.stat().st_size
-        if time.monotonic() >= self._next_warning:
-            self._next_warning = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
-            cause, count = printable(events[0].cause), f"{self.bad_events:,}"
-            log.warning("Set aside %s (%s so far, in %s)", cause, count, path)
 
 
 def _record(event: BadEvent) -> dict[str, str]:

@@ -15,7 +15,14 @@ from embedloom.models.config import (
     Width,
 )
 from embedloom.retrieval.inputs import InteractionsConfig
-from embedloom.training.config import DenseConfig, EvalConfig, RunConfig, SparseConfig, TrainConfig
+from embedloom.training.config import (
+    DenseConfig,
+    EvalConfig,
+    FollowConfig,
+    RunConfig,
+    SparseConfig,
+    TrainConfig,
+)
 
 Widths = Annotated[list[Width], Field(min_length=1)]
 
@@ -126,6 +133,7 @@ class RetrievalConfig(RunConfig):
     eval: TreeEvalConfig = TreeEvalConfig()
     dense: TreeDenseConfig = TreeDenseConfig()
     sparse: TreeSparseConfig = TreeSparseConfig()
+    follow: FollowConfig = FollowConfig()
     data: InteractionsConfig = InteractionsConfig()
     tree: TreeConfig = TreeConfig()
     model: ScorerConfig = ScorerConfig()

@@ -212,6 +212,33 @@ class TrainingSet(_InteractionSource):
         return owners[order], firsts[order], (ends - firsts)[order]
 
 
+class LatestEvents(_InteractionSource):
+    """The events at the places `targets`, each a target once and in that order.
+
+    `history` and `piece` are as for `TrainingSet`. A batch has at most `most_rows`.
+    """
+
+    def __init__(
+        self, events: TrainingEvents, targets: np.ndarray, history: int, piece: int, most_rows: int
+    ) -> None:
+        super().__init__(events, len(targets), events.fingerprint)
+        self._targets, self._history, self._piece, self._most = targets, history, piece, most_rows
+
+    def _global_batches(
+        self, size: int, epoch: int, seed: int, start: int
+    ) -> Iterator[NextItemBatch]:
+        parts = np.array_split(self._targets, -(-self._rows // min(size, self._most)))
+        for number, targets in enumerate(map(np.sort, parts[start:]), start):
+            users = self._events.bounds.searchsorted(targets, "right") - 1
+            places = np.arange(len(users)) - users.searchsorted(users)
+            firsts = np.flatnonzero(places % self._piece == 0)
+            counts = np.diff(firsts, append=len(users))
+            stops = targets[firsts] + counts
+            pieces = self._events.histories(users[firsts], stops, self._history + 1)
+            random = np.random.default_rng([seed, int(self._fingerprint, 16), number])
+            yield next_item_batch(pieces, counts, random, 0.0)
+
+
 def next_item_batch(
     pieces: Histories, counts: np.ndarray, random: np.random.Generator, reordered: float
 ) -> NextItemBatch:

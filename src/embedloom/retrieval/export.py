@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from embedloom.checkpoint.export import (
     Export,
+    Store,
     TableSource,
     Weights,
     is_export,
@@ -21,6 +22,7 @@ from embedloom.checkpoint.export import (
 )
 from embedloom.checkpoint.export.folder import Texts
 from embedloom.checkpoint.export.layout import EncodedRows
+from embedloom.checkpoint.export.publishing import Contents, publish_weights
 from embedloom.data import Schema
 from embedloom.errors import Diverged, InputError
 from embedloom.retrieval.catalogue import TREE_FILE, Catalogue, KeyIndex
@@ -102,6 +104,12 @@ class TreeExport:
             USERS_FILE: self.users.to_json(),
             TREE_FILE: [replace(self.catalogue, run_config=None).to_bytes()],
         }
+
+    def publish(self, store: PathLike, **options: Any) -> dict[str, Any]:
+        """Add a version to a store. The options and the result are those of `publish_weights`."""
+        return publish_weights(
+            Store(store), self.as_tables(), Contents(KIND, self.texts()), **options
+        )
 
     def as_tables(self) -> Weights:
         """Return the weights with the served vectors as tables, which is how a store has them."""

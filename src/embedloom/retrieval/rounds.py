@@ -16,6 +16,7 @@ from embedloom.retrieval.export import USERS_FILE
 from embedloom.retrieval.inputs import NO_COLUMNS, FeatureTable, Interactions
 from embedloom.retrieval.metrics import METRICS, by_cutoff
 from embedloom.retrieval.model import feature_batch
+from embedloom.retrieval.recent import STREAM_FILE
 from embedloom.retrieval.run import TreeRun, trained_tree
 from embedloom.retrieval.task import TreeTask
 from embedloom.training import trainer
@@ -77,6 +78,8 @@ class Rounds:
         self.ends, self._validated = round_ends(config, count), False
         self._validation: Targets | None = None
         text = run.index().texts.get(_ROUND_FILE) if start else None
+        # A follower must find its position in whichever checkpoint is the newest.
+        self._carried = {k: v for k, v in start.texts.items() if k == STREAM_FILE} if start else {}
         self._latest: dict[str, Any] = json.loads(text) if text else {}
         if not (config.train.steps or config.train.epochs):
             self._plan_by_validation(start)
@@ -168,6 +171,7 @@ class Rounds:
                 CONFIG_FILE: to_toml(self._config),
                 USERS_FILE: self._schema.to_json(),
                 _ROUND_FILE: json.dumps(record),
+                **self._carried,
             },
             resume=how,
             prepare=lambda: task.prepare(earlier),

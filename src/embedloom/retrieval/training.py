@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from embedloom.data import Data
@@ -16,24 +17,26 @@ from embedloom.errors import InputError
 from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.defaults import with_defaults
+from embedloom.retrieval.export import TreeExport
 from embedloom.retrieval.inputs import (
     FeatureTable,
-    Interactions,
     read_feature_table,
     read_interactions,
 )
 from embedloom.retrieval.rounds import Rounds, next_end
 from embedloom.retrieval.run import TreeRun, load_model, trained_items, users_schema
+from embedloom.retrieval.sequences import Sequences
 from embedloom.retrieval.tdm.building import first_tree
 from embedloom.retrieval.tdm.clustering import cluster
 from embedloom.retrieval.tdm.joining import with_attributes, with_new_items
+from embedloom.storage import PathLike
 from embedloom.training.devices import reproducibly, take_device
 from embedloom.training.run_folder import Resume, SavedModel
 from embedloom.training.settings import load_config
 
 log = logging.getLogger(__name__)
 
-_FREE_BETWEEN_ROUNDS = ("data.*", "tree.*", "loss.*")
+FREE_BETWEEN_ROUNDS = ("data.*", "tree.*", "loss.*")
 
 
 def fit(
@@ -73,7 +76,7 @@ def fit(
     """
     run, how = TreeRun(Path(out)), Resume(from_step=resume_from, accept_worse=accept_worse)
     with run.claimed():
-        start = _start_of(run, how) if resume or resume_from is not None else None
+        start = start_of(run, how) if resume or resume_from is not None else None
         if start:
             world().run_on_first(run.catch_up)
             config, step = run.read_config(overrides, config_file), start.state.step
@@ -83,13 +86,13 @@ def fit(
         take_device(config.device)  # before any data is read
         with _threads_for(config):
             events = read_interactions(data, config.data)
-            features = _read_users(users, config, start)
+            features = read_users(users, config, start)
             if start:
                 catalogue = Catalogue.load(run.path)
             else:
                 config = with_defaults(config, events)
                 catalogue = first_tree(config, events, items, tree)
-                catalogue = _joined(catalogue, config, events, None, None)
+                catalogue = grown(catalogue, config, events.events, events.items, None, None)
             rounds = Rounds(run, config, catalogue, events, features, start)
             if not start:
                 _save_first_tree(run, config, catalogue)
@@ -101,7 +104,7 @@ def fit(
             for end in ends:
                 if step in rounds.ends and step < end:
                     catalogue = _recluster(run, config, how)
-                    rounds = Rounds(run, config, catalogue, events, features, _start_of(run, how))
+                    rounds = Rounds(run, config, catalogue, events, features, start_of(run, how))
                 summary, step, how = rounds.train(end, how), end, replace(how, from_step=None)
             world().run_on_first(lambda: run.export_good_model(catalogue))
             result = rounds.result(summary)
@@ -135,6 +138,7 @@ def train(
     *,
     items: Data | None = None,
     users: Data | None = None,
+    publish: PathLike | None = None,
     overrides: Sequence[str] = (),
     resume: bool = False,
     resume_from: int | None = None,
@@ -143,6 +147,7 @@ def train(
     """Train one round on the run's present tree, and export. The rest is as for `fit`.
 
     New items join the tree first, and `items` gives attributes to new and to known ones.
+    `publish` is a store that gets the result as a version.
     With `resume`, it finishes the latest round. It starts another only if that one is over and
     the events, the tree or the planned steps have changed since.
     """
@@ -150,10 +155,10 @@ def train(
         new_data=True,
         from_step=resume_from,
         accept_worse=accept_worse,
-        free_keys=_FREE_BETWEEN_ROUNDS,
+        free_keys=FREE_BETWEEN_ROUNDS,
     )
     with TreeRun.open(path) as run:
-        config, start = run.read_config(overrides), _start_of(run, how)
+        config, start = run.read_config(overrides), start_of(run, how)
         take_device(config.device)
         with _threads_for(config):
             events, stored = read_interactions(data, config.data), Catalogue.load(path)
@@ -161,8 +166,8 @@ def train(
             described = None
             if items is not None:
                 described = read_feature_table(items, "item", config.data, stored.schema)
-            catalogue = _joined(stored, config, events, described, start)
-            features = _read_users(users, config, start)
+            catalogue = grown(stored, config, events.events, events.items, described, start)
+            features = read_users(users, config, start)
             rounds = Rounds(run, config, catalogue, events, features, start)
             if catalogue is not stored:
                 world().run_on_first(run.finish_export)
@@ -177,6 +182,9 @@ def train(
             summary = rounds.train(end, how)
             world().run_on_first(lambda: run.export_good_model(catalogue))
             result = rounds.result(summary)
+        if publish is not None:
+            published = world().run_on_first(lambda: TreeExport.open(path).publish(publish))
+            result["version"] = published["version"]
     return result
 
 
@@ -198,22 +206,25 @@ def recluster(path: Path, *, overrides: Sequence[str] = ()) -> dict[str, Any]:
             return _recluster(run, config, Resume()).describe()
 
 
-def _joined(
+def grown(
     catalogue: Catalogue,
     config: RetrievalConfig,
-    events: Interactions,
+    events: Sequences,
+    logged: tuple[np.ndarray, pa.Array],
     described: FeatureTable | None,
     start: SavedModel | None,
 ) -> Catalogue:
-    """The tree with the new items of a log, and the newer attributes. Unchanged, it is itself."""
-    longer, left_out = catalogue, int((catalogue.index.find(events.item_keys) < 0).sum())
+    """Return the tree with a log's new items and the newer attributes, or itself if there are none.
+
+    The arguments are those of `with_new_items`, and the checkpoint that training goes on from.
+    """
+    longer, left_out = catalogue, int((catalogue.index.find(logged[0]) < 0).sum())
     if config.tree.new_items and (left_out or described):
         # An item that has a row and no leaf was removed, even if a tree of 0.1 does not list it.
-        removed = np.append(
-            catalogue.removed_keys, trained_items(start) if start else catalogue.keys
-        )
-        longer = with_new_items(catalogue, events, described, config.data.holdout, removed)
-        left_out = int((longer.index.find(events.item_keys) < 0).sum())
+        trained = trained_items(start) if start else catalogue.keys
+        removed, holdout = np.append(catalogue.removed_keys, trained), config.data.holdout
+        longer = with_new_items(catalogue, events, logged, described, holdout, removed)
+        left_out = int((longer.index.find(logged[0]) < 0).sum())
     if new := len(longer.keys) - len(catalogue.keys):
         log.info("%s new items join the tree", f"{new:,}")
     if left_out:
@@ -226,14 +237,16 @@ def _new_config(file: Path | None, overrides: Sequence[str]) -> RetrievalConfig:
     return load_config(RetrievalConfig, [file] if file else [], overrides)
 
 
-def _start_of(run: TreeRun, how: Resume) -> SavedModel | None:
+def start_of(run: TreeRun, how: Resume) -> SavedModel | None:
+    """Return the checkpoint that training goes on from, if the run has one."""
     path = run.resume_point(how)
     return SavedModel(run, path) if path else None
 
 
-def _read_users(
+def read_users(
     path: Data | None, config: RetrievalConfig, start: SavedModel | None
 ) -> FeatureTable | None:
+    """Read the users' features, which must be those that `start` was trained with."""
     schema = users_schema(start) if start else None
     if start and schema:
         if path is None and schema.columns:
@@ -251,7 +264,7 @@ def _save_first_tree(run: TreeRun, config: RetrievalConfig, catalogue: Catalogue
 
 def _recluster(run: TreeRun, config: RetrievalConfig, how: Resume) -> Catalogue:
     def save_new_tree() -> None:
-        if (start := _start_of(run, how)) is None:
+        if (start := start_of(run, how)) is None:
             raise InputError(f"{run.path} has not been trained: run embedloom tree train")
         model = load_model(start, Catalogue.load(run.path))
         model.fill_new_items()

@@ -10,7 +10,6 @@ from embedloom.data import Data
 from embedloom.errors import InputError
 from embedloom.ranking.trained import KIND, open_trained
 from embedloom.retrieval.catalogue import TREE_FILE
-from embedloom.retrieval.export import KIND as TREE_KIND
 from embedloom.retrieval.export import TreeExport
 from embedloom.storage import PathLike
 from embedloom.training.run_folder import RunFolder
@@ -51,8 +50,7 @@ def publish(
         tree = TreeExport.open(source)  # A run's export is replaced only by a good model.
         if users is not None or items is not None:
             raise InputError(f"{run} holds a tree, which has no side tables")
-        weights, contents = tree.as_tables(), Contents(TREE_KIND, tree.texts())
-        return publish_weights(Store(store), weights, contents, dtype=dtype, keep=keep, full=full)
+        return tree.publish(store, dtype=dtype, keep=keep, full=full)
     trained = open_trained(
         source if isinstance(source, Export) else _good_checkpoint(source), users=users, items=items
     )

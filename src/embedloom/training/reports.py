@@ -33,6 +33,7 @@ _EVAL_FORMATS = {
     "best_rmse": "best RMSE {:.5g}",
     "r2": "R2 {:.4f}",
     "gini": "Gini {:.4f}",
+    "validation_ndcg_200": "NDCG {:.4f} on validation events",
     "hit_rate_10": "hit rate {:.4f} at 10",
     "hit_rate_50": "{:.4f} at 50",
     "hit_rate_200": "{:.4f} at 200",

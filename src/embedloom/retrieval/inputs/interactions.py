@@ -22,8 +22,8 @@ from embedloom.retrieval.sequences import Records, Sequences, block_slices
 
 log = logging.getLogger(__name__)
 
-_EVENT = np.dtype([("key", "i8"), ("seconds", "f8")])
-_UNSORTED = np.dtype([*_EVENT.descr, ("user", "i8"), ("time", "f8"), ("fine", "i8")])
+EVENT = np.dtype([("key", "i8"), ("seconds", "f8")])
+_UNSORTED = np.dtype([*EVENT.descr, ("user", "i8"), ("time", "f8"), ("fine", "i8")])
 _Chunk = tuple[pa.Table, pa.Table]
 """The input's rows, and their events."""
 
@@ -42,6 +42,10 @@ class Interactions:
     item_keys: np.ndarray
     item_ids: pa.Array
     """The distinct items, in order of key."""
+
+    @property
+    def items(self) -> tuple[np.ndarray, pa.Array]:
+        return self.item_keys, self.item_ids
 
 
 def read_interactions(
@@ -69,7 +73,7 @@ def group_by_user(table: InputTable, keep: Sequence[str]) -> Interactions:
     for rows, events in (_read_lines if table.are_lines else _read_events)(table, keep):
         all_users.add(rows.append_column("first", [np.arange(len(rows)) + rows_read]))
         all_items.add(events.select(["key", "id"]))
-        unsorted.append(_as_records(events, _UNSORTED))
+        unsorted.append(as_records(events, _UNSORTED))
         rows_read += len(rows)
     if not rows_read:
         raise InputError(f"{table.name}: there are no rows")
@@ -120,7 +124,8 @@ def _one_row_per_user(rows: pa.Table) -> pa.Table:
     return latest
 
 
-def _as_records(columns: Any, dtype: np.dtype) -> np.ndarray:
+def as_records(columns: Any, dtype: np.dtype) -> np.ndarray:
+    """Returns some of a table's columns as a structured array."""
     records = np.empty(len(columns), dtype)
     for name in dtype.names or ():
         records[name] = columns[name]
@@ -139,19 +144,19 @@ def _sorted(unsorted: Records, user_keys: np.ndarray, bounds: np.ndarray) -> Seq
         for block, part in enumerate(np.split(events, counts.cumsum()[:-1])):
             dealt.write(cursors[block], part)
             cursors[block] += len(part)
-    grouped = Records(_EVENT)
+    grouped = Records(EVENT)
     for _, events, _ in Sequences(dealt, bounds).blocks():
         order = np.lexsort([events[name] for name in ("fine", "time", "user")])
-        grouped.append(_as_records(events, _EVENT)[order])
+        grouped.append(as_records(events, EVENT)[order])
     return Sequences(grouped, bounds)
 
 
 def _read_events(table: InputTable, keep: list[str]) -> Iterator[_Chunk]:
     user, item = keep[0], table.require("item")
     time = None if table.config.time == "none" else table.require("time")
-    wanted = list(dict.fromkeys([*keep, item, time or item]))
+    wanted, label = list(dict.fromkeys([*keep, item, time or item])), table.find_label()
     log.info("Reading a log: user %r, item %r, time %r", user, item, time)
-    if unused := [name for name in table.names if name not in wanted]:
+    if unused := [name for name in table.names if name not in (*wanted, label)]:
         log.info("Left out: %s", names.listing(unused))
 
     def convert(columns: Columns) -> dict[str, Any]:
@@ -167,7 +172,7 @@ def _read_events(table: InputTable, keep: list[str]) -> Iterator[_Chunk]:
 
     kinds: set[bool] = set()
     of_users = ["user", "count", *(f"kept {name}" for name in keep)]
-    for rows in table.read(wanted, convert):
+    for rows in table.read_events(wanted, convert, label):
         kinds.update(rows["is_date"].unique().to_pylist() if time else ())
         if len(kinds) > 1:
             raise InputError(

@@ -7,13 +7,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedloom.retrieval.catalogue import Catalogue, Items, KeyIndex, concat_ids
-from embedloom.retrieval.inputs import FeatureTable, Interactions
+from embedloom.retrieval.inputs import FeatureTable
+from embedloom.retrieval.sequences import Sequences
 from embedloom.retrieval.tdm.similarity import alike
 
 
 def with_new_items(
     catalogue: Catalogue,
-    events: Interactions,
+    events: Sequences,
+    logged: tuple[np.ndarray, pa.Array],
     described: FeatureTable | None,
     holdout: int,
     removed: np.ndarray,
@@ -25,12 +27,13 @@ def with_new_items(
 
     Args:
         catalogue: The present tree.
-        events: The log.
+        events: The events of `Interactions`.
+        logged: The keys and the ids of the items that may join.
         described: Items and their attributes. They join too, with or without events.
         holdout: How many of each user's last events must have no say.
         removed: The keys of items that were removed, and so stay out.
     """
-    keys, ids = events.item_keys, events.item_ids
+    keys, ids = logged
     if described is not None:
         keys, ids = np.append(keys, described.keys), concat_ids([ids, described.ids])
     keys, firsts = np.unique(keys, return_index=True)
@@ -60,12 +63,12 @@ def with_attributes(catalogue: Catalogue, described: FeatureTable) -> Catalogue:
 
 
 def _companions(
-    catalogue: Catalogue, events: Interactions, new: KeyIndex, count: int, holdout: int
+    catalogue: Catalogue, events: Sequences, new: KeyIndex, count: int, holdout: int
 ) -> np.ndarray:
     """For each new item, the leaf that is most often next to it, for that leaf's popularity."""
     size = len(catalogue.keys)
     pairs, times, popularity = np.empty(0, np.int64), np.empty(0), np.zeros(size)
-    for _, block, bounds in events.events.blocks():
+    for _, block, bounds in events.blocks():
         owners = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
         counted = np.arange(len(block)) < bounds[owners + 1] - holdout
         leaves, rows = catalogue.index.find(block["key"]), new.find(block["key"])

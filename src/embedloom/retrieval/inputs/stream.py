@@ -1,0 +1,54 @@
+"""A stream's messages or rows as events: a user, an item and a time."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from embedloom.data.batch import join_tables
+from embedloom.data.chunks import Chunk
+from embedloom.data.columns import Columns, WrongTypeError
+from embedloom.data.feed import StreamReader
+from embedloom.data.sources.stream import Stream
+from embedloom.errors import InputError
+from embedloom.retrieval.inputs.table import InputTable, InteractionsConfig
+
+
+class EventFeed(StreamReader[pa.Table]):
+    """Gives tables of `user` and `key`, the item's `id`, and `seconds`. Bad rows are set aside."""
+
+    def __init__(self, stream: Stream, config: InteractionsConfig, set_aside: Path) -> None:
+        super().__init__(stream, set_aside)
+        self._config = config
+
+    def take(self, least: int, most: int) -> pa.Table | None:
+        rows = super().take(least, most)
+        rows = rows and rows.filter(rows["is_event"])
+        return rows or None
+
+    def _join(self, parts: list[pa.Table]) -> pa.Table:
+        return join_tables(parts)
+
+    def _encode(self, source: str, chunk: Chunk) -> tuple[pa.Table | None, Mapping[int, str]]:
+        columns = Columns(chunk, {name: name for name in chunk.names})
+        try:
+            return self._events(columns), columns.faults
+        except (InputError, WrongTypeError) as error:
+            return None, dict.fromkeys(range(chunk.rows), f": {error}") | columns.faults
+
+    def _events(self, columns: Columns) -> pa.Table:
+        chunk, config = columns.chunk, self._config
+        table = InputTable(pa.table({n: chunk.arrow(n) for n in chunk.names}), config)
+        item, label = table.require("item"), table.find_label()
+        found = {
+            "user": columns.single_keys(table.require("user"), required=True),
+            "key": columns.single_keys(item, required=True),
+            "id": columns.raw(item),
+            "seconds": np.full(chunk.rows, np.nan),
+            "is_event": columns.numbers([label])[:, 0] > 0 if label else np.ones(chunk.rows, bool),
+        }
+        if config.time != "none" and (name := table.find("time")):
+            seconds = columns.times(name, config.time_format).seconds()
+            found["seconds"] = np.nan_to_num(seconds, nan=np.nan, posinf=np.nan)
+        return pa.table(found)

@@ -1,0 +1,73 @@
+"""`tree train --follow`: new items reach a store, and each event counts once."""
+
+import json
+import shutil
+
+import pytest
+
+from embedloom.retrieval import Retriever
+from tests.retrieval.support import ITEMS, sets, write_log
+from tests.retrieval.test_fit import assert_same_bits
+from tests.retrieval.test_runs import NEW_VECTORS, kill
+
+IDLE = sets("follow.idle_seconds=0.3")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "in").mkdir()
+    return tmp_path / "in"
+
+
+def news(path, item, users):
+    write_log(path, {f"v{user}": ["g3-4", "g3-5", item] for user in users})
+
+
+def test_an_item_of_the_last_round_is_served_from_the_store(command, own_run, folder, tmp_path):
+    store = tmp_path / "store"
+    following = "tree", "train", own_run, "--data", folder, "--follow", "--publish", store, *IDLE
+    news(folder / "1.csv", "fresh", range(400))
+    (folder / "2.jsonl").write_text('{"user_id": "v1", "timestamp": 5}\nbroken\n')
+    first = command(*following, "--json")
+    assert (first["events"], first["bad_events"], first["items"]) == (1200, 2, len(ITEMS) + 1)
+    assert first["hit_rate"]["200"] == pytest.approx(2 / 3, abs=0.01)  # All but the new item.
+    assert Retriever(store).retrieve(["g3-4", "g3-5"], top=1, beam=8).ids == ["fresh"]
+
+    command("tree", "remove", own_run, "fresh")
+    rows = [f"v{user},{item},1700000900" for item in ("fresh", "later") for user in range(400)]
+    (folder / "3.csv").write_text("\n".join(["user_id,item_id,timestamp", *rows]) + "\n")
+    second = command(*following, "--json")
+    assert (second["events"], second["bad_events"]) == (2000, 2)
+    found = Retriever(store).retrieve(["g3-4", "g3-5"]).ids
+    assert (found[0], "fresh" in found) == ("later", False)  # The histories were kept.
+    assert len(list((own_run / "recent").iterdir())) <= 3
+
+
+@pytest.mark.parametrize(
+    "moment", [("os.rename", "tree.parquet"), ("os.mkdir", "step-00000124"), ("open", NEW_VECTORS)]
+)
+def test_a_killed_round_is_learned_once(command, own_run, folder, tmp_path, moment):
+    def following(run):
+        settings = sets("train.checkpoint_every=2", "deterministic=true", "train.slices=1")
+        return "tree", "train", run, "--data", folder, "--follow", *IDLE, *settings, "--json"
+
+    news(folder / "1.csv", "fresh", range(200))
+    whole = shutil.copytree(own_run, tmp_path / "whole")
+    expected = command(*following(whole))
+    kill(*moment, *following(own_run))
+    result = command(*following(own_run))
+    assert (result["events"], result["steps"]) == (600, expected["steps"])
+    assert_same_bits(own_run, whole)
+
+
+def test_a_round_on_files_keeps_the_position(command, own_run, folder, world):
+    news(folder / "1.csv", "fresh", range(20))
+    following = "tree", "train", own_run, "--data", folder, "--follow", *IDLE, "--json"
+    command(*following)
+    training = "tree", "train", own_run, "--data", world / "log.csv", *sets("train.steps=2")
+    steps = command(*training, "--json")["steps"]
+    assert (command(*following)["steps"], command(*following)["events"]) == (steps, 60)
+
+    path = own_run / json.loads((own_run / "stream.json").read_text())["file"]["path"]
+    path.write_bytes(path.read_bytes()[::-1])
+    assert path.name in command(*following, status=2)
