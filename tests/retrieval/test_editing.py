@@ -96,6 +96,7 @@ def test_new_items_join_in_training_and_reach_a_store_as_a_delta(command, own_ru
         assert list(scores(source, where={"category": "g9"})) == ["g0-0"]
     assert scores(store) == scores(own_run)
 
+    command("publish", own_run, "--to", store, "--full")
     (tmp_path / "new.csv").write_text("item_id,similar\ntwin,g1-4\n")
     command("tree", "add", own_run, "--items", tmp_path / "new.csv")
     command("tree", "remove", own_run, "hit")

@@ -23,7 +23,7 @@ START, DAY = 1_700_000_000, 86_400
 def timed(tmp_path_factory):
     """After item n comes n + 1 within a minute, or else n + 10 on the next day."""
     random, rows = np.random.default_rng(0), []
-    for user in range(200):
+    for user in range(2000):
         item, time = random.integers(40), START
         for late in random.integers(2, size=6):
             rows.append((user, item, time))
