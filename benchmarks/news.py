@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from benchmarks.quality import data_folder
+from benchmarks.data_sets import data_folder
 from embedloom import retrieval
 from embedloom.retrieval.following import follow
 

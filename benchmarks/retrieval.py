@@ -1,6 +1,6 @@
-"""The hit rates of `embedloom tree fit`, beside scoring every item and two baselines.
+"""The hit rates of `embedloom tree fit`, beside its baselines and other ways to search.
 
-    python -m benchmarks.retrieval [ml-1m|beauty|online-retail] [--validate] [--set KEY=VALUE]
+    python -m benchmarks.retrieval [DATA] [--validate] [--set KEY=VALUE]
 
 Each user's last item is the target, and their last 200 items are left out of the ranking. Choose
 settings with --validate, which drops the last item and takes the one before it as the target.
@@ -14,74 +14,46 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 
-from benchmarks.quality import data_folder
+from benchmarks.data_sets import data_folder
 from embedloom.retrieval import Retriever
 from embedloom.retrieval.inputs import InteractionsConfig, read_interactions
 
 DATA_SETS = {
-    "ml-1m": "ml-1m/sequences.txt.gz",
+    "ml-1m": "ml-1m/ratings.parquet",
+    "ml-1m-untimed": "ml-1m/sequences.txt.gz",
     "beauty": "beauty/sequences.txt.gz",
+    "lastfm": "lastfm/sequences.txt.gz",
     "online-retail": "online-retail/events.csv.gz",
 }
 CUTOFFS, SEEN = (10, 50, 200), 200
 
 
-def read_split(path, holdout):
-    """The items' keys, and as places among them each user's history and target."""
+def searches(run, path, holdout):
+    """Yields the hit rates of `Retriever` with less and less to go by, and through the tree."""
     log = read_interactions(path, InteractionsConfig())
-    users = np.split(log.item_keys.searchsorted(log.keys), log.bounds[1:-1])
-    users = [items for items in users if len(items) >= holdout]
-    return log, [items[:-holdout] for items in users], [items[-holdout] for items in users]
-
-
-def hit_rates(rankings, targets):
-    places = [
-        own.index(t) if t in own else np.inf for own, t in zip(rankings, targets, strict=True)
+    users = [
+        own for _, block, bounds in log.events.blocks() for own in np.split(block, bounds[1:-1])
     ]
-    return np.array([np.mean(np.less(places, cutoff)) for cutoff in CUTOFFS])
-
-
-def baselines(count, histories):
-    """Item-CF counts transitions up to five steps apart, and weights the last ten by recency."""
-    popularity = np.bincount(np.concatenate(histories), minlength=count).astype(np.float32)
-    transitions = np.zeros((count, count), np.float32)
-    for step in range(1, 6):
-        sources = np.concatenate([items[:-step] for items in histories])
-        np.add.at(transitions, (sources, np.concatenate([h[step:] for h in histories])), 1 / step)
-    scales = np.maximum(popularity, 1) ** -0.5
-    transitions *= scales
-    transitions *= scales[:, None]
-
-    def item_cf(items):
-        latest = items[::-1][:10]
-        return (0.7 ** np.arange(len(latest), dtype=np.float32)) @ transitions[
-            latest
-        ] + 1e-9 * popularity
-
-    def ranking(scores, items):
-        scores[items[-SEEN:]] = -1
-        best = np.argpartition(-scores, max(CUTOFFS))[: max(CUTOFFS)]
-        return best[np.argsort(-scores[best])].tolist()
-
-    yield "popularity", [ranking(popularity.copy(), items) for items in histories]
-    yield "item-CF", [ranking(item_cf(items), items) for items in histories]
-
-
-def searched(run, log, histories, targets, beam):
+    users = [own[: len(own) - holdout + 1][-SEEN - 1 :] for own in users if len(own) >= holdout]
     ids = np.array(log.item_ids.to_pylist(), object)
-    lists, retriever = [log.item_keys[items[-SEEN:]] for items in histories], Retriever(run)
-    started = time.perf_counter()
-    found = retriever.retrieve_batch(lists, beam=beam, exclude_seen=True)
-    rate = len(lists) / (time.perf_counter() - started)
-    return hit_rates([row.ids for row in found], ids[targets]), rate
+    targets = ids[log.item_keys.searchsorted([own["key"][-1] for own in users])]
+    times = {"times": [own["seconds"][:-1] for own in users]}
+    known = times | {"now": [own["seconds"][-1] for own in users]} if log.timed else {}
+    ways = {"through the tree, beam 400": known | {"beam": 400}}
+    if log.timed:
+        ways |= {"without the request's time": times, "without any time": {}}
+    retriever, histories = Retriever(run), [own["key"][:-1].copy() for own in users]
+    for name, options in ways.items():
+        found = retriever.retrieve_batch(histories, exclude_seen=True, **options)
+        pairs = list(zip(targets, found, strict=True))
+        yield name, [np.mean([target in row.ids[:k] for target, row in pairs]) for k in CUTOFFS]
 
 
-def show(name, rates, note=""):
-    print(f"  {name:24}" + "".join(f"{rate:9.4f}" for rate in rates) + f"   {note}", flush=True)
+def show(name, values):
+    print(f"  {name:28}" + "".join(f"{value:9.4f}" for value in values), flush=True)
 
 
 def main():
@@ -101,19 +73,14 @@ def main():
         took, usage = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
         if done.returncode:
             sys.exit(done.stderr)
-        print(f"{options.data}: hit rate at {CUTOFFS}")
-        cpu = usage.ru_utime + usage.ru_stime
+        result, cpu = json.loads(done.stdout), usage.ru_utime + usage.ru_stime
         cost = f"{took:.0f} s, {cpu:.0f} CPU-s, {usage.ru_maxrss / 1e6:.1f} GB"
-        show("tree fit", json.loads(done.stdout)["hit_rate"].values(), cost)
-
-        log, histories, targets = read_split(path, holdout)
-        narrow, rate = searched(Path(run), log, histories, targets, beam=400)
-        show("Retriever, beam 400", narrow, f"{rate:,.0f} users/s")
-        full, rate = searched(Path(run), log, histories, targets, beam=len(log.item_keys) + 200)
-        show("scoring every item", full, f"{rate:,.0f} users/s")
-        show("share kept by the beam", narrow / full)
-    for name, rankings in baselines(len(log.item_keys), histories):
-        show(name, hit_rates(rankings, targets))
+        print(f"{options.data}: {result['steps']:,} steps in {cost}")
+        print(f"hit rate at {CUTOFFS}, then NDCG and coverage at 10")
+        for name, own in ({"tree fit": result} | result["baselines"]).items():
+            show(name, [*own["hit_rate"].values(), own["ndcg"]["10"], own["coverage"]["10"]])
+        for name, rates in searches(run, path, holdout):
+            show(name, rates)
 
 
 if __name__ == "__main__":

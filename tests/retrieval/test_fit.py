@@ -179,7 +179,7 @@ def test_bad_input_leaves_no_folder(fit, tmp_path):
     assert "no event is left" in fit(out, data=tmp_path / "short", status=2)
     assert "did you mean tree.children" in fit(out, "tree.childs=3", status=2)
     assert "max_keys does not apply" in fit(out, "tables.max_keys=3", status=2)
-    assert "separator" in fit(out, "data.separator=ab", status=2)
+    assert "layout" in fit(out, "data.layout=ab", status=2)
     assert "BatchNorm" in fit(out, "deterministic=true", "model.scorer=window", status=2)
     assert not out.exists()
 

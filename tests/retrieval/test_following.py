@@ -27,9 +27,11 @@ def test_an_item_of_the_last_round_is_served_from_the_store(command, own_run, fo
     store = tmp_path / "store"
     following = "tree", "train", own_run, "--data", folder, "--follow", "--publish", store, *IDLE
     news(folder / "1.csv", "fresh", range(400))
-    (folder / "2.jsonl").write_text('{"user_id": "v1", "timestamp": 5}\nbroken\n')
+    (folder / "2.jsonl").write_text(
+        '{"user_id": "v1", "item_id": null}\n' * 2 + '{"user_id": 1, "item_id": "g0-0"}\n'
+    )
     first = command(*following, "--json")
-    assert (first["events"], first["bad_events"], first["items"]) == (1200, 2, len(ITEMS) + 1)
+    assert (first["events"], first["bad_events"], first["items"]) == (1201, 2, len(ITEMS) + 1)
     assert first["hit_rate"]["200"] == pytest.approx(2 / 3, abs=0.01)  # All but the new item.
     assert Retriever(store).retrieve(["g3-4", "g3-5"], top=1, beam=8).ids == ["fresh"]
 
@@ -37,7 +39,7 @@ def test_an_item_of_the_last_round_is_served_from_the_store(command, own_run, fo
     rows = [f"v{user},{item},1700000900" for item in ("fresh", "later") for user in range(400)]
     (folder / "3.csv").write_text("\n".join(["user_id,item_id,timestamp", *rows]) + "\n")
     second = command(*following, "--json")
-    assert (second["events"], second["bad_events"]) == (2000, 2)
+    assert (second["events"], second["bad_events"]) == (2001, 2)
     found = Retriever(store).retrieve(["g3-4", "g3-5"]).ids
     assert (found[0], "fresh" in found) == ("later", False)  # The histories were kept.
     assert len(list((own_run / "recent").iterdir())) <= 3

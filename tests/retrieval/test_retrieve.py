@@ -93,7 +93,8 @@ def test_a_log_gives_a_row_per_user(retrieve, retriever, world, out):
     result, found = retrieve(world / "log.csv", *flags, out=out)
     users = list(dict.fromkeys(pa.csv.read_csv(world / "log.csv")["user_id"].to_pylist()))
     walks = [sequences()[user] for user in users]
-    expected = retriever.retrieve_batch(walks, top=4, exclude_seen=True)
+    times = [[1_700_000_000 + 60 * step for step in range(len(walk))] for walk in walks]
+    expected = retriever.retrieve_batch(walks, top=4, exclude_seen=True, times=times)
     assert list(found) == ["user_id", "item_id", "recall_ids", "recall_scores"]
     assert (found["user_id"], found["item_id"]) == (users, [walk[-1] for walk in walks])
     assert found["recall_ids"] == [row.ids for row in expected]

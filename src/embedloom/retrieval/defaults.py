@@ -29,7 +29,7 @@ def with_defaults(config: RetrievalConfig, events: Interactions) -> RetrievalCon
     sparsity = min(max(math.log(_DENSE / density) / math.log(_DENSE / _SPARSE), 0), 1)
     tiers = zip(_EVENTS_FOR_LAYERS, _EVENTS_PER_USER_FOR_LAYERS, strict=True)
     model: dict[str, Any] = {
-        "layers": 1 + sum(count >= total and lengths.mean() >= each for total, each in tiers),
+        "layers": 1 + sum(count >= max(total, each * len(lengths)) for total, each in tiers),
         "dropout": round(0.2 + 0.3 * sparsity, 1),
         "times": events.timed,
     }

@@ -35,7 +35,8 @@ class EventFeed(StreamReader[pa.Table]):
         try:
             return self._events(columns), columns.faults
         except (InputError, WrongTypeError) as error:
-            return None, dict.fromkeys(range(chunk.rows), f": {error}") | columns.faults
+            cause = str(error).removeprefix("the input: ")
+            return None, dict.fromkeys(range(chunk.rows), f": {cause}") | columns.faults
 
     def _events(self, columns: Columns) -> pa.Table:
         chunk, config = columns.chunk, self._config
