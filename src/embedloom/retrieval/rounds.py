@@ -33,7 +33,7 @@ _EPOCHS = {"hstu": 6, "recurrent": 6, "window": 1}
 _FEWEST_STEPS = 300
 _WARMUP_SHARE, _PLATEAU_END = 0.03, 0.3
 
-_MOST_EVENTS, _MOST_EPOCHS = 24_000_000, 48
+_MOST_EVENTS, _MOST_EPOCHS = 16_000_000, 48
 """Validation may make training this long."""
 _FEWEST_VALIDATED, _MOST_VALIDATED = 500, 4096
 _VALIDATIONS, _PATIENCE = 6, 2
