@@ -100,6 +100,12 @@ def test_a_list_in_any_spelling(name, save):
         assert bags(to_batch(columns, infer(x=trained_on)), "x") == LISTS
 
 
+def test_more_items_than_one_pass_has_room_for():
+    ids = list(range(1000))
+    batch = to_batch({"x": ["|".join(map(str, ids))] * 1100}, infer(x=["1|2", "3"]))
+    assert bags(batch, "x") == [ids] * 1100
+
+
 def test_torcheasyrecs_sequences_of_several_values():
     schema = infer(x=["1\x1d2;3", "4;5\x1d6", "7"] * 9)
     assert bags(to_batch({"x": "1\x1d2;3"}, schema), "x") == [[1, 2, 3]]

@@ -5,7 +5,7 @@ A guess may be wrong, so none may cost much: whole numbers that could be ids or 
 
 import itertools
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -86,7 +86,7 @@ def guess_kind(name: str, sample: ColumnSample, time_format: str | None = None) 
     if not texts:
         return Guess("ignore", EMPTY)
     if sample.stated_kind in ("id", "list", "vector"):
-        return Guess(sample.stated_kind, "the file says so")  # type: ignore[arg-type]
+        return Guess(cast(Kind, sample.stated_kind), "the file says so")
     if set(texts) <= BOOLEANS.keys():
         return Guess("number", "it is true or false")
     named_id = words[-1] in _ID_ENDINGS and not (words[0] in ("n", "num") and len(words) > 1)

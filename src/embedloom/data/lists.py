@@ -21,6 +21,7 @@ SEPARATORS = "|;\x1d\x03\x02^\t, "
 _SPACE, _QUOTE, _APOSTROPHE, _COMMA, _N, _P, _POINT = b" \"',np."
 _BRACKET, _END_BRACKET, _BRACE, _END_BRACE, _PAREN, _END_PAREN = b"[]{}()"
 _IN_BARE, _IN_WRAPPED = 1, 2
+_ROOM = 1 << 20
 
 
 class ListSyntax(NamedTuple):
@@ -38,11 +39,15 @@ def split(texts: Texts, column: int, syntax: ListSyntax) -> Lists:
     starts, ends = texts.starts[:, column].copy(), texts.ends[:, column].copy()
     lengths = np.empty(len(texts), np.int64)
     rules = _splitters(syntax), not syntax.only_brackets, ord(syntax.weight_separator or "\0")
-    _split(texts.data, starts, ends, *rules, lengths, np.empty((2, 0), np.int64))
+    # An item and its separator take two bytes, so one pass is nearly always enough.
+    items = np.empty((2, min(int((ends - starts).sum()) // 2 + len(texts), _ROOM)), np.int64)
+    count = _split(texts.data, starts, ends, *rules, lengths, items)
     too_long = lengths > MAX_LIST_IDS
-    ends[too_long] = starts[too_long]
-    items = np.empty((2, lengths[~too_long].sum()), np.int64)
-    _split(texts.data, starts, ends, *rules, lengths, items)
+    if count > items.shape[1] or (count > MAX_LIST_IDS and too_long.any()):
+        ends[too_long] = starts[too_long]
+        items = np.empty((2, lengths[~too_long].sum()), np.int64)
+        count = _split(texts.data, starts, ends, *rules, lengths, items)
+    items = items[:, :count]
     return Lists(Texts(texts.data, items[0, :, None], items[1, :, None]), lengths, too_long)
 
 
@@ -87,6 +92,13 @@ def _splitters(syntax: ListSyntax) -> np.ndarray:
 @helper
 def _find(data: np.ndarray, at: int, end: int, byte: int) -> int:
     while at < end and byte_at(data, at) != byte:
+        at += 1
+    return at
+
+
+@helper
+def _item_end(data: np.ndarray, at: int, end: int, splitters: np.ndarray, where: int) -> int:
+    while at < end and not splitters[np.uint64(byte_at(data, at))] & where:
         at += 1
     return at
 
@@ -138,7 +150,7 @@ def _split(
     weight_separator: int,
     lengths: np.ndarray,
     items: np.ndarray,
-) -> None:
+) -> int:
     """Count the items of each text, and note their starts and ends in `items` if it has room."""
     count = 0
     for row in range(len(starts)):
@@ -166,10 +178,10 @@ def _split(
                 last = _find(data, first, end, _END_PAREN)
                 at = last + 1
             else:
-                while at < end and not splitters[byte_at(data, at)] & where:
-                    at += 1
-                    if byte_at(data, at - 1) == weight_separator and at < end:  # as in {7: 0.5}
-                        at += byte_at(data, at) == _SPACE
+                at = _item_end(data, at, end, splitters, where)
+                weighs = byte_at(data, at - 1) == weight_separator
+                if weighs and at < end and byte_at(data, at) == _SPACE:  # as in {7: 0.5}
+                    at = _item_end(data, at + 1, end, splitters, where)
                 last = at
                 while byte_at(data, last - 1) <= _SPACE:
                     last -= 1
@@ -177,6 +189,7 @@ def _split(
                 items[0, count], items[1, count] = first, last
             count += 1
         lengths[row] = count - before
+    return count
 
 
 @kernel

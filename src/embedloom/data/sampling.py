@@ -207,7 +207,7 @@ def _sample_file(
                 raise InputError(f"{reader.name}, {chunk.place(0)}: {chunk.faults[0]}")
             known = set(names.match(samples, chunk.names).values())
             for name in (name for name in chunk.names if may_add and name not in known):
-                stated = getattr(reader, "kinds", {}).get(name)
+                stated = reader.kinds.get(name)
                 samples[names.canonical(name)] = ColumnSample(name, reader.typed, stated)
             # Each row draws a number, and the sample is the rows that drew the lowest.
             draws = random.random_sample(chunk.rows)

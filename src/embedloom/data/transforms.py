@@ -66,7 +66,9 @@ class NumberTransforms:
 
     def buckets(self, raw: np.ndarray, out: np.ndarray, first: int) -> None:
         """Writes the keys of the buckets to the columns of `out` from `first` on."""
-        if self.num_buckets:
+        if self.num_buckets == raw.shape[1] and not len(self._buckets[2]):
+            _half_octaves(raw, out, first)
+        elif self.num_buckets:
             _buckets(raw, *self._buckets, out, first)
 
 
@@ -177,6 +179,15 @@ def _half_octave(x: float32) -> int:
     bits = float32(x).view(int32)
     size = (bits & 0x7FFFFFFF) >> 22
     return size if bits >= 0 else -size
+
+
+@kernel
+def _half_octaves(raw: np.ndarray, out: np.ndarray, first: int) -> None:
+    for row in range(len(raw)):
+        for i in range(raw.shape[1]):
+            x = raw[row, i]
+            key = _half_octave(x)
+            out[row, uint64(first + i)] = key if x == x else MISSING_KEY
 
 
 @kernel
