@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from embedloom import InputError, to_keys
+from embedloom import InputError, ranking, to_keys
 from embedloom.data import DataConfig, Dataset, Schema, infer_schema, to_batch
 from embedloom.data.joining import infer_joined_schema
 from embedloom.keys import MISSING_KEY
@@ -321,3 +321,9 @@ def test_ids_of_digits_and_letters_raise_no_alarm_from_day_to_day(save, caplog):
     for every in (1, 2, 30):
         read(day(every), schema)
     assert not caplog.text
+
+
+def test_training_from_python_shows_the_columns(tmp_path, capsys):
+    settings = ["report.page=false", "model.name=dlrm", "data.holdout=0"]
+    ranking.train(log(x=VECTORS[:, 0]), None, tmp_path / "run", overrides=settings)
+    assert "number (robust, with buckets): x - it holds fractions" in capsys.readouterr().err
