@@ -32,6 +32,8 @@ from embedloom.nn.views import TableView, name_of
 from embedloom.tables import Table, ready_gradients
 from embedloom.tables.gradients import Gradient
 
+RAW_TENSOR: Any = torch._C.TensorBase
+"""Has the `grad` and `data` that autograd sees, under the properties of subclasses."""
 _NORMS = {"linalg_vector_norm", "norm"}
 _KEEP_ZEROS = {"mul_", "div_", "neg_", "clamp_", "clamp_min_", "clamp_max_", "nan_to_num_"}
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
@@ -161,7 +163,7 @@ class ShowsGradient:
     @property
     def grad(self: Any) -> Tensor | None:
         if (table := table_behind(self)) is None:
-            return torch._C.TensorBase.grad.__get__(self)  # type: ignore[attr-defined]
+            return RAW_TENSOR.grad.__get__(self)
         # On a sharded table, another rank may have a gradient, and all must clip alike.
         exists = table.pending if table.is_local else self.requires_grad
         return RowGradient.of(table, len(self), self.dtype) if exists and not self.hidden else None
@@ -169,7 +171,7 @@ class ShowsGradient:
     @grad.setter
     def grad(self: Any, value: Tensor | None) -> None:
         if (table := table_behind(self)) is None:
-            torch._C.TensorBase.grad.__set__(self, value)  # type: ignore[attr-defined]
+            RAW_TENSOR.grad.__set__(self, value)
         elif value is None:
             if not self.spared:
                 table.discard_gradients()
@@ -177,7 +179,7 @@ class ShowsGradient:
             RowGradient.of(table, len(self), self.dtype).copy_(value.detach())
 
 
-class _EmptyAnchor(ShowsGradient, torch.nn.Parameter):  # type: ignore[misc]
+class _EmptyAnchor(ShowsGradient, torch.nn.Parameter):
     """The anchor of a table that has no `weight`, once it shows the gradient."""
 
 

@@ -62,7 +62,7 @@ def convert(
     users = {module: module.weight for module in chosen.values()}
     for weight, table in tables.items():
         adopt(table, weight)
-        vars(weight)["is_shared"] = sum(weight is other for other in users.values()) > 1
+        vars(weight)["has_several_users"] = sum(weight is other for other in users.values()) > 1
     for module, weight in users.items():
         convert_module(module, tables[weight])
     if chosen:

@@ -50,7 +50,9 @@ class Converted(OneTable):
         elif name in UNSUPPORTED and value != UNSUPPORTED[name]:
             raise InputError(f"table {self.name!r} has no {name}: set it after el.revert(model)")
         else:
-            super().__setattr__(name, checked_mode(value) if name == "mode" else value)
+            if name == "mode":
+                checked_mode(value)
+            super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if self._device.type == "cpu":
@@ -87,7 +89,7 @@ class Converted(OneTable):
             )
         if new is old:
             return
-        if old.is_shared:
+        if old.has_several_users:
             raise InputError(
                 f"table {self.name!r} is shared with another module, and cannot be untied: "
                 "write module.weight.data = rows to change it for both"
@@ -98,7 +100,7 @@ class Converted(OneTable):
                     f"cannot tie table {self.name!r} to {other.name!r}, which has another dim or "
                     "padding_idx"
                 )
-            new.is_shared = True
+            new.has_several_users = True
             self._use(other)
             return
         rows, before = checked_rows(table, new), old.read(old.span)
@@ -147,17 +149,17 @@ class Converted(OneTable):
         if not isinstance(table.anchor, Weight):  # It was copied as an ordinary parameter.
             adopt(table, table.anchor)
         else:
-            table.anchor.is_shared = True
+            table.anchor.has_several_users = True
         super().__setstate__(state)
         for own in self.tables.values():
             show_gradient(own)
 
 
-class ConvertedEmbedding(Converted, Embedding, nn.Embedding):  # type: ignore[misc]
+class ConvertedEmbedding(Converted, Embedding, nn.Embedding):  # type: ignore[override]
     """An `nn.Embedding` after `convert`."""
 
 
-class ConvertedEmbeddingBag(Converted, EmbeddingBag, nn.EmbeddingBag):  # type: ignore[misc]
+class ConvertedEmbeddingBag(Converted, EmbeddingBag, nn.EmbeddingBag):  # type: ignore[misc, override]
     """An `nn.EmbeddingBag` after `convert`."""
 
 

@@ -211,7 +211,8 @@ def fetch_rows(
     layout, padding = request.layout, _padding_mask(request, plan.distinct)
     counts = _counts(request, plan, clicks, padding) if counting else NO_COUNTS
     times = _times(request, plan) if counting and layout.group.timed else None
-    wanted = replace(plan.distinct, counts=counts, times=times)
+    distinct = plan.distinct
+    wanted = KeySet(distinct.keys, counts, distinct.bounds, distinct.by_owner, times)
     if layout.fallbacks:
         rows = _fetch_with_fallbacks(layout, wanted, plan.id_bounds, padding)
     else:

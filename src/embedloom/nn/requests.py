@@ -13,7 +13,7 @@ from torch import Tensor
 from embedloom import kernels
 from embedloom.errors import InputError
 from embedloom.kernels import layout, memory
-from embedloom.kernels.plans import Plan, lengths_to_offsets, offsets_to_lengths
+from embedloom.kernels.plans import Plan, lengths_to_offsets
 from embedloom.tables import Table, TableGroup
 from embedloom.tables.keys import checked_ids
 
@@ -75,7 +75,7 @@ def checked_mode(mode: str) -> Mode:
 def unpooled(ids: Tensor) -> Bags:
     """Describe ids that each give a vector of their own."""
     ids = checked_ids(ids)
-    return Bags(ids.reshape(-1), tuple(ids.shape))
+    return Bags(ids if ids.dim() == 1 else ids.reshape(-1), tuple(ids.shape))
 
 
 def pooled(
@@ -138,7 +138,7 @@ class FeatureLayout:
     def __init__(self, feature_tables: Sequence[Table]) -> None:
         self.tables = list(dict.fromkeys(feature_tables))
         self.group = TableGroup(self.tables)
-        self.dims = self.group.dims
+        self.dims, self.feature_dims = self.group.dims, [table.dim for table in feature_tables]
         self.fallbacks = {
             n: table.fallback for n, table in enumerate(self.tables) if table.fallback
         }
@@ -247,10 +247,12 @@ class BagsRequest(Request):
         super().__init__(features)
         for part in bags:
             self._check_device(part.ids, f"{part.label}ids")
-            self._check_device(part.offsets, f"{part.label}offsets")
-            self._check_device(part.weights, f"{part.label}per_sample_weights")
+            if part.offsets is not None:
+                self._check_device(part.offsets, f"{part.label}offsets")
+                self._check_device(part.weights, f"{part.label}per_sample_weights")
         self._given, self._sorted = bags, [bags[place] for place in features.order.tolist()]
-        bounds = lengths_to_offsets([len(part.ids) for part in self._sorted])
+        lengths = [part.ids.numel() for part in self._sorted]
+        bounds = lengths_to_offsets(lengths)
         self.ids = memory.empty(int(bounds[-1]), dtype=torch.int64, device=self.device)
         torch.cat([part.ids.long() for part in self._sorted], out=self.ids)
         self.id_bounds = bounds[features.first_features]
@@ -258,7 +260,7 @@ class BagsRequest(Request):
         self.scaled = bool(self.weights) or any(part.mean for part in bags)
 
         self.features = records = features.template.copy()
-        records["first_id"], records["num_ids"] = bounds[:-1], offsets_to_lengths(bounds)
+        records["first_id"], records["num_ids"] = bounds[:-1], lengths
         records["num_bags"] = [len(part) for part in self._sorted]
         self._faulty = None
         if any(part.offsets is not None for part in bags):
@@ -274,13 +276,14 @@ class BagsRequest(Request):
             raise InputError(part.label + part.describe_bad_offsets())
 
     def new_outputs(self) -> list[Tensor]:
-        dims = self.features["dim"][self.layout.order.argsort()].tolist()
-        parts = zip(self._given, dims, strict=True)
+        parts = zip(self._given, self.layout.feature_dims, strict=True)
         return [memory.empty(*part.shape, dim, device=self.device) for part, dim in parts]
 
     def point_at(self, vectors: Sequence[Tensor]) -> Sequence[Tensor]:
-        ordered = (vectors[place] for place in self.layout.order.tolist())
-        tensors = [_with_dense_rows(tensor.reshape(-1, tensor.shape[-1])) for tensor in ordered]
+        ordered = [vectors[place] for place in self.layout.order.tolist()]
+        tensors = [
+            _with_dense_rows(t if t.dim() == 2 else t.reshape(-1, t.shape[-1])) for t in ordered
+        ]
         self.features["vectors"] = [tensor.data_ptr() for tensor in tensors]
         self.features["stride"] = [4 * tensor.stride(0) for tensor in tensors]
         return tensors

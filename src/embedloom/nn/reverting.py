@@ -226,6 +226,6 @@ class PlainCollection(nn.Module):
         table = self.tables[self.features.index(name)]
         if not isinstance(feature, tuple | list):
             return table(feature, read_only=read_only)
-        ids, offsets, weights, *_ = *feature, None
+        ids, offsets, weights = [*feature, None][:3]
         sums = table.pool(ids, offsets, weights, self.modes[name], closed=False)
         return sums.detach() if read_only else sums

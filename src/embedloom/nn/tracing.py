@@ -219,7 +219,7 @@ def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
     found = iter(_look_up_backward(number, link, ticket, gradients[:-1], weights))
     of_link = next(found)
     of_tensors = [next(found) if is_weight else None for is_weight in ctx.are_weights]
-    rest = [[] if needs == [] else None for needs in ctx.needs_input_grad[3:]]
+    rest: list[Any] = [[] if needs == [] else None for needs in ctx.needs_input_grad[3:]]
     return None, of_link, of_tensors, *rest
 
 

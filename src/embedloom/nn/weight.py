@@ -12,7 +12,13 @@ from torch.utils._pytree import tree_leaves
 
 from embedloom.errors import InputError
 from embedloom.kernels.layout import NO_ROW
-from embedloom.nn.anchors import ShowsGradient, collect_matrix, show_gradient, table_behind
+from embedloom.nn.anchors import (
+    RAW_TENSOR,
+    ShowsGradient,
+    collect_matrix,
+    show_gradient,
+    table_behind,
+)
 from embedloom.nn.eager import eager
 from embedloom.nn.lookup import read_rows
 from embedloom.nn.views import TableView, name_of
@@ -22,7 +28,6 @@ _BLOCK = 1 << 16
 _MOST_MEASURED = 1 << 16
 _FILLS = {"normal_", "uniform_", "fill_", "zero_"}
 _INDEXING = torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default
-_raw: Any = torch._C.TensorBase
 
 
 class _Original(weakref.ref[Table]):
@@ -32,15 +37,15 @@ class _Original(weakref.ref[Table]):
         return type(None), ()
 
 
-class Weight(ShowsGradient, TableView):  # type: ignore[misc]
+class Weight(ShowsGradient, TableView):
     """The rows of the keys from 0 to `num_rows - 1`. On a sharded table, any use is collective.
 
     Attributes:
-        is_shared: Whether several modules look rows up in this table.
+        has_several_users: Whether several modules look rows up in this table.
         copied_from: The table that this one is a deep copy of, if any.
     """
 
-    is_shared = False
+    has_several_users = False
     copied_from: _Original | None = None
 
     @property
@@ -67,7 +72,7 @@ class Weight(ShowsGradient, TableView):  # type: ignore[misc]
 
     @classmethod
     @eager
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """`weight[keys]` and `weight[keys] = rows` touch those keys alone."""
@@ -115,7 +120,7 @@ class Weight(ShowsGradient, TableView):  # type: ignore[misc]
 
     @property
     def data(self) -> Tensor:
-        return _raw.data.__get__(self)
+        return RAW_TENSOR.data.__get__(self)
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -131,7 +136,7 @@ class Weight(ShowsGradient, TableView):  # type: ignore[misc]
         if value.dtype != self.dtype:
             table.store_as(value.dtype)
         self.num_rows = self.num_rows if rows is None else len(rows)
-        _raw.data.__set__(self, Weight.of(table, self.num_rows, value.dtype))
+        RAW_TENSOR.data.__set__(self, Weight.of(table, self.num_rows, value.dtype))
         if rows is not None:
             self.write(self.span, rows)
 
@@ -171,7 +176,7 @@ class SavedRows(Tensor):
                     with table.lock:
                         column = table.store.columns["weight"]
                         column.scatter(table.store.find_or_append(keys), rows.view(-1, table.dim))
-                if type(result) is Tensor and torch._C._is_alias_of(result, rows):
+                if type(result) is Tensor and torch._C._is_alias_of(result, rows):  # type: ignore[attr-defined]
                     result = result.as_subclass(cls)
                     result.origin = tensor.origin
             return result
@@ -225,7 +230,7 @@ def adopt(table: Table, parameter: Tensor) -> None:
     """
     with torch.inference_mode(False):
         weight, learns = Weight.of(table, len(parameter), parameter.dtype), parameter.requires_grad
-        weight._is_param = True  # type: ignore[attr-defined]
+        weight._is_param = True
         _replace(parameter, weight)
         parameter.requires_grad_().register_post_accumulate_grad_hook(_hand_over_gradient)
         table.anchor = parameter.requires_grad_(learns)  # type: ignore[assignment]
@@ -242,13 +247,13 @@ def _replace(tensor: Tensor, new: Tensor) -> None:
     tensor.__class__, new.__class__ = type(new), type(tensor)
     own = {k: v for k, v in vars(tensor).items() if k not in ("table", "num_rows", "_is_param")}
     tensor.__dict__ = own | vars(new)
-    torch._C._swap_tensor_impl(tensor, new)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(tensor, new)
 
 
 def _hand_over_gradient(weight: Any) -> None:
-    gradient = _raw.grad.__get__(weight)
+    gradient = RAW_TENSOR.grad.__get__(weight)
     if gradient is not None:
-        _raw.grad.__set__(weight, None)
+        RAW_TENSOR.grad.__set__(weight, None)
         collect_matrix(weight.table, gradient)
 
 

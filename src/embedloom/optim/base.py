@@ -134,10 +134,11 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
             updates.append((table, gradient, slots, settings[id(group), step]))
         factor = None if loss_scale is None else loss_scale.double().reciprocal().float()
         self._table_group.update(self._rule, updates, factor)
-        self._table_group.update("sgd", counts)
+        if counts:
+            self._table_group.update("sgd", counts)
         self._steps = steps
         # A graph that has kept a converted table's `weight` for backward must notice the change.
-        if weights := [table.anchor for table, *_ in updates if table.anchor.dim() == 2]:
+        if weights := [table.anchor for table in tables if table.anchor.dim() == 2]:
             torch.autograd.graph.increment_version(weights)
         if not any(self._steps.values()) and any(t.anchor.requires_grad for t in tables):
             warnings.warn(
