@@ -70,6 +70,14 @@ def test_a_purchase_that_is_known_only_after_a_click_is_not_multiplied_by_it(log
         implied(implies="click")
 
 
+def test_a_label_without_any_value_needs_a_stated_kind(log):
+    path = log(click=CLICK, rating=np.nan)
+    with pytest.raises(InputError, match="'rating' has no value"):
+        infer_schema(path, DataConfig(label="click,rating"))
+    config = DataConfig(label="click,rating", labels={"rating": {"kind": "regression"}})
+    assert read(path, infer_schema(path, config)).label("rating").isnan().all()
+
+
 def test_a_number_can_stand_for_an_unknown_label(log):
     path = log(label=np.where(CLICK, BUY, -1))
     schema = infer_schema(path, DataConfig(labels={"label": {"unknown": -1}}))

@@ -171,6 +171,12 @@ def _infer(
     if several and not config.empty and 0 < len(known) < len(values) / 2 and (known == 1).all():
         raise InputError(f"{where} holds only 1 or nothing; {_ask_about_empty(name)}")
 
+    if several and len(values) and not len(known) and not config.kind:
+        raise InputError(
+            f"{where} has no value in the sampled rows; take it out of data.label, or set "
+            f"{key}.kind if other rows have one"
+        )
+
     kind = config.kind or _guess_kind(where, name, known)
     if kind == "binary":
         fields["signed"] = fields["positive"] is None and not (known == 0).any()
