@@ -46,7 +46,7 @@ def replay(home: Path, events: pd.DataFrame, period: int | None) -> list[float]:
         return np.stack(list(scores.values()), axis=1)
 
     if period is None:
-        return list(map(roc_auc_score, events[LABELS].to_numpy().T, score(events).T))
+        return list(map(roc_auc_score, events[LABELS].to_numpy(int).T, score(events).T))
     folder.mkdir()
     line = ["--follow", "--resume", "--train", folder, "--out", run, "--publish", store]
     line += ["--set", "follow.publish_seconds=0.1"]
@@ -67,7 +67,7 @@ def replay(home: Path, events: pd.DataFrame, period: int | None) -> list[float]:
                 sent += len(rows)
         finally:
             trainer.kill()
-    return list(map(roc_auc_score, events[LABELS].to_numpy().T, np.concatenate(scores).T))
+    return list(map(roc_auc_score, events[LABELS].to_numpy(int).T, np.concatenate(scores).T))
 
 
 def measure(seed: int, validation: bool, settings: Sequence[str]) -> dict[str, list[float]]:
