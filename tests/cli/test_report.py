@@ -102,6 +102,11 @@ def test_the_baseline_is_as_good_as_logistic_regression(run):
     assert theirs - 0.03 < float(ours) < theirs + 0.003
 
 
+def test_the_share_of_unknown_ids_is_that_of_the_pages_new_ids(run):
+    new = (~TEST.user_id.isin(LOG.user_id)).sum()
+    assert ranking.evaluate(run, TEST)["unknown_id_share"] == near(new / (2 * len(TEST)))
+
+
 def test_text_stays_text(run):
     page = Page(run)
     assert not page.tags & {"img", "script", "link", "iframe"}

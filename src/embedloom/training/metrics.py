@@ -137,6 +137,7 @@ def _id_tables(model: nn.Module) -> list[Table]:
 
 def id_counts(model: nn.Module) -> list[float]:
     """Return how many ids were looked up in eval mode, and how many had no row. Collective."""
-    stats = [table.stats for table in _id_tables(model)]
+    # Tables of counts repeat the ids, and most pairs of known ids are new.
+    stats = [table.stats for table in _id_tables(model) if not table.counting]
     own = [sum(s.eval_ids for s in stats), sum(s.eval_unknown for s in stats)]
     return world().all_reduce_floats(own)
