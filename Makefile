@@ -83,6 +83,8 @@ bench: $(INSTALLED) $(PEERS)/.installed
 	$(BENCH) benchmarks.prefetching $(KEEP)
 	$(BENCH) benchmarks.growth
 	$(BENCH) benchmarks.limits
+	$(BENCH) benchmarks.live deltas
+	$(BENCH) benchmarks.live versions
 ifdef EMBEDLOOM_TEST_DATA
 	$(BENCH) benchmarks.training $(KEEP)
 	$(BENCH) benchmarks.startup $(KEEP)

@@ -322,7 +322,8 @@ class _Lease:
             if _code(error) in _MISSING:
                 return "", "", "", 0.0
             raise
-        machine, holder, *_ = *answer["Body"].read().decode(errors="replace").split(), "", ""
+        words: list[str] = answer["Body"].read().decode(errors="replace").split()
+        machine, holder = [*words, "", ""][:2]
         now = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
         return machine, holder, answer["ETag"], (now - answer["LastModified"]).total_seconds()
 

@@ -3,6 +3,7 @@
 import collections
 import os
 import threading
+from typing import Any
 
 import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -30,13 +31,13 @@ class Metrics:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"embedloom_{name}", text, labels, registry=registry)
 
-        def gauge(name: str, text: str, label: str, of_workers: str) -> Gauge:
+        def gauge(name: str, text: str, label: str, of_workers: Any) -> Gauge:
             return Gauge(
                 f"embedloom_{name}",
                 text,
                 [label],
                 registry=registry,
-                multiprocess_mode=of_workers,  # type: ignore[arg-type]
+                multiprocess_mode=of_workers,
             )
 
         self.seconds = Histogram(

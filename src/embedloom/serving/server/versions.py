@@ -80,8 +80,8 @@ class Follower:
                 errors.append((number, error))
                 continue
             self._current = index.id, number
-            for number, error in errors:
-                self._skip((index.id, number), error)
+            for skipped, cause in errors:
+                self._skip((index.id, skipped), cause)
             return
         raise errors[0][1]
 
