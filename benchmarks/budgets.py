@@ -42,7 +42,8 @@ def train(seed: int, settings: list[str]) -> tuple[dict, dict[str, dict]]:
     """The run's result, and its tables' last statistics."""
     files = [str(data_folder() / f"criteo/{name}.tsv.gz") for name in ("train", "test")]
     with tempfile.TemporaryDirectory() as run, contextlib.redirect_stderr(io.StringIO()):
-        result = ranking.train(*files, Path(run), overrides=[f"seed={seed}", *settings])
+        overrides = ["model.name=dlrm", f"seed={seed}", *settings]
+        result = ranking.train(*files, Path(run), overrides=overrides)
         lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
         return result, [line["tables"] for line in lines if line["kind"] == "tables"][-1]
 

@@ -52,8 +52,9 @@ def test_what_the_user_sets_stays_and_the_rest_follows_the_data(fit, tmp_path):
     fit(events(300, 5300), flags=daily)
     assert config(run)["train"]["batch_size"] > small
     assert config(run)["sparse"]["lr"] == 0.03
-    rates = [rate for (rate,) in records(run, "train", "sparse_lr")]
-    assert min(rates) < 0.003 < 0.02 < max(rates) <= 0.03
+    assert {rate for (rate,) in records(run, "train", "sparse_lr")} == {0.03}
+    rates = [rate for (rate,) in records(run, "train", "dense_lr")]
+    assert min(rates) < 0.0002 < 0.0013 < max(rates) <= 0.002
 
     fit(events(0, 300), "model.name=dcn", "report.page=false", out="dcn")
     named = config(tmp_path / "dcn")

@@ -80,7 +80,7 @@ def test_attention_its_loss_and_their_gradients_match_loops(weighted, dim):
             (total / (1 + size)).log(),
             4 * (cosines * w).sum() / max(size, 1),
             (cosines / places).sum(),
-            torch.tensor(math.log1p(size) / 2),
+            torch.tensor(2 * math.log1p(size) - 5),
         ]
         expected.append(torch.cat([(attention * w) @ own / total, torch.stack(numbers)]))
     torch.testing.assert_close(found, torch.stack(expected))

@@ -112,14 +112,27 @@ def test_random_labels_teach_nothing_over_epochs_ranks_and_a_resume(tmp_path):
     processes.on_ranks(1, processes.commands, rest).succeeded()
 
     assert_same_bits(tmp_path / "run", tmp_path / "whole")
-    losses, aucs = (np.ravel(records(tmp_path / "run", *own)) for own in (_LOSS, _AUC))
+    losses = np.ravel(records(tmp_path / "run", "train", "loss"))
+    aucs = np.ravel(records(tmp_path / "run", "eval", "auc"))
     assert (len(losses), len(aucs)) == (9, 3)
     assert losses.min() > math.log(2) - 0.01
     assert aucs == pytest.approx(0.5, abs=0.05)
     assert el.read_table(tmp_path / "run", "user_id:item_id.counts")[1][:, 0].sum() == 1500
 
 
-_LOSS, _AUC = ("train", "loss"), ("eval", "auc")
+def test_a_history_that_says_what_kind_of_user_it_is_helps_a_new_user(tmp_path):
+    def visits(rows, seed):
+        """Keen users have looked at even items, and like whatever they are shown."""
+        random = np.random.default_rng(seed)
+        keen = random.integers(2, size=rows)
+        history = 2 * random.integers(100, size=(rows, 4)) + keen[:, None]
+        items = random.integers(200, size=rows)
+        return pa.table({"label": keen, "item_id": items, "history": list(history)})
+
+    settings = [*QUICK, "train.epochs=1", "model.history_loss=0"]
+    result = ranking.train(visits(4000, 0), visits(500, 1), tmp_path, overrides=settings)
+    assert result["auc"] > 0.95
+    assert len(el.read_table(tmp_path, "history.mean")[0]) == 200
 
 
 def test_counts_have_the_limits_of_their_columns_unless_they_are_given_others():

@@ -179,6 +179,7 @@ class Features(FeatureEncoder):
             schema, config.dim, dims=dims, table_options=options, seed=seed, init=start
         )
         self.schema, self.config = schema, config
+        self._options = {name: own | {"seed": seed, "init": start} for name, own in options.items()}
         self.dim = max(self.dims.values())
         self.labels, self.histories = schema.label_columns, schema.histories
         for history, candidate in self.histories.items():
@@ -189,6 +190,18 @@ class Features(FeatureEncoder):
         self.losses: dict[str, Tensor] = {}
         self.num_outputs = max(len(self.labels), 1)
         self._is_matrix = self.names == self._id_names and min(self.dims.values()) == self.dim
+
+    def own_tables(self, lists: Collection[str], suffix: str) -> FeatureEncoder:
+        """Return a second encoder of some lists, each with a new table named after it.
+
+        A new table has the settings of the list's first one.
+        """
+        columns = [column for column in self.schema.of_kind("list") if column.name in lists]
+        tables = {column.name + suffix: column for column in columns}
+        schema = Schema(columns=tuple(c.model_copy(update={"table": t}) for t, c in tables.items()))
+        dims = {table: self.dims[column.name] for table, column in tables.items()}
+        options = {table: self._options[column.feature.table] for table, column in tables.items()}
+        return FeatureEncoder(schema, self.dim, dims=dims, table_options=options)
 
     def forward(self, batch: Batch) -> Tensor:
         if self._is_matrix:

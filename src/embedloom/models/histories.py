@@ -125,7 +125,7 @@ def _plain_attention(vectors: Tensor, queries: Tensor, histories: Histories) -> 
         (total / (1 + sizes)).log(),
         SHARPNESS * sums(cosines * weights) / sizes.clamp(min=1),
         sums(cosines * recency),
-        sizes.log1p() / 2,
+        2 * sizes.log1p() - 5,  # Centered on a usual length, it is learned far sooner.
     ]
     losses = torch.zeros_like(sizes)
     if loss_weights is not None:  # BPR's loss of each id against the candidate

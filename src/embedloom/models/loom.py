@@ -41,6 +41,9 @@ class Loom(nn.Module):
     and the summaries of its histories. A vector needs many rows to learn what a count tells after
     one, and the direct path lets the model lean on counts from its first steps.
 
+    A history is read twice. Attention in the candidate's table says how well the candidate fits it,
+    and a plain mean in a table of its own says what kind of user this is.
+
     Args:
         features: The tables.
         top: The widths of the MLP, which all labels share.
@@ -67,7 +70,9 @@ class Loom(nn.Module):
         counted = [*countable(features, uncounted or ()), *(crosses or ())] if counts else []
         self.counts = CountFeatures(features, counted) if counted and features.labels else None
         more = SUMMARY_WIDTH * len(features.histories) + (self.counts.width if self.counts else 0)
-        widths = [features.width + more, *top]
+        histories = features.histories
+        self.means = features.own_tables(histories, ".mean") if histories else None
+        widths = [features.width + (self.means.width if self.means else 0) + more, *top]
         self.top = mlp(widths)
         self.logit = Logit(widths[-1] + features.num_numbers + more, features.num_outputs)
         with torch.no_grad():  # Each output starts near its label's mean.
@@ -80,7 +85,11 @@ class Loom(nn.Module):
         statistics = (self.counts.layout if self.counts else []) + layouts.summaries(features)
         direct = layouts.numbers(features) + statistics
         hidden = layouts.places("hidden", [None], self.logit.linear.in_features - len(direct))
-        return [layouts.flat(features) + statistics, hidden + direct]
+        means = {(name, "mean"): features.dims[name] for name in features.histories}
+        return [
+            layouts.flat(features) + layouts.places("vector", means) + statistics,
+            hidden + direct,
+        ]
 
     def forward(self, batch: Batch) -> Tensor:
         features, statistics = self.features, [self.counts(batch)] if self.counts else []
@@ -88,7 +97,9 @@ class Loom(nn.Module):
             vectors, summaries = attend(features, batch, self.history_loss)
             statistics.append(summaries)
             shared = [name in batch.shared and name not in features.histories for name in vectors]
-            parts = [batch.numbers, *vectors.values(), *statistics]
+            means = self.means.by_name(batch) if self.means else {}
+            shared += [name in batch.shared for name in means]
+            parts = [batch.numbers, *vectors.values(), *means.values(), *statistics]
             inputs = join(parts, [False, *shared, *[False] * len(statistics)])
         else:
             inputs = torch.cat([features.flat(batch), *statistics], dim=1)

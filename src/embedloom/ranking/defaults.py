@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 CHOSEN_FILE = "chosen.toml"
 
 _BATCH_SIZES = 16, 8192
-_ENOUGH_STEPS = 600
+_ENOUGH_STEPS = 1200
 _MOST_EPOCHS = 12
 _OPTIMIZER_OPTIONS = {"optimizer", *(key for keys in OPTIMIZER_KEYS.values() for key in keys)}
 # A checkpoint's weights and optimizer state rest on the others, which are chosen only once.
@@ -49,8 +49,8 @@ def settings_for(rows: int) -> dict[str, Any]:
         "dense.lr": 0.002,
         "dense.anneal": True,
         "sparse.optimizer": "adagrad",
-        "sparse.lr": 0.04,
-        "sparse.anneal": True,
+        "sparse.lr": 0.15,
+        "sparse.damping": 0.05,
     }
 
 

@@ -88,6 +88,8 @@ class SparseConfig(OptimizerConfig):
     """sgd, adagrad, rowwise_adagrad, adam, adamw or ftrl."""
     lr: NonNegative = 0.04
     """The peak learning rate."""
+    damping: NonNegative = 0.0
+    """Divided by the batch size and added to `eps`, so that one sample moves a new row less."""
     l1: NonNegative | None = None
     """FTRL's L1 penalty."""
     l2: NonNegative | None = None

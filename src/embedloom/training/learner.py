@@ -165,7 +165,7 @@ class Learner:
         state.first_loss = state.first_loss or loss
         if self._unproven and not self._judge.has_diverged(loss):
             state.sound, self._unproven = self._unproven.name, None
-        self.optimizers.step(state.step, state.annealing)
+        self.optimizers.step(state.step, state.annealing, batch.global_rows)
         state.note_step(loss, batch.global_rows, sum(label_sums))
         self._unsaved, self._last_batch = True, batch
         return int(max(signals))

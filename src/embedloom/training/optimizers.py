@@ -67,6 +67,7 @@ class Optimizers:
     def __init__(self, model: nn.Module, config: RunConfig) -> None:
         dense, sparse = config.dense, config.sparse
         self._model, self._clip_norm = model, config.train.clip_norm
+        self._damping, self._batch_size = sparse.damping, config.train.batch_size
         weights = list(model.parameters())
         # Before torch 2.12, Adagrad is fused on the CPU only.
         fused = dense.optimizer != "adagrad" or weights[0].is_cpu or None
@@ -86,13 +87,18 @@ class Optimizers:
             "sparse_lr": self._sparse.rate(steps_done, annealing),
         }
 
-    def step(self, steps_done: int, annealing: float = 1.0) -> None:
+    def step(self, steps_done: int, annealing: float = 1.0, rows: int | None = None) -> None:
         """Clip the gradients if the config asks, update all weights, and clear the gradients.
 
         Args:
             steps_done: The steps before this one.
             annealing: The factor on the rate of an optimizer with `anneal`.
+            rows: The size of the global batch, if it may differ from the config's.
         """
+        if self._damping and (eps := self._sparse.optimizer.defaults.get("eps")):
+            # The loss is a mean, so one sample's gradient shrinks as the batch grows.
+            for group in self._sparse.optimizer.param_groups:
+                group["eps"] = eps + self._damping / (rows or self._batch_size)
         if self._clip_norm is not None:
             clip_grad_norm_(self._model, self._clip_norm)
         self._sparse.step(steps_done, annealing)

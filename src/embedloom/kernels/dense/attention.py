@@ -164,7 +164,7 @@ def _attend(
         summary[0], summary[1], summary[2] = seen, math.asinh(often), math.log1p(lately)
         summary[_TOTAL] = math.log(total / (1 + size))
         summary[_MEAN] = SHARPNESS * weighted / max(size, 1)
-        summary[_LATEST], summary[6] = latest, math.log1p(size) / 2
+        summary[_LATEST], summary[6] = latest, 2 * math.log1p(size) - 5
 
         losses[row] = 0
         if loss_weights and float32s(loss_weights)[row] and size > 1:
