@@ -50,3 +50,15 @@ def test_recbole_files(tmp_path):
         "class": ("list", " "),
         "year": ("id", None),
     }
+
+
+def test_only_the_clicked_impressions_are_events(tmp_path, caplog):
+    caplog.set_level("INFO")
+    rows = [(user, item, int(rating > 3), time) for user, item, rating, time in ROWS]
+    clicked = histories([row for row in rows if row[2]])
+    path = saved(tmp_path, "user_id,item_id,click,timestamp\n" + text(",", rows))
+    assert read(path) == clicked
+    assert "12 of 48 rows with 'click'" in caplog.text
+    assert read(path, label="none") == histories(rows)
+    path = saved(tmp_path, "user_id,item_id,played,timestamp\n" + text(",", rows))
+    assert read(path, label="played") == clicked

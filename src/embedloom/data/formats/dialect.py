@@ -164,7 +164,7 @@ def _is_data(cells: list[str]) -> bool:
 
 
 def _is_word(cell: str) -> bool:
-    return cell[0].isalpha() or not possible_values(cell)
+    return cell[0].isalpha() or not (cell.isdigit() or possible_values(cell))
 
 
 def _filled(cells: list[str]) -> int:
@@ -184,18 +184,19 @@ def _find_start(rows: list[_Row], hints: Hints) -> tuple[int, bool]:
     named = set(map(names.loose, hints.config.named_columns))
     if hints.config.header or named.intersection(map(names.loose, cells)):
         return first, True
-    if len(body) >= 5 and cells[:2] != ["0", "1"] and cells[:2] != ["", "0"]:
-        numeric = [
-            i < min(map(len, body)) and not any(row[i] and _is_word(row[i]) for row in body)
-            for i in range(len(cells))
-        ]
-        above = [cell for i, cell in enumerate(cells) if numeric[i] and any(r[i] for r in body)]
-        if not has_header:  # Most names may be numbers, but a value above numbers is no word.
-            words = [cell for cell in above if _NAME.fullmatch(cell) and cell not in MISSING_WORDS]
-            return first, bool(words) and len(set(cells)) == len(cells)
-        if numeric[0] and cells[0] and not any(cell and _is_word(cell) for cell in above):
-            return first, False
-    return first, has_header
+    if len(body) < 5 or cells[:2] in (["0", "1"], ["", "0"]):  # pandas numbers unnamed columns.
+        return first, has_header
+
+    def above_numbers(column: int) -> bool:
+        values = [row[column] for row in body if column < len(row) and row[column]]
+        return bool(values) and not any(map(_is_word, values))
+
+    if not has_header:  # Most names may be numbers, but a value above numbers is no word.
+        words = (i for i, c in enumerate(cells) if _NAME.fullmatch(c) and c not in MISSING_WORDS)
+        return first, len(set(cells)) == len(cells) and any(map(above_numbers, words))
+    if cells[0] and not _is_word(cells[0]) and above_numbers(0):
+        return first, any(above_numbers(i) for i, c in enumerate(cells) if c and _is_word(c))
+    return first, True
 
 
 def _guess_start(rows: list[_Row], width: int) -> tuple[int, bool]:
