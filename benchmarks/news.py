@@ -2,9 +2,9 @@
 
     python -m benchmarks.news [--validate] [--hours N] [--every N] [--set KEY=VALUE]
 
-The model is fitted on one day, and follows the next before it is measured. Each click of hours 288
-to 383 is then predicted from the earlier hours and the user's own earlier clicks. Choose settings
-with --validate, which takes hours 264 to 287. The data is found through EMBEDLOOM_TEST_DATA.
+The model is fitted in one epoch, and follows six hours before it is measured. Each click of hours
+288 to 383 is then predicted from the earlier hours and the user's own earlier clicks. Choose
+settings with --validate, which takes hours 264 to 287. The data is in EMBEDLOOM_TEST_DATA.
 """
 
 import argparse
@@ -66,8 +66,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         run, stream = Path(folder, "run"), Path(folder, "stream")
         stream.mkdir()
-        day = clicks[starts[first - 30] : starts[first - 6]]
-        retrieval.fit(day, run, overrides=["data.holdout=0", "train.epochs=2", *options.settings])
+        before = clicks[: starts[first - 6]]
+        retrieval.fit(
+            before, run, overrides=["data.holdout=0", "train.epochs=1", *options.settings]
+        )
         for hour in range(first - 6, last):
             if hour >= first:
                 rows = range(starts[hour], starts[hour + 1], options.every)
@@ -95,7 +97,7 @@ def main():
                 scored += len(rows)
             pq.write_table(clicks[starts[hour] : starts[hour + 1]], stream / f"{hour}.parquet")
             started = time.process_time()
-            follow(run, stream, overrides=["follow.idle_seconds=0.2"])
+            follow(run, stream, history=before, overrides=["follow.idle_seconds=0.2"])
             seconds += time.process_time() - started
     print(f"hit rate at {TOP} over {scored:,} clicks of hours {first} to {last - 1}")
     for name, count in hits.items():

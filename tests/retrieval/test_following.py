@@ -73,3 +73,15 @@ def test_a_round_on_files_keeps_the_position(command, own_run, folder, world):
     path = own_run / json.loads((own_run / "stream.json").read_text())["file"]["path"]
     path.write_bytes(path.read_bytes()[::-1])
     assert path.name in command(*following, status=2)
+
+
+def test_a_rise_and_a_fall_show_at_once_and_histories_can_be_given(command, own_run, folder, world):
+    following = "tree", "train", own_run, "--data", folder, "--follow", *IDLE
+    for hour, item in enumerate(["g0-3", "g2-7"]):
+        rows = [f"u{user % 120},{item},{1_800_000_000 + hour}" for user in range(1500)]
+        (folder / f"{hour}.csv").write_text("\n".join(["user_id,item_id,timestamp", *rows]) + "\n")
+        command(*following, "--history", world / "log.csv")
+        assert Retriever(own_run).retrieve([item, item], top=1, beam=4).ids == [item]
+    stored = json.loads((own_run / "stream.json").read_text())
+    earlier = len((world / "log.csv").read_text().splitlines()) - 1
+    assert (stored["total"], stored["file"]["size"]) == (3000, 24 * (3000 + earlier))

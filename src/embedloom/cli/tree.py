@@ -238,6 +238,12 @@ def train(
             "--follow", help="Keep learning from a growing folder, or kafka://HOST:PORT/TOPIC."
         ),
     ] = False,
+    history: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATH", help="With --follow: an earlier log, for the users' histories."
+        ),
+    ] = None,
     publish: Annotated[
         str | None, typer.Option(metavar="STORE", help="Publish the model after each round.")
     ] = None,
@@ -245,6 +251,8 @@ def train(
 ) -> None:
     """Let new items join the run's tree, train one round, evaluate and export."""
 
+    if history and not follow:
+        raise InputError("--history goes with --follow. Otherwise give that log as --data too")
     if follow and resume_from is not None:
         raise InputError("--follow goes on from the newest step, so it takes no --resume-from")
 
@@ -260,7 +268,7 @@ def train(
             "accept_worse": accept_worse,
         }
         if follow:
-            return following.follow(run, data, **options)
+            return following.follow(run, data, history=history, **options)
         return training.train(run, data, resume=resume, resume_from=resume_from, **options)
 
     _print_tree(run_on_ranks(context, ranks, work), as_json)

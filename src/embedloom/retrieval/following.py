@@ -29,7 +29,13 @@ from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.datasets import LatestEvents, split
 from embedloom.retrieval.export import USERS_FILE, TreeExport
 from embedloom.retrieval.histories import concat_ranges
-from embedloom.retrieval.inputs import NO_COLUMNS, FeatureTable, original_ids, read_feature_table
+from embedloom.retrieval.inputs import (
+    NO_COLUMNS,
+    FeatureTable,
+    original_ids,
+    read_feature_table,
+    read_interactions,
+)
 from embedloom.retrieval.inputs.stream import EventFeed
 from embedloom.retrieval.metrics import TOP, TopKMetrics, by_cutoff
 from embedloom.retrieval.model import feature_batch
@@ -38,6 +44,7 @@ from embedloom.retrieval.retriever import Retriever
 from embedloom.retrieval.run import TreeRun
 from embedloom.retrieval.task import TreeTask
 from embedloom.retrieval.training import FREE_BETWEEN_ROUNDS, grown, read_users, start_of
+from embedloom.retrieval.trends import match_trends
 from embedloom.signals import Stopped, StopRequest
 from embedloom.storage import PathLike
 from embedloom.training import trainer
@@ -51,8 +58,9 @@ log = logging.getLogger(__name__)
 _MOST_EVENTS_A_ROUND = 1 << 18
 _BATCH_SIZE = 256
 _MOST_SCORED = 1000
+_TREND_USERS, _TREND_SCORES = 256, 1 << 25
 # A new item must get its place within one pass, and the network should hardly change.
-_DENSE_RATE, _SPARSE_RATE = 0.25, 4.0
+_DENSE_RATE, _SPARSE_RATE = 0.25, 2.0
 
 
 def follow(
@@ -60,6 +68,7 @@ def follow(
     source: Paths,
     *,
     publish: PathLike | None = None,
+    history: Data | None = None,
     items: Data | None = None,
     users: Data | None = None,
     overrides: Sequence[str] = (),
@@ -73,6 +82,8 @@ def follow(
         path: A tree's run that has been trained.
         source: One or more folders or globs, or `kafka://HOST:PORT/TOPIC`.
         publish: A store, which gets a version after each round.
+        history: An earlier log, such as the one that the tree was fitted on. On a first start, the
+            users' histories begin with its latest events. They are not learned again.
         items: Items and their attributes. It is read again in each round.
         users: Users and their features, likewise.
         overrides: Settings as `KEY=VALUE`.
@@ -93,6 +104,8 @@ def follow(
             raise InputError(f"--follow needs a trained tree: run embedloom tree fit for {path}")
         take_device(config.device)
         follower = _Follower(run, config, how, start, publish, items, users)
+        if history is not None and STREAM_FILE not in start.texts:
+            follower.recent = RecentEvents.of(read_interactions(history, config.data))
         if follower.recent.new and start.state.train_data == follower.recent.file.xxh3:
             # A stop may have cut its round short.
             follower.learn(start, Catalogue.load(path))
@@ -208,6 +221,21 @@ class _Follower:
             return
         task, earlier = TreeTask(config, catalogue, schema, events), Catalogue.load(self.run.export)
         scorer = task.model.head.scorer
+
+        def prepare() -> None:
+            task.prepare(earlier)
+            if start.state.train_data != events.fingerprint:  # Not when the round is resumed.
+                follow_trends()
+
+        def follow_trends() -> None:
+            if config.model.scorer == "window":
+                return
+            count = min(_TREND_USERS, max(32, _TREND_SCORES // len(catalogue.keys)))
+            stops = np.sort(targets[-4 * count :: 4])
+            owners = events.bounds.searchsorted(stops, "right") - 1
+            latest = events.histories(owners, stops, scorer.history)
+            match_trends(task.model, latest, recent.decayed_counts(catalogue))
+
         files = {CONFIG_FILE: to_toml(config), USERS_FILE: schema.to_json()}
         self._steps = trainer.fit(
             task,
@@ -217,7 +245,8 @@ class _Follower:
             self.run,
             files=files | {STREAM_FILE: recent.to_json()},
             resume=self.how,
-            prepare=lambda: task.prepare(earlier),
+            prepare=prepare,
+            saving=follow_trends,
         )["steps"]
         self._stored = recent.to_json()
         world().run_on_first(lambda: self.run.export_good_model(catalogue, required=False))

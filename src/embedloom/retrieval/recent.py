@@ -11,7 +11,7 @@ import xxhash
 
 from embedloom import storage
 from embedloom.retrieval.catalogue import Catalogue
-from embedloom.retrieval.inputs.interactions import EVENT, as_records
+from embedloom.retrieval.inputs.interactions import EVENT, Interactions, as_records
 from embedloom.retrieval.sequences import Records, Sequences
 from embedloom.training.run_folder import RunFolder, SavedModel
 
@@ -22,6 +22,7 @@ _MOST_EVENTS = 1 << 21
 _RECORD = np.dtype([("user", "<i8"), ("key", "<i8"), ("seconds", "<f8")])
 _HORIZONS = 4 ** np.arange(5, 11)
 _EVENTS_PER_HORIZON = 4096
+_LEAST_HALF_LIFE = 500
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,18 @@ class RecentEvents:
         storage.verify_checksums(root, [file := storage.File(**about["file"])])
         events = np.fromfile(root / file.path, _RECORD)
         return cls(events, about["new"], about["total"], about["position"])
+
+    @classmethod
+    def of(cls, log: Interactions) -> "RecentEvents":
+        """Return the latest events of a log, as histories only."""
+        kept = np.empty(0, _RECORD)
+        for users, block, bounds in log.events.blocks():
+            events = np.empty(len(block), _RECORD)
+            events["user"] = np.repeat(log.user_keys[users], np.diff(bounds))
+            events["key"], events["seconds"] = block["key"], block["seconds"]
+            kept = np.append(kept, events)
+            kept = kept[np.argsort(kept["seconds"], kind="stable")[-_MOST_EVENTS:]]
+        return cls(kept)
 
     def to_json(self) -> str:
         """Return the text that a checkpoint carries as `STREAM_FILE`."""
@@ -88,6 +101,13 @@ class RecentEvents:
         bounds = np.append(grouped["user"].searchsorted(user_keys), len(grouped))
         places = np.argsort(order)[-self.new :]
         return ActiveUsers(user_keys, bounds, as_records(grouped, EVENT), places)
+
+    def decayed_counts(self, catalogue: Catalogue) -> np.ndarray:
+        """Count each leaf's events, with weights that halve within a quarter of the round."""
+        half_life = max(self.new / 4, _LEAST_HALF_LIFE)
+        leaves = catalogue.index.find(self.events["key"][-int(10 * half_life) :][::-1])
+        weights = 0.5 ** (np.arange(len(leaves)) / half_life)
+        return np.bincount(leaves[leaves >= 0], weights[leaves >= 0], len(catalogue.keys))
 
     def popularity(self, catalogue: Catalogue) -> np.ndarray:
         """Count each leaf's events, the newer the more.
