@@ -64,14 +64,21 @@ def wait_until(condition, ranks, log):
 
 
 def kill_and_count(kills, folder, topic=None, seed=0, most_ranks=2):
-    """Each kill comes at a random time after the first step, with new events and a bad one."""
+    """Each job gets new events and a bad one, and is killed at a random time.
+
+    That is soon after its first step for every third job, and after its first save for the others.
+    """
     chance, run, store, log = random.Random(seed), *(folder / n for n in ("run", "store", "log"))
     (folder / "in").mkdir()
+    saved = set()
     source, flags = topic.url if topic else folder / "in", ["--publish", store]
 
-    def steps_logged():
-        with contextlib.suppress(OSError):
+    def progress(kill):
+        if kill % 3 == 2:
             return log.read_text().count(": loss ")
+        with contextlib.suppress(OSError):  # Pruning may remove a folder while it is listed.
+            saved.update(run.glob("checkpoints/*/manifest.json"))
+        return len(saved)
 
     for kill in range(kills):
         rows = events(kill * EVENTS_A_KILL, (kill + 1) * EVENTS_A_KILL)
@@ -80,9 +87,9 @@ def kill_and_count(kills, folder, topic=None, seed=0, most_ranks=2):
         else:  # Every file is appended to once.
             with (folder / f"in/{kill // 2}.csv").open("a") as file:
                 file.write(as_csv(rows[:200], kill % 2 == 0) + "1,2\n" + as_csv(rows[200:], False))
-        before, count = steps_logged() or 0, chance.randint(1, most_ranks)
+        before, count = progress(kill), chance.randint(1, most_ranks)
         with job(follow_arguments(source, run, *BUSY, flags=flags), log, count) as ranks:
-            wait_until(lambda: (steps_logged() or 0) > before, ranks, log)  # noqa: B023
+            wait_until(lambda: progress(kill) != before, ranks, log)  # noqa: B023
             time.sleep(chance.random() * 0.6)
 
     last = follow_arguments(source, run, *BUSY, "follow.idle_seconds=3", flags=flags)
@@ -93,7 +100,9 @@ def kill_and_count(kills, folder, topic=None, seed=0, most_ranks=2):
     assert sum(rows for (rows,) in records(run, "eval", "rows")) == total
     rows = {name: [row[name] for row in events(0, 50)] for name in events(0, 1)[0]}
     np.testing.assert_array_equal(*(el.Predictor(own).predict(rows) for own in (run, store)))
-    return log.read_text().count("Resuming from"), result
+    resumes = log.read_text().count("Resuming from")
+    assert resumes == kills - 1
+    return resumes, result
 
 
 def main(kills):

@@ -1,6 +1,7 @@
 """What each input of a layer stands for, so that its weights can follow a change of columns."""
 
 from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
 
 from torch import nn
 
@@ -14,9 +15,7 @@ SMALL = "vector", "dot"
 """The kinds of input that are near 0 for a new column, since its rows start small."""
 
 
-def places(
-    kind: str, widths: Mapping[Hashable, int] | Iterable[Hashable], width: int = 1
-) -> Layout:
+def places(kind: str, widths: Mapping[Any, int] | Iterable[Hashable], width: int = 1) -> Layout:
     """Return the layout of some things end to end, each with its own width or all with `width`."""
     sizes = widths if isinstance(widths, Mapping) else dict.fromkeys(widths, width)
     return [(kind, name, part) for name, size in sizes.items() for part in range(size)]

@@ -13,7 +13,7 @@ from embedloom.data import Data, Dataset, Paths
 from embedloom.data.feed import Feed, open_stream
 from embedloom.data.formats import Hints
 from embedloom.data.joining import given_tables
-from embedloom.data.sources.stream import SAMPLE_ROWS
+from embedloom.data.sources.stream import SAMPLE_ROWS, Stream
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.ranking.columns import open_columns, store_sides
@@ -83,7 +83,7 @@ def follow(
     how = Resume(new_data, resume_from, accept_worse, from_good=True)
     with folder.claimed(), contextlib.ExitStack() as stack:
         start = folder.start(how if resume or resume_from is not None else None)
-        saved = start and SavedModel(folder, start)
+        saved = SavedModel(folder, start) if start else None
         given = Toml.read(Path(config_file)) if config_file else None
         settings = Settings(given, overrides, saved)
         config = settings.config
@@ -137,7 +137,7 @@ def follow(
 def _first_events(source: Paths, config: RankingConfig) -> Data:
     """Wait for enough events to tell what their columns are. Collective."""
     with contextlib.ExitStack() as stack:
-        streams = []
+        streams: list[Stream] = []
 
         def sample() -> tuple[Any, int, float]:
             if not streams:

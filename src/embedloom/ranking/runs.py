@@ -86,7 +86,7 @@ def _train(
     start: Path | None,
 ) -> dict[str, Any]:
     given = Toml.read(Path(config_file)) if config_file else None
-    saved, trusted = start and SavedModel(folder, start), named_class(given, overrides)
+    saved, trusted = SavedModel(folder, start) if start else None, named_class(given, overrides)
     settings = Settings(given, overrides, saved)
     config = settings.config
     take_device(config.device)  # before any data is read
@@ -109,7 +109,10 @@ def _train(
         train_data, eval_data = train_data.hold_out()
 
     config, chosen = settings.for_data(train_data)
-    config, change = with_crosses(config, train_data), saved and ColumnChange(saved, schema)
+    config, change = (
+        with_crosses(config, train_data),
+        ColumnChange(saved, schema) if saved else None,
+    )
     kept = {SCHEMA_FILE: schema.to_json(), **chosen, **sides.texts(), **learned.texts()}
     if change is not None:
         resume = change.allowed(resume, config)

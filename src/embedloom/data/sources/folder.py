@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import os
 import re
 import time
 from collections.abc import Collection, Generator, Iterator, Mapping
@@ -91,7 +92,7 @@ class FolderStream(Stream):
         since: datetime | None = None,
         learned: Collection[str] = (),
     ) -> None:
-        self._paths = list(paths) if isinstance(paths, list | tuple) else [paths]
+        self._paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
         self._learned = set(learned)
         self._progress: dict[str, _Progress] = {}
         self._waiting: collections.deque[InputFile] = collections.deque()

@@ -162,7 +162,8 @@ class KafkaStream(Stream):
 
     def _take(self, rows: int, seconds: float) -> list[_Message]:
         """Returns the next messages that are of one kind. It does not move the position."""
-        deadline, taken, size = time.monotonic() + seconds, [], 0
+        deadline, size = time.monotonic() + seconds, 0
+        taken: list[_Message] = []
         if time.monotonic() >= self._next_listing:
             self._assign()
         while rows > 0 and size < _POLLED_BYTES:
