@@ -12,6 +12,7 @@ RANDOM = np.random.default_rng(0)
 USER, ITEM = RANDOM.integers(200, size=N), RANDOM.integers(300, size=N)
 CLICK = (RANDOM.random(N) < 0.3).astype(int)
 CHANCE = RANDOM.random(N)
+RARE = (np.arange(N) % 200 == 7) * 1
 
 
 def infer(label=CLICK, settings=None, **columns):
@@ -55,6 +56,7 @@ def test_a_leak_is_left_out_and_its_line_says_how_to_bring_it_back(name):
 UNCLEAR = {
     "a play time": (CLICK, RANDOM.lognormal(7 + 3 * CLICK, 1).round()),
     "a later step, with a few exceptions": (CLICK, (np.where(CLICK, 0.5, 0.01) > CHANCE) * 1),
+    "a play time, with 15 positives": (RARE, CHANCE + 2 * RARE),
     "an earlier step": (CLICK * (CHANCE < 0.3), CLICK),
     "a rating's twin": (CHANCE * 4 + 1, CHANCE * 100 + RANDOM.random(N)),
 }
@@ -75,6 +77,7 @@ FAIR = {
     "codes that decide": (CLICK, 5000 + 2 * RANDOM.integers(15, size=N) + CLICK),
     "two padded ids that decide": (CLICK, [f"00{y + 1}" for y in CLICK]),
     "a strong feature": (CLICK, CLICK * 1.5 + RANDOM.normal(size=N)),
+    "a strong feature, with 15 positives": (RARE, np.where(RARE, 0.94 + CHANCE / 20, CHANCE)),
     "a rare flag that goes with clicks": (CLICK, (np.where(CLICK, 0.08, 0.01) > CHANCE) * 1),
     "a flag that chance set only on clicks": (CLICK, CLICK * (CHANCE < 0.005)),
     "a price that is the item's own": ((ITEM < 90) * 1, ITEM * 1.5),

@@ -24,6 +24,8 @@ _CHANCE = 1e-7
 _LEAST_ROWS = 30
 """Of each class, for an AUC to count."""
 _DECIDING_AUC = 0.95
+_FEW_ROWS, _DECIDING_AUC_OF_FEW = 10, 0.995
+"""With a rare label, chance moves the AUC further, so it must be higher."""
 _DECIDING_CORRELATION = 0.97
 _RARE, _VERY_RARE = 0.05, 0.005
 
@@ -166,10 +168,10 @@ def _against(evidence: _Evidence, outcome: _Outcome) -> _Finding | None:
             return _Finding(True, f"it is set only where {what} is not, so it is an outcome")
         if is_number and among_no >= max(0.2, 50 * among_yes):
             doubt = f"has one value wherever {what} is set"
-    if is_number and min(yes.sum(), no.sum()) >= _LEAST_ROWS:
-        auc = _auc(evidence, yes, no)
-        if max(auc, 1 - auc) >= _DECIDING_AUC:
-            doubt = f"nearly decides {what} (AUC {max(auc, 1 - auc):.3f} on its own)"
+    if is_number and (rows := min(yes.sum(), no.sum())) >= _FEW_ROWS:
+        auc = 0.5 + abs(_auc(evidence, yes, no) - 0.5)
+        if auc >= (_DECIDING_AUC if rows >= _LEAST_ROWS else _DECIDING_AUC_OF_FEW):
+            doubt = f"nearly decides {what} (AUC {auc:.3f} on its own)"
     return _Finding(False, doubt) if doubt else None
 
 
