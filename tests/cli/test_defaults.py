@@ -43,6 +43,9 @@ def test_every_row_is_counted_once_over_epochs_and_days(fit, tmp_path):
     fit(events(300, 500), "train.epochs=2", flags=daily)
     assert times_learned(run) == once(500)
     assert "already" in fit(events(0, 300), flags=daily, status=2)
+    grown = events(300, 500) + events(500, 600)
+    assert "later rows in a file of their own" in fit(grown, flags=daily, status=2)
+    assert times_learned(run) == once(500)
 
 
 def test_what_the_user_sets_stays_and_the_rest_follows_the_data(fit, tmp_path):

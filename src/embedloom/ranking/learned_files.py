@@ -2,9 +2,11 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from embedloom.data import Data
+from embedloom.data.formats import InputFile
 from embedloom.data.sources import open_source
 from embedloom.data.sources.files import FileSource
 from embedloom.data.sources.folder import file_mark, finished_marks
@@ -18,6 +20,7 @@ FILES_FILE = "files.json"
 
 _VERSION = 1
 _REMEMBERED_FILES = 20_000
+_START_BYTES = 1024
 
 
 @dataclass
@@ -27,6 +30,8 @@ class LearnedFiles:
     earlier: list[str] = field(default_factory=list)
     present: list[str] = field(default_factory=list)
     """Those that the run's position refers to."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """Each file's size, by the mark of its start. That finds it again once it has grown."""
 
     @classmethod
     def read(cls, saved: SavedModel | None) -> "LearnedFiles":
@@ -34,7 +39,7 @@ class LearnedFiles:
         if saved is None or FILES_FILE not in saved.texts:
             return cls()
         fields = json.loads(saved.texts[FILES_FILE])
-        return cls(fields["earlier"], fields["present"])
+        return cls(fields["earlier"], fields["present"], fields["sizes"])
 
     @classmethod
     def so_far(cls, saved: SavedModel | None) -> "LearnedFiles":
@@ -45,7 +50,8 @@ class LearnedFiles:
         is_whole = state.epoch and (state.held_out is None or state.held_out.done)
         followed = finished_marks(state.stream.position.get("stream", {})) if state.stream else []
         marks = dict.fromkeys([*own.earlier, *followed, *(own.present if is_whole else ())])
-        return cls([*marks][-max(_REMEMBERED_FILES, len(own.present)) :])
+        most = max(_REMEMBERED_FILES, len(own.present))
+        return cls([*marks][-most:], sizes=dict([*own.sizes.items()][-most:]))
 
     def texts(self) -> dict[str, str]:
         """Return the file that holds the record, by name."""
@@ -61,7 +67,7 @@ def unlearned(data: Data, saved: SavedModel | None, skip: bool) -> tuple[Data, L
         skip: Leave out the files that were learned before the present ones were begun.
 
     Raises:
-        InputError: A file cannot be read, or none is left.
+        InputError: A file cannot be read, or has grown since it was learned, or none is left.
     """
     source, record = open_source(data), LearnedFiles.read(saved)
     if not isinstance(source, FileSource):
@@ -82,6 +88,24 @@ def unlearned(data: Data, saved: SavedModel | None, skip: bool) -> tuple[Data, L
             f"{source.name}: the run has learned from all of these files already, and its counts "
             "of labels would give their rows away. To train on them again, start a new run"
         )
+    if skip:
+        record.sizes |= world().run_on_first(lambda: _check_sizes(fresh, record))
     if left_out := len(marks) - len(fresh):
         log.info("Left out %s file(s) that the run has learned from already", f"{left_out:,}")
     return FileSource(fresh, source.hints), record
+
+
+def _check_sizes(files: Sequence[InputFile], record: LearnedFiles) -> dict[str, int]:
+    """Return the files' entries for `sizes`, and refuse one that begins with a learned file."""
+    sizes = {}
+    for file in files:
+        start = file_mark(file, min(file.size, _START_BYTES))
+        before = record.sizes.get(start, file.size)
+        if before < file.size and file_mark(file, before) in record.earlier:
+            raise InputError(
+                f"{file.name}: the run has learned from its first {before:,} bytes already, and "
+                "its counts of labels would give those rows away. Give the later rows in a file "
+                "of their own, or start a new run"
+            )
+        sizes[start] = file.size
+    return sizes
