@@ -106,7 +106,7 @@ class Ranker:
             signal.raise_signal(stopped.status - 128)
             raise
         self._adopt(fetched_run(path), folder)
-        given = given_keys(self.config and Toml.read(Path(self.config)), self._overrides())
+        given = given_keys(Toml.read(Path(self.config)) if self.config else None, self._overrides())
         self._kept_keys = {key: given[key] for key in ("model.name", "device") if key in given}
         self.metrics_ = metrics
         return self

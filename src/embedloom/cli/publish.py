@@ -30,7 +30,13 @@ def publish(
     from embedloom.serving.publish import publish
 
     result = publish(
-        run, to, dtype=dtype and dtype.value, keep=keep, full=full, users=users, items=items
+        run,
+        to,
+        dtype=dtype.value if dtype else None,
+        keep=keep,
+        full=full,
+        users=users,
+        items=items,
     )
     delta = f"a delta of {result['changed']:,} changed and {result['removed']:,} removed keys"
     what = delta if result["delta"] else f"a base of {result['keys']:,} keys"

@@ -102,7 +102,7 @@ def assert_same(test: PathLike, golden: PathLike, **options: Any) -> None:
 def _texts_of(keys: list[int], folders: Iterable[Path]) -> dict[int, str]:
     """Look the keys up in the runs that these recordings and checkpoints belong to."""
     parents = (folder.resolve().parent for folder in folders) if keys else ()
-    texts = {}
+    texts: dict[int, str] = {}
     for run in {parent.parent if parent.name == CHECKPOINTS else parent for parent in parents}:
         found = zip(keys, IdTexts(run).find(keys).to_pylist(), strict=True)
         texts |= {key: text for key, text in found if text is not None}

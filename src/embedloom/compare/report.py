@@ -215,6 +215,6 @@ def _brief(number: float, digits: int = 1) -> str:
 
 @functools.cache
 def _template() -> jinja2.Template:
-    filters = {"brief": _brief, "heat": _heat, "id": id}
+    filters: dict[str, Any] = {"brief": _brief, "heat": _heat, "id": id}
     names = {"problem": problem, "report": sys.modules[__name__]}
     return load_template("compare/report.html", filters, names)

@@ -262,7 +262,9 @@ class Columns:
             rows = np.flatnonzero(out[:, targets[0]] != MISSING_KEY).tolist()
             values = cells.values[:, sources[0]]
             return [(row, targets[0], _why_text_only(values[row], notation)) for row in rows]
-        inexact = np.argwhere(_inexact(cells)[:, sources]) if cells.values.dtype.kind == "f" else []
+        if cells.values.dtype.kind != "f":
+            return []
+        inexact = np.argwhere(_inexact(cells)[:, sources])
         return [(r, targets[i], inexact_message(cells.values[r, sources[i]])) for r, i in inexact]
 
     def _weighted(

@@ -111,7 +111,8 @@ class Encoder:
                 columns.refuse(np.isinf(results), column.name, rule)
         columns.keys(self._ids, ids, self._notations, self._both)
         if self._both:
-            transforms.keys_by_value(raw, *self._both_places, ids)
+            sources, targets = self._both_places
+            transforms.keys_by_value(raw, sources, targets, ids)
         self._transforms.buckets(raw, ids, len(self._ids))
 
         batch = Batch(

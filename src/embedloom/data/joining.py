@@ -74,7 +74,8 @@ def infer_joined_schema(data: Data, config: DataConfig, tables: Mapping[str, Dat
         settings |= _as_key(key, name, config.columns)
     schema, samples = infer_columns(source, config.model_copy(update={"columns": settings}))
 
-    columns, joins = {column.name: column for column in schema.columns}, []
+    columns = {column.name: column for column in schema.columns}
+    joins: list[Join] = []
     for name, (key, _) in keys.items():
         if columns[key].kind != "id" and not any(join.key.name == key for join in joins):
             raise InputError(f"data.{name}.key: {names.quoted(key)} is the {columns[key].kind}")
@@ -366,5 +367,7 @@ def _renamed(rows: Batch, pairs: Sequence[tuple[Column, Column]]) -> Batch:
         new[pair[0].name] = pair[1].name
     ids, numbers = (tuple(new[name] for name in own) for own in rows.names[:2])
     vectors = tuple((new[name], dim) for name, dim in rows.names.vectors)
-    named = {f: {new[k]: v for k, v in getattr(rows, f).items()} for f in named_fields(rows)}
+    named: dict[str, Any] = {
+        f: {new[k]: v for k, v in getattr(rows, f).items()} for f in named_fields(rows)
+    }
     return dataclasses.replace(rows, names=BatchNames(ids, numbers, vectors=vectors), **named)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -204,7 +204,9 @@ def _classes(where: str, key: str, sample: ColumnSample) -> tuple[str, str]:
     )
 
 
-def _guess_kind(where: str, name: str, known: np.ndarray) -> str:
+def _guess_kind(
+    where: str, name: str, known: np.ndarray
+) -> Literal["binary", "regression", "tweedie"]:
     ones, zeros, minus_ones = (int((known == value).sum()) for value in (1, 0, -1))
     strays = len(known) - ones - max(zeros, minus_ones)
     if strays == 0 or (ones and strays <= max(1, ones / _ONES_PER_STRAY)):

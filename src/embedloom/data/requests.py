@@ -131,7 +131,9 @@ class _RequestEncoder:
             lists[name] = _repeated(keys, count), torch.from_numpy(np.arange(count) * len(keys))
         weights |= {name: _repeated(own, count) for name, own in one.list_weights.items()}
         return Batch(
-            **packed,
+            ids=packed["ids"],
+            numbers=packed["numbers"],
+            vectors=packed.get("vectors"),
             lists={name: lists[name] for name in self._inputs if name in lists},
             list_weights=weights,
             shared=frozenset(one.lists),

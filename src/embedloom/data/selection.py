@@ -165,7 +165,8 @@ def is_sorted_by_label(index: Index, read: Read, group: Group) -> bool:
 
     def sample() -> list[np.ndarray]:
         own = pieces[own_part(index.sizes[pieces], group)]
-        return [b.labels.numpy().reshape(len(b), -1)[~bad] for b, bad in read(own) if len(b.labels)]
+        found = ((batch.labels, bad) for batch, bad in read(own) if len(batch))
+        return [y.numpy().reshape(len(y), -1)[~bad] for y, bad in found if y is not None and len(y)]
 
     labels = np.concatenate([rows for part in group.run_and_gather(sample) for rows in part])
     known = (column[~np.isnan(column)].astype(np.float64) for column in labels.T)

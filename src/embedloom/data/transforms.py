@@ -178,7 +178,7 @@ def _half_octave(x: float32) -> int:
     """A float's sign, exponent and first bit of fraction: 0, 1, 2, 3, 4-5, 6-7, 8-11, ..."""
     bits = float32(x).view(int32)
     size = (bits & 0x7FFFFFFF) >> 22
-    return size if bits >= 0 else -size
+    return size if bits >= 0 else -size  # type: ignore[return-value]
 
 
 @kernel

@@ -369,7 +369,11 @@ class TweedieHead(RegressionHead):
         return self._unit * np.exp(output.clip(max=_LARGEST_LOG_AMOUNT))
 
 
-_HEADS = {"binary": BinaryHead, "regression": RegressionHead, "tweedie": TweedieHead}
+_HEADS: dict[str, type[Head]] = {
+    "binary": BinaryHead,
+    "regression": RegressionHead,
+    "tweedie": TweedieHead,
+}
 
 
 def build_heads(schema: Schema, config: DataConfig) -> list[Head]:

@@ -80,7 +80,7 @@ def attend(
             own, (keys, offsets) = own.repeat(len(batch), 1), batch.lists[name]
         bounds = torch.cat([offsets, offsets.new_full((1,), len(keys))])
         parts = keys, bounds, batch.list_weights.get(name), batch.id(candidate), loss_weights
-        histories = Histories(*(part if part is None else part.contiguous() for part in parts))
+        histories = Histories._make(part if part is None else part.contiguous() for part in parts)
         with torch.autocast(own.device.type, enabled=False):
             layer = _FusedAttention.apply if fused else _plain_attention
             vectors[name], summary, losses = layer(own.float(), queries.float(), histories)

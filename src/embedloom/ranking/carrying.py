@@ -13,6 +13,7 @@ from embedloom.checkpoint.loading import open_checkpoint, restore_tables
 from embedloom.errors import listed
 from embedloom.models.layouts import SMALL, Layout, layouts_of
 from embedloom.nn import dense_state_dict, load_dense_state_dict, tables_of
+from embedloom.optim.base import SparseOptimizer
 from embedloom.training.optimizers import Optimizers
 
 log = logging.getLogger(__name__)
@@ -73,6 +74,7 @@ class Carrier:
 
         saved_dense, saved_sparse = (own["state"] for own in read_bundle(root, manifest.optimizers))
         dense.load_state_dict(self._dense_state(saved_dense, dense.state_dict()))
+        assert isinstance(sparse, SparseOptimizer)
         settings = sparse.settings_dict()
         sparse.load_settings_dict(settings | {"steps": settings["steps"] | saved_sparse["steps"]})
 

@@ -120,7 +120,8 @@ def _with_column_of(donors: Batch, column: Column, rows: Batch) -> Batch:
         mixed.number(name).copy_(donors.number(name))
     for name, _ in own.vectors:
         mixed.vector(name).copy_(donors.vector(name))
-    for ours, theirs in (mixed.lists, donors.lists), (mixed.list_weights, donors.list_weights):
-        if column.name in theirs:
-            ours[column.name] = theirs[column.name]
+    if column.name in donors.lists:
+        mixed.lists[column.name] = donors.lists[column.name]
+    if column.name in donors.list_weights:
+        mixed.list_weights[column.name] = donors.list_weights[column.name]
     return mixed

@@ -93,10 +93,10 @@ def split(
         block = np.empty(len(own.leaves), _EVENT)
         block["leaf"], block["times"] = own.leaves, own.times
         records.append(block)
-    bounds, tested = np.concatenate([[0], *stops]), np.flatnonzero(is_tested)
+    bounds, chosen = np.concatenate([[0], *stops]), np.flatnonzero(is_tested)
     digest.update(bounds[1:].tobytes())
     training = TrainingEvents(records, bounds, features, timed, counts, digest.hexdigest())
-    return training, Targets(tested, bounds[tested + 1], np.concatenate(targets))
+    return training, Targets(chosen, bounds[chosen + 1], np.concatenate(targets))
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class RecentEvents:
     @functools.cached_property
     def file(self) -> storage.File:
         """Where in a run the events are. The name changes with each round."""
-        checksum = xxhash.xxh3_64_hexdigest(self.events.view(np.uint8))
+        checksum = xxhash.xxh3_64_hexdigest(self.events.view(np.uint8).data)
         return storage.File(f"{_FOLDER}/{self.total}-{checksum}.bin", self.events.nbytes, checksum)
 
     @classmethod

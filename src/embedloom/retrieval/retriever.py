@@ -284,9 +284,10 @@ class Retriever:
             if now is not None:
                 raise InputError("now needs the times of the history's items too")
             return None, np.nan
-        if not all(map(_is_list, lists := list(times) if _is_list(times) else [times])):
+        given = list(times) if _is_list(times) else [times]
+        if not all(map(_is_list, given)):
             raise InputError("times is a list with a time for each item of the history")
-        lists = list(map(list, lists))
+        lists = [list(own) for own in given]
         if list(map(len, lists)) != np.diff(keys.offsets).tolist():
             raise InputError("times needs one time for each item of the history")
         moments = list(now) if _is_list(now) else [now]

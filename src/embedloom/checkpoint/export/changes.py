@@ -43,7 +43,7 @@ class Spool:
     """Holds tables' rows until all have come: a file of tables starts with their numbers."""
 
     def __init__(self, folder: Path) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY, dir=folder)  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY, dir=str(folder))  # noqa: SIM115
         self._pieces: dict[str, list[tuple[int, int, int]]] = {}
 
     def close(self) -> None:
@@ -52,7 +52,8 @@ class Spool:
     def append(self, name: str, rows: EncodedRows) -> None:
         """Add rows to those of a table."""
         if len(rows.keys):
-            self._pieces.setdefault(name, []).append((self._file.tell(), *rows.encoded.shape))
+            count, width = rows.encoded.shape
+            self._pieces.setdefault(name, []).append((self._file.tell(), count, width))
             self._file.write(rows.keys.tobytes() + rows.encoded.tobytes())
 
     def num_keys(self) -> dict[str, int]:

@@ -134,7 +134,8 @@ class Publisher:
                 keys, rows, removed = (
                     np.concatenate([s[name][i] for s in shares]) for i in range(3)
                 )
-                written = encode(name, *map(torch.from_numpy, (keys, rows)), dtype_for(name, dtype))
+                stored_as = dtype_for(name, dtype)
+                written = encode(name, torch.from_numpy(keys), torch.from_numpy(rows), stored_as)
                 yield Change(name, written.in_order(), EncodedRows.of(removed).in_order())
 
         def publish() -> tuple[dict[str, Any], str] | None:

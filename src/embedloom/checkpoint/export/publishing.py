@@ -248,7 +248,8 @@ class NewVersion:
         return {name: shape.dim for name, shape in self._base.tables.items()}
 
     def _write_spools(self, stem: str, removed: Spool, written: Spool) -> list[StoredLayer]:
-        parts = (f"{stem}-removed", removed, {}), (stem, written, self._dims())
+        no_rows: dict[str, int] = {}
+        parts = (f"{stem}-removed", removed, no_rows), (stem, written, self._dims())
         return [
             self._write_layer(name, sizes, dims, {table: spool.batches(table) for table in sizes})
             for name, spool, dims in parts

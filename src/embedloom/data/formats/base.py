@@ -70,7 +70,7 @@ class InputFile:
             raise InputError(f"{where}: the text cannot be decoded ({error})") from None
         except MemoryError:
             raise
-        except (OSError, EOFError, isal_zlib.error, pa.ArrowException) as error:
+        except (OSError, EOFError, isal_zlib.error, pa.ArrowException) as error:  # type: ignore[misc]
             cause = str(error).strip().partition("\n")[0]
             raise InputError(f"{where}: damaged, cut off or unreadable ({cause})") from None
 

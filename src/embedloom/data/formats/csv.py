@@ -94,9 +94,8 @@ class CsvReader(TextReader):
         marks = dialect.marks.codes
         if len(dialect.marks.separator) > 1:
             data = np.frombuffer(dialect.marks.prepared(bytearray(data)), np.uint8)
-        self._check_size(
-            split_fields(data, 0, 1, *marks, True, *spans, lines, fields)[0], len(lines)
-        )
+        arguments: tuple[Any, ...] = (data, 0, 1, *marks, True, *spans, lines, fields)
+        self._check_size(split_fields(*arguments)[0], len(lines))
         lines += np.repeat(run["line"] - lines[counts.cumsum() - counts], counts)
         return self._chunk(
             Texts(as_bytes(data), spans[0], spans[1], dialect.decimal), lines, fields

@@ -306,4 +306,5 @@ def _as_it_is_now(file: InputFile, hints: Hints) -> InputFile:
         data = source.read(_SAMPLE_BYTES)
     data = data[: (data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1)]
     fields = {field.name: getattr(file, field.name) for field in dataclasses.fields(file)}
-    return _Copy(**fields | {"size": len(data), "data": data})
+    fields |= {"size": len(data), "data": data}
+    return _Copy(**fields)

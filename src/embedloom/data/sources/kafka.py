@@ -251,7 +251,7 @@ class KafkaStream(Stream):
             return sources[row].place
 
         if messages[0].kind is list:
-            lines = [line for message in messages for line in message.rows]
+            lines: list[Any] = [line for message in messages for line in message.rows]
             return decode_json_lines("its JSON", lines, place), sources
         return arrow_chunk(pa.concat_tables(m.rows for m in messages), place), sources
 

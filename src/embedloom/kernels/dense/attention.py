@@ -153,11 +153,12 @@ def _attend(
             own, weight = vectors + 4 * i * dim, float32s(weights)[i] if weights else np.float32(1)
             cosine = _dot(own, query, dim) * scales[i] * query_scale
             attention = math.exp(np.float32(SHARPNESS) * cosine)
-            _add(pooled, attention * weight, own, dim)
+            _add(pooled, attention * weight, own, dim)  # type: ignore[arg-type]
             total, cosines = total + attention, cosines + cosine
             weighted, latest = weighted + cosine * weight, latest + cosine / np.float32(last - i)
             if int64s(keys)[i] == int64s(candidates)[row]:
-                seen, often, lately = 1.0, often + weight, lately + 1 / math.sqrt(last - i)
+                seen, lately = 1.0, lately + 1 / math.sqrt(last - i)
+                often += weight  # type: ignore[assignment]
         _set(pooled, 1 / total, pooled, dim)
 
         summary = float32s(out[1] + 4 * row * SUMMARY_WIDTH)

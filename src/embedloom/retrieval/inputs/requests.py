@@ -105,7 +105,7 @@ class RequestReader:
         user = files.require("user") if self._users else None
         order = "newest" if config.newest_first else "oldest"
         log.info("Reading requests: history %r (%s first), target %r", history, order, target)
-        times, now = map(self._time_column, ("times", "time"))
+        times, now = self._time_column("times"), self._time_column("time")
         if times:
             log.info("The events' times are in %r, and the request's in %r", times, now)
         separator, now = config.history_separator, times and now

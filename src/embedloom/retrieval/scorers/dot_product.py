@@ -70,7 +70,7 @@ class DotProductScorer(Scorer):
         bounds = np.unique(np.append(histories.starts, len(events)))
         layout = self.layout(histories, bounds, events.device)
         states = self._drop(self.first_norm(events), histories, 0)
-        if (times := self.times_of(histories)) is not None:
+        if (times := self.times_of(histories)) is not None and self.waits is not None:
             buckets = gap_buckets(send(times[:, 1] - times[:, 0], events.device))
             states = states + self.waits.index_select(0, buckets)
         for number, block in enumerate(self.blocks, 1):

@@ -21,7 +21,7 @@ _MASKED = -1e4
 class _Group(NamedTuple):
     """Sequences that are padded to one length."""
 
-    count: int
+    sequences: int
     length: int
     distances: Tensor
     """[length, length]: 1 + how many events before the query a key is, or 0 for a later one."""
@@ -63,7 +63,7 @@ class HSTUScorer(DotProductScorer):
                 own = send(times[events, 0], device)
                 gaps = gap_buckets(own[:, :, None] - own[:, None]).view(-1)
             padded.append(events.ravel())
-            groups.append(_Group(*events.shape, distances, gaps))
+            groups.append(_Group(len(events), len(steps), distances, gaps))
         events = np.concatenate([places[:0], *padded])
         return _Padding(send(events, device), send(places, device), groups)
 
@@ -82,10 +82,10 @@ class _HSTUBlock(nn.Module):
         states = layer_norm(states, states.shape[1:])
         vectors = silu(self.query_key_value(states)).index_select(0, padding.events)
         by_distance = torch.cat([self.distance_bias.new_full((1,), _MASKED), self.distance_bias])
-        sizes = [group.count * group.length for group in padding.groups]
+        sizes = [group.sequences * group.length for group in padding.groups]
         results = [vectors[:0, : self.out.in_features]]
         for group, part in zip(padding.groups, vectors.split(sizes), strict=False):
-            query, key, value = part.view(group.count, group.length, -1).chunk(3, 2)
+            query, key, value = part.view(group.sequences, group.length, -1).chunk(3, 2)
             bias = _look_up(by_distance, group.distances)
             if group.gaps is not None and self.gap_bias is not None:
                 bias = bias + _look_up(self.gap_bias, group.gaps).view(-1, *bias.shape)

@@ -80,7 +80,7 @@ def _companions(
         near, fresh = known.take(np.append(after - 1, after), mode="clip"), np.tile(fresh, 2)
         found = (rows[fresh] * size + leaves[near])[owners[near] == owners[fresh]]
         pairs, places = np.unique(np.append(pairs, found), return_inverse=True)
-        times = np.bincount(places, np.append(times, np.ones(len(found))))
+        times = np.bincount(places, np.append(times, np.ones(len(found)))).astype(float)
     rows, leaves = np.divmod(pairs, size)
     order = np.argsort(times / np.sqrt(popularity[leaves]), kind="stable")
     beside = np.full(count, -1)

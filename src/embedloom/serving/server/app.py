@@ -86,7 +86,7 @@ class App:
     def __init__(self, service: Service) -> None:
         self._service, self._settings, self._held = service, service.settings, 0
         self._pool = ThreadPoolExecutor(
-            1, initializer=torch.set_num_threads, initargs=[torch.get_num_threads()]
+            1, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),)
         )
         models = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
         routes = [

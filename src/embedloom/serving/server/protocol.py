@@ -149,7 +149,8 @@ def write_response(
         InputError: The request names an output that there is not.
     """
     all_binary = (request.parameters or {}).get("binary_data_output")
-    tensors, binary = [], []
+    tensors: list[dict[str, Any]] = []
+    binary = []
     for wanted in request.outputs or map(RequestedOutput, outputs):
         if (values := outputs.get(wanted.name)) is None:
             raise InputError(f"there is no output {wanted.name!r}, but {listed(outputs)}")

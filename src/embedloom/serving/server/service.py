@@ -128,7 +128,8 @@ class Service:
         options = {k: v for k, v in given if k in _RETRIEVAL_OPTIONS and v is not None}
         if len(self.followers) == 2 and not retriever.export.users.columns:
             options.pop("features", None)  # They are the ranker's.
-        found = retriever.retrieve(**options | {"top": top})
+        options["top"] = top
+        found = retriever.retrieve(**options)
         places = retriever.known_items.find(to_keys(request.history).numpy())
         served.unknown_ids.count("history", places >= 0)
         return found
