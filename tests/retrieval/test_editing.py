@@ -1,11 +1,12 @@
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
 import embedloom as el
-from embedloom.retrieval import Retriever
+from embedloom.retrieval import Retriever, training
 from embedloom.retrieval.catalogue import Catalogue
-from tests.retrieval.support import ITEMS, sequences, sets, write_log
+from tests.retrieval.support import ITEMS, SMALL, sequences, sets, write_log
 
 HISTORY = ["g1-2", "g1-3"]
 
@@ -103,6 +104,29 @@ def test_new_items_join_in_training_and_reach_a_store_as_a_delta(command, own_ru
     published = command("publish", own_run, "--to", store, "--json")
     assert (published["delta"], published["changed"]) == (True, 2)
     assert scores(store, ["hit"]) == scores(own_run, ["hit"])
+
+
+def numbered_log(items):
+    rows = [(user, (user + time) % items, time) for user in range(24) for time in range(4)]
+    return pd.DataFrame(rows, columns=["user", "item", "time"])
+
+
+def test_new_items_join_after_a_warm_start_and_ids_stay_numbers(tmp_path):
+    short = [*SMALL, "train.steps=1"]
+    training.fit(numbered_log(12), tmp_path / "old", overrides=short)
+    warm = [*short, f"train.warm_start='{tmp_path / 'old'}'"]
+    training.fit(numbered_log(8), tmp_path / "run", overrides=warm)
+    training.train(tmp_path / "run", numbered_log(14).astype({"item": str}))
+    assert sorted(scores(tmp_path / "run", [1])) == list(range(14))
+
+
+def test_items_that_join_a_given_tree_have_their_attributes(command, tmp_path):
+    training.init(tmp_path / "old", data=numbered_log(8))
+    command("tree", "export", tmp_path / "old", "--out", tmp_path / "tree")
+    items = pd.DataFrame({"item": range(10), "colour": ["red", "blue"] * 5})
+    options = {"items": items, "tree": tmp_path / "tree", "overrides": [*SMALL, "train.steps=1"]}
+    training.fit(numbered_log(10), tmp_path / "run", **options)
+    assert sorted(scores(tmp_path / "run", [1], where={"colour": "red"})) == [0, 2, 4, 6, 8]
 
 
 def test_the_item_table_has_the_served_vectors(command, fitted, tmp_path):

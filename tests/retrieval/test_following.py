@@ -62,6 +62,14 @@ def test_a_killed_round_is_learned_once(command, own_run, folder, tmp_path, mome
     assert_same_bits(own_run, whole)
 
 
+def test_a_file_without_any_click_has_no_events(command, own_run, folder):
+    following = "tree", "train", own_run, "--data", folder, "--follow", *IDLE, "--json"
+    (folder / "1.csv").write_text("user_id,item_id,click\nv1,g0-0,1\nv1,g0-1,\n")
+    assert command(*following)["events"] == 1
+    (folder / "2.csv").write_text("user_id,item_id,click\nv1,g0-2,\nv1,g0-3,\n")
+    assert command(*following)["events"] == 1
+
+
 def test_a_round_on_files_keeps_the_position(command, own_run, folder, world):
     news(folder / "1.csv", "fresh", range(20))
     following = "tree", "train", own_run, "--data", folder, "--follow", *IDLE, "--json"

@@ -43,6 +43,8 @@ def test_the_time_of_a_request_changes_its_results(timed):
     assert best(times=[START, START], now=START + 30)[0] == 6
     assert best(times=[moment, moment], now=1000 * (START + DAY))[0] == 15
     assert best(times=[None, moment.isoformat()], now="2023-11-15T22:13:20Z")[0] == 15
+    days = np.array(["2023-11-13", "2023-11-14"], "M8[D]")
+    assert best(times=days, now=np.datetime64("2023-11-15T00:00"))[0] == 15
     assert sorted(best()) == sorted(best(times=[START, START])) == [6, 15]
     soon = {"times": [START], "now": START + 30}
     user = retriever.user_vectors([[5]], times=[[START]], now=START + 30)[0]
@@ -63,7 +65,9 @@ def test_the_command_takes_times_from_a_log_and_from_requests(command, timed, tm
     log = f"user,item,time\n1,5,{START}\n2,7,{START + DAY}\n"
     assert best(log, "--now", START + DAY + 30) == [[15], [8]]
     rows = f"history,times,time\n4|5,{START}|{START + 30},{START + 60}\n5,{START},{START + DAY}\n"
-    assert best(rows) == [[6], [15]]
+    assert best(rows) == best(rows.replace("|", " ")) == [[6], [15]]
+    undated = f"{rows}5,{START},\n5,{START + DAY - 30},\n"
+    assert best(undated, "--now", START + DAY) == [[6], [15], [15], [6]]
     assert "a time for each item" in best(f"{rows}4|5,{START},{START}\n", status=2)
 
 

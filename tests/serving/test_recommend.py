@@ -41,7 +41,9 @@ def test_a_retriever_serves_from_a_store(fitted, tmp_path):  # noqa: F811
     publish(fitted, tmp_path / "store")
     retriever = Retriever(fitted)
     with serving(tmp_path / "log", tmp_path / "store") as server:
-        for options in {}, {"top": 3, "exclude_seen": True, "where": {"category": "g2"}}:
+        timed = {"times": [None, 1_700_000_000, 1_700_000_060], "now": "2023-11-14T22:15:20Z"}
+        assert retriever.retrieve(HISTORY, **timed) != retriever.retrieve(HISTORY)
+        for options in {}, timed, {"top": 3, "exclude_seen": True, "where": {"category": "g2"}}:
             ids, scores = retriever.retrieve(HISTORY, **options)
             answer = server.ok("/recommend", {"history": HISTORY, **options})
             assert answer == {"ids": ids, "scores": pytest.approx(scores), "version": 1}

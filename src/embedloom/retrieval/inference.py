@@ -100,9 +100,8 @@ def retrieve(
         histories, features, targets, _, times, own_now = batch.requests
         if show_inputs:
             log.info("Parsed, with items as keys: %s", batch.requests)
-        found = retriever.search(
-            histories, features, query, times, moment if own_now is None else own_now
-        )
+        moments = moment if own_now is None else np.where(np.isnan(own_now), moment, own_now)
+        found = retriever.search(histories, features, query, times, moments)
         keys = histories.flatten().to_numpy()
         counts.update(events=len(keys), unknown=int((retriever.known_items.find(keys) < 0).sum()))
         if targets is not None:

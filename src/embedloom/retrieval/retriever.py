@@ -332,6 +332,8 @@ def _is_list(value: Any) -> bool:
 
 
 def _parsed(times: list[Any], time_format: str | None) -> np.ndarray:
+    # Arrow lacks some of NumPy's units, such as minutes.
+    times = [own.astype("M8[s]") if isinstance(own, np.datetime64) else own for own in times]
     try:
         array = pa.array(times, from_pandas=True)
     except (pa.ArrowException, OverflowError) as error:

@@ -91,8 +91,11 @@ def fit(
                 catalogue = Catalogue.load(run.path)
             else:
                 config = with_defaults(config, events)
-                catalogue = first_tree(config, events, items, tree)
-                catalogue = grown(catalogue, config, events.events, events.items, None, None)
+                first = first_tree(config, events, items, tree)
+                catalogue = grown(first, config, events.events, events.items, None, None)
+                if catalogue is not first and items is not None:  # The given tree lacked items.
+                    described = read_feature_table(items, "item", config.data, first.schema)
+                    catalogue = with_attributes(catalogue, described)
             rounds = Rounds(run, config, catalogue, events, features, start)
             if not start:
                 _save_first_tree(run, config, catalogue)
@@ -221,7 +224,8 @@ def grown(
     longer, left_out = catalogue, int((catalogue.index.find(logged[0]) < 0).sum())
     if config.tree.new_items and (left_out or described):
         # An item that has a row and no leaf was removed, even if a tree of 0.1 does not list it.
-        trained = trained_items(start) if start else catalogue.keys
+        # But a warm start brings the rows of another run's items.
+        trained = trained_items(start) if start and not config.train.warm_start else catalogue.keys
         removed, holdout = np.append(catalogue.removed_keys, trained), config.data.holdout
         longer = with_new_items(catalogue, events, logged, described, holdout, removed)
         left_out = int((longer.index.find(logged[0]) < 0).sum())

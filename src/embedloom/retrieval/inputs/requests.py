@@ -182,6 +182,9 @@ def _time_lists(
     if not is_list(lists.type):
         texts = pc.utf8_trim(lists.cast(pa.large_string()), "[] \"'")
         texts = pc.if_else(pc.equal(texts, ""), None, texts)
+        if not time_format:  # Blanks separate numbers, but may be part of a date.
+            are_numbers = pc.match_substring_regex(texts, r"^[\d.\s]+$")
+            texts = pc.if_else(are_numbers, pc.replace_substring_regex(texts, r"\s+", "|"), texts)
         lists = pc.split_pattern_regex(texts, r"""['"\s]*[|;,]['"\s]*""")
     given, wanted = (
         pc.list_value_length(own).fill_null(0).to_numpy() for own in (lists, histories)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,14 @@ class EventFeed(StreamReader[pa.Table]):
     def __init__(self, stream: Stream, config: InteractionsConfig, set_aside: Path) -> None:
         super().__init__(stream, set_aside)
         self._config = config
+        self._label: str | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"label": self._label}
+
+    def load_state_dict(self, state: Mapping[str, Any], *, may_differ: bool = False) -> None:
+        super().load_state_dict(state, may_differ=may_differ)
+        self._label = state.get("label")
 
     def take(self, least: int, most: int) -> pa.Table | None:
         rows = super().take(least, most)
@@ -42,6 +51,9 @@ class EventFeed(StreamReader[pa.Table]):
         chunk, config = columns.chunk, self._config
         table = InputTable(pa.table({n: chunk.arrow(n) for n in chunk.names}), config)
         item, label = table.require("item"), table.find_label()
+        if label is None and config.label is None and self._label in chunk.names:
+            label = self._label  # It is empty in a chunk that has no event.
+        self._label = label or self._label
         found = {
             "user": columns.single_keys(table.require("user"), required=True),
             "key": columns.single_keys(item, required=True),

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedloom.retrieval.catalogue import Catalogue, Items, KeyIndex, concat_ids
-from embedloom.retrieval.inputs import FeatureTable
+from embedloom.retrieval.inputs import FeatureTable, original_ids
 from embedloom.retrieval.sequences import Sequences
 from embedloom.retrieval.tdm.similarity import alike
 
@@ -41,6 +41,8 @@ def with_new_items(
     if not is_new.any():
         return catalogue
     keys, ids = keys[is_new], ids.take(firsts[is_new])
+    if pa.types.is_integer(catalogue.ids.type):  # Else numbers in text would make all ids text.
+        ids = original_ids(pa.chunked_array([ids]), keys, pa.types.is_integer(ids.type))
     values = {name: pa.nulls(len(keys), own.type) for name, own in catalogue.attributes.items()}
     values = described.rows_for(keys) if described else values
     beside = _companions(catalogue, events, KeyIndex(keys), len(keys), holdout)

@@ -64,7 +64,9 @@ class Recommendation(msgspec.Struct, forbid_unknown_fields=True):
     allow: Annotated[list[Id] | None, _described("The only items to return.")] = None
     exclude: Annotated[list[Id] | None, _described("Items to leave out.")] = None
     where: Annotated[dict[str, Any] | None, _described("Conditions on attributes.")] = None
-    times: Annotated[list[Id] | None, _described("When each item of the history was used.")] = None
+    times: Annotated[
+        list[Id | None] | None, _described("When each item of the history was used, or null.")
+    ] = None
     now: Annotated[Id | None, _described("The time of the request.")] = None
     candidates: Annotated[
         Count, _described("With a ranker: how many items it gets, and at least `top`.")
