@@ -48,6 +48,18 @@ def test_every_row_is_counted_once_over_epochs_and_days(fit, tmp_path):
     assert times_learned(run) == once(500)
 
 
+def test_a_day_that_was_cut_short_is_finished_before_the_next(command, tmp_path):
+    logs, run = tmp_path / "logs", tmp_path / "run"
+    logs.mkdir()
+    sets = [word for one in [*SETTINGS, "train.epochs=1"] for word in ("--set", one)]
+    daily = ["train", "--json", "--train", logs, "--out", run, "--resume", "--new-data", *sets]
+    (logs / "1.csv").write_text(as_csv(events(0, 200)))
+    command(*daily, "--set", "train.steps=4")
+    (logs / "2.csv").write_text(as_csv(events(200, 400)))
+    command(*daily, "--set", "train.steps=")
+    assert times_learned(run) == once(400)
+
+
 def test_what_the_user_sets_stays_and_the_rest_follows_the_data(fit, tmp_path):
     run, daily = tmp_path / "run", ["--resume", "--new-data"]
     fit(events(0, 300), *SETTINGS, "sparse.lr=0.03", "train.epochs=1")

@@ -47,9 +47,8 @@ class LearnedFiles:
         if saved is None:
             return cls()
         own, state = cls.read(saved), saved.state
-        is_whole = state.epoch and (state.held_out is None or state.held_out.done)
         followed = finished_marks(state.stream.position.get("stream", {})) if state.stream else []
-        marks = dict.fromkeys([*own.earlier, *followed, *(own.present if is_whole else ())])
+        marks = dict.fromkeys([*own.earlier, *followed, *(own.present if _is_whole(saved) else ())])
         most = max(_REMEMBERED_FILES, len(own.present))
         return cls([*marks][-most:], sizes=dict([*own.sizes.items()][-most:]))
 
@@ -72,9 +71,7 @@ def unlearned(data: Data, saved: SavedModel | None, skip: bool) -> tuple[Data, L
     source, record = open_source(data), LearnedFiles.read(saved)
     if not isinstance(source, FileSource):
         return source, LearnedFiles.so_far(saved)
-    marks = world().run_on_first(lambda: [file_mark(file) for file in source.files])
-    if len(marks) != len(source.files):
-        raise InputError("its data files differ from rank 0's. Every rank needs all of them")
+    marks = _marks(source)
     if (
         set(marks).difference(record.earlier if skip else ()) != set(record.present)
         or not record.present
@@ -93,6 +90,36 @@ def unlearned(data: Data, saved: SavedModel | None, skip: bool) -> tuple[Data, L
     if left_out := len(marks) - len(fresh):
         log.info("Left out %s file(s) that the run has learned from already", f"{left_out:,}")
     return FileSource(fresh, source.hints), record
+
+
+def unfinished(data: Data, saved: SavedModel) -> FileSource | None:
+    """Return the files that the run stopped within, if the data has them and new ones. Collective.
+
+    Started over among the new files, their rows would meet their own labels in the counts.
+    """
+    record = LearnedFiles.read(saved)
+    if _is_whole(saved) or not record.present:
+        return None
+    if not isinstance(source := open_source(data), FileSource):
+        return None
+    marks, present = _marks(source), set(record.present)
+    if not present < set(marks).difference(record.earlier):
+        return None
+    begun = [file for file, mark in zip(source.files, marks, strict=True) if mark in present]
+    return FileSource(begun, source.hints)
+
+
+def _is_whole(saved: SavedModel) -> bool:
+    """Whether the checkpoint's model has been through its present files."""
+    state = saved.state
+    return bool(state.epoch) and (state.held_out is None or state.held_out.done)
+
+
+def _marks(source: FileSource) -> list[str]:
+    marks = world().run_on_first(lambda: [file_mark(file) for file in source.files])
+    if len(marks) != len(source.files):
+        raise InputError("its data files differ from rank 0's. Every rank needs all of them")
+    return marks
 
 
 def _check_sizes(files: Sequence[InputFile], record: LearnedFiles) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Training a click model on files, and what such a run keeps in its folder."""
 
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from embedloom.ranking.config import RankingConfig, check_model_fits, named_clas
 from embedloom.ranking.crosses import with_crosses
 from embedloom.ranking.defaults import Settings
 from embedloom.ranking.id_texts import KeptTexts
-from embedloom.ranking.learned_files import unlearned
+from embedloom.ranking.learned_files import unfinished, unlearned
 from embedloom.ranking.report import write_page
 from embedloom.ranking.report.findings import Measured
 from embedloom.ranking.task import RankingTask
@@ -29,6 +30,8 @@ from embedloom.training.run_folder import SCHEMA_FILE, Resume, RunFolder, SavedM
 from embedloom.training.settings import Toml
 from embedloom.training.state import Evaluation
 from embedloom.training.trainer import fit
+
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -68,11 +71,20 @@ def train(
     Raises:
         InputError: On bad input, or if training diverged or left the model clearly worse.
     """
+    if is_topic(train_path):
+        raise InputError("a topic has no end to train up to: add --follow")
     folder, how = RunFolder(Path(out)), Resume(new_data, resume_from, accept_worse)
     with folder.claimed():
         start = folder.start(how if resume or resume_from is not None else None)
-        tables = given_tables(users, items)
-        return _train(folder, train_path, eval_path, tables, config_file, overrides, how, start)
+        given = eval_path, given_tables(users, items), config_file, overrides, how
+        if start and new_data and resume_from is None:
+            saved = SavedModel(folder, start)
+            begun = unfinished(train_path, saved)
+            if begun is not None and _counts_labels(Settings(None, (), saved).config):
+                log.info("First finishing the files that the run stopped within")
+                _train(folder, begun, *given, start)
+                start = folder.start(how)
+        return _train(folder, train_path, *given, start)
 
 
 def _train(
@@ -91,10 +103,7 @@ def _train(
     config = settings.config
     take_device(config.device)  # before any data is read
 
-    if is_topic(train_path):
-        raise InputError("a topic has no end to train up to: add --follow")
-    counts_labels = getattr(config.model.architecture, "counts", False)
-    train_path, learned = unlearned(train_path, saved, skip=counts_labels)
+    train_path, learned = unlearned(train_path, saved, skip=_counts_labels(config))
     texts = KeptTexts(folder, config.report.id_texts)
     sides = open_columns(
         folder, start, train_path, config.data, tables, texts.writer, resume.new_data
@@ -146,6 +155,10 @@ def _train(
     texts.finish(sides)
     warn_of_unused_sides(folder, sides)
     return result
+
+
+def _counts_labels(config: RankingConfig) -> bool:
+    return bool(getattr(config.model.architecture, "counts", False))
 
 
 def _open_data(
