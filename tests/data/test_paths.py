@@ -5,7 +5,8 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 from embedloom import InputError, to_keys
-from embedloom.data import infer_schema
+from embedloom.data import DataConfig, Dataset, infer_schema
+from embedloom.data.batch import concatenate
 from tests.data.support import assert_same, read
 from tests.data.test_formats import FORMATS, parquet
 
@@ -113,6 +114,8 @@ def test_an_object_store(store, shop):
     assert_same(read(url("day/part-[0-9]"), shop.schema), shop.batch)
     assert_same(read(url("d?y/part-?"), shop.schema), shop.batch)
     assert_same(read(url("day/part-[!23]"), shop.schema), shop.batch[:60])
+    remote = Dataset(url("day"), shop.schema, DataConfig(shuffle_rows=40)).batches(8, training=True)
+    assert sorted(concatenate(list(remote)).ids.tolist()) == sorted(shop.batch.ids.tolist())
     for path, cause in [("bad.csv", ", line 3, column 'label'"), ("absent", ": no such file")]:
         with pytest.raises(InputError, match=f"^s3://logs/{path}{cause}") as caught:
             read(url(path))
