@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from embedloom.data.chunks import Lists
+from embedloom.data.chunks import Lists, Texts
 from embedloom.data.lists import SEPARATORS, ListSyntax
 from embedloom.data.sampling import ColumnSample
 from embedloom.data.schema import Kind
@@ -105,7 +105,8 @@ def _some_rows(lists: Lists, share: float) -> list[list[str]]:
 
 
 def _guess_separator(sample: ColumnSample) -> str | None:
-    if sample.is_list:
+    # Beside files with native lists, others may hold the same column as text.
+    if sample.is_list and not any(isinstance(cells, Texts) for cells, _ in sample.grids):
         return None
     return " " if sample.stated_kind == "list" else guess_separator(sample.texts)  # as in RecBole
 
