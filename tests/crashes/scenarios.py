@@ -41,6 +41,8 @@ def write_inputs():
         write(f"{name}.csv", "label,user_id,item_id", *(f"{u % 2},u{u},i{i}" for u, i in pairs))
     events = (f"u{u},i{(u + time) % 12},{time}" for u in range(16) for time in range(5))
     write("events.csv", "user_id,item_id,timestamp", *events)
+    events = (f"u{u},i{(u + time) % 14},{time}" for u in range(16) for time in range(5))
+    write("new-events.csv", "user_id,item_id,timestamp", *events)
     write("items.csv", "item_id,genre", *(f"i{item},g{item % 3}" for item in range(12)))
     write("new-items.csv", "item_id,genre", "i12,g0", "i13,g1")
     write("clicks.toml", CLICK_CONFIG)
@@ -65,6 +67,7 @@ NEW_DATA = train(8, "--resume --new-data", "tuesday")
 TREE_INPUTS = "--data ../events.csv --items ../items.csv --config ../tree.toml --out run"
 TREE_INIT, TREE_FIT = f"tree init {TREE_INPUTS}", f"tree fit {TREE_INPUTS}"
 TREE_TRAIN = "tree train run --data ../events.csv"
+TREE_GROW = "tree train run --data ../new-events.csv --items ../new-items.csv --no-holdout"
 TREE_ADD = "tree add {} --items ../new-items.csv".format
 PUBLISH = "publish run --to store"
 DELTA = "run/checkpoints/step-00000004"
@@ -250,6 +253,7 @@ WRITERS = {
         "inputs", TREE_FIT, results, f"{TREE_FIT} --resume", [f"{TREE_INIT} && {TREE_TRAIN}"]
     ),
     "tree train": Writer("first tree", TREE_TRAIN, results, f"{TREE_TRAIN} --resume"),
+    "tree train with new items": Writer("tree", TREE_GROW, results, f"{TREE_GROW} --resume"),
     "tree cluster": Writer("one round", "tree cluster run", results_now_and_after_training),
     "tree add": Writer("tree", TREE_ADD("run"), results_now_and_after_training, once=True),
     "tree remove": Writer("tree", "tree remove run i3", results_now_and_after_training, once=True),
