@@ -1,10 +1,14 @@
 """`Predictor`'s quick modules. The oracle is `embedloom predict`, which runs the plain ones."""
 
+import itertools
+
 import numpy as np
 import pytest
+import torch
 
 import embedloom as el
 from embedloom import ranking
+from embedloom.kernels.dense.packed import PackedLayers
 from embedloom.serving import export as exporting
 from tests.serving.support import click_log, flip_a_bit
 
@@ -69,6 +73,30 @@ def test_any_number_of_rows_scores_as_in_a_file(tmp_path, command, dtype, settin
         check(rows[own], own)
     for count in 2, 600:
         check(user | rows[["item_id", "price"]][:count].to_dict("list"), slice(count))
+
+
+@pytest.mark.parametrize("widths", [(1, 64, 16), (22, 256, 128), (7, 70, 81, 1), (130, 3)])
+@pytest.mark.parametrize("rows", [0, 3, 5, 48, 151])
+def test_packed_layers_multiply_as_numpy_does(widths, rows):
+    random = np.random.default_rng(0)
+
+    def normal(*shape):
+        return random.normal(size=shape).astype(np.float32)
+
+    sizes = enumerate(itertools.pairwise(widths))
+    layers = [(normal(out, n) / n, normal(out), place != 2) for place, (n, out) in sizes]
+    inputs, threads = normal(rows, widths[0]), torch.get_num_threads()
+    for first_bias in None, normal(widths[1]):
+        expected = inputs.astype(float)
+        for place, (weight, bias, relu) in enumerate(layers):
+            expected = expected @ weight.T + (bias if place or first_bias is None else first_bias)
+            expected = expected.clip(0) if relu else expected
+        torch.set_num_threads(2)
+        try:
+            found = PackedLayers(layers)(inputs, first_bias)
+        finally:
+            torch.set_num_threads(threads)
+        np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_a_damaged_row_is_never_read(copy, rows):

@@ -4,8 +4,11 @@ A request is so small that its time goes into Python and into starting torch's o
 module here does its work in one kernel call, and leaves large batches to the class it extends.
 """
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +18,7 @@ from torch import Tensor, from_numpy, nn
 from embedloom.checkpoint.export import ExportedTables
 from embedloom.data import Batch
 from embedloom.kernels.cpu import requests
-from embedloom.kernels.dense.few_rows import PackedLayers, dot_products
+from embedloom.kernels.dense.packed import FEW_ROWS, PackedLayers, dot_products
 from embedloom.models.features import Features
 from embedloom.models.layers import Logit
 from embedloom.nn import LabelCounts
@@ -24,9 +27,12 @@ from embedloom.tables import Table
 
 M = TypeVar("M", bound=nn.Module)
 
-_FEW_ROWS = 4
+_FEW_PRODUCTS = 8192
+_KEPT_FACTORINGS = 4
 _MOST_ROWS_READ = 2048  # Beyond that, threads and deduplication pay.
 _NO_WEIGHTS = np.empty(0, np.float32)
+
+_most_packed_rows = ContextVar("most_packed_rows", default=FEW_ROWS)
 
 
 def freeze(model: nn.Module, exported: ExportedTables | None) -> None:
@@ -49,16 +55,28 @@ def freeze(model: nn.Module, exported: ExportedTables | None) -> None:
             _as(_FrozenCounts, module).prepare(exported)
 
 
+@contextlib.contextmanager
+def for_one_user() -> Iterator[None]:
+    """Use the packed layers for many rows too, and no gradients.
+
+    They add in another order than the plain ones. Rows that a file could hold stay with those, so
+    that they score bit for bit as in `embedloom predict`.
+    """
+    before = _most_packed_rows.set(_MOST_ROWS_READ)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        _most_packed_rows.reset(before)
+
+
 def _as(frozen: type[M], module: Any) -> M:
     module.__class__ = frozen
     return module
 
 
-def _packed(layers: Iterable[tuple[nn.Linear, bool]]) -> PackedLayers:
-    def array(weight: Tensor | None) -> Any:
-        return None if weight is None else weight.detach().numpy()
-
-    return PackedLayers([(array(own.weight), array(own.bias), relu) for own, relu in layers])
+def _arrays(layer: nn.Linear, relu: bool) -> tuple[np.ndarray, np.ndarray | None, bool]:
+    return layer.weight.numpy(), None if layer.bias is None else layer.bias.numpy(), relu
 
 
 class _Direct(nn.Module):
@@ -71,27 +89,37 @@ class _Direct(nn.Module):
 class _FrozenMLP(_Direct, FusedMLP):
     def prepare(self) -> None:
         linears = [layer for layer in self if type(layer) is nn.Linear]
-        self._known = super()._unpacked(linears[0].in_features if linears else 0)
-        relus = [relu for _, relu in self._known[0]]
-        self._layers = _packed(zip(linears, relus, strict=True)) if relus else None
+        form, _ = self._known = super()._unpacked(linears[0].in_features if linears else 0)
+        self._arrays = [_arrays(own, relu) for own, (_, relu) in zip(linears, form, strict=False)]
+        self._layers = PackedLayers(self._arrays) if form else None
+        self._factored = functools.lru_cache(_KEPT_FACTORINGS)(self._factor)
 
     def forward(self, input: Tensor | Factored) -> Tensor:
+        if self._layers and isinstance(input, Factored):
+            first, layers = self._factored(input.columns.numpy().tobytes())
+            return from_numpy(layers(input.own.numpy(), first(input.shared.numpy()[None])))
         if self._layers and isinstance(input, Tensor):
             values = input.numpy()
-            if values.ndim == 2 and len(values) <= _FEW_ROWS:
+            if values.ndim == 2 and len(values) <= _most_packed_rows.get():
                 return from_numpy(self._layers(values))
         return super().forward(input)
 
     def _unpacked(self, width: int) -> tuple[Form, list[Tensor]]:
         return self._known
 
+    def _factor(self, columns: bytes) -> tuple[PackedLayers, PackedLayers]:
+        """The first layer for the shared values, and all layers for the rows' own columns."""
+        (weight, bias, relu), *rest = self._arrays
+        own = weight[:, np.frombuffer(columns, np.int64)]
+        return PackedLayers([(weight, bias, False)]), PackedLayers([(own, None, relu), *rest])
+
 
 class _FrozenLogit(_Direct, Logit):
     def prepare(self) -> None:
-        self._layers = _packed([(self.linear, False)])
+        self._layers = PackedLayers([_arrays(self.linear, False)])
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if len(values := hidden.numpy()) > _FEW_ROWS:
+        if len(values := hidden.numpy()) > _most_packed_rows.get():
             return nn.functional.linear(hidden, self.linear.weight, self.linear.bias).squeeze(1)
         outputs = self._layers(values)
         return from_numpy(outputs[:, 0] if outputs.shape[1] == 1 else outputs)
@@ -99,7 +127,8 @@ class _FrozenLogit(_Direct, Logit):
 
 class _FrozenInteraction(_Direct, DotInteraction):
     def forward(self, dense: Tensor, vectors: Tensor) -> Tensor:
-        if len(first := dense.numpy()) > _FEW_ROWS:
+        rows = len(first := dense.numpy())
+        if rows > _most_packed_rows.get() or (rows - FEW_ROWS) * self.num_pairs > _FEW_PRODUCTS:
             return super().forward(dense, vectors)
         out = np.empty((len(first), first.shape[1] + self.num_pairs), np.float32)
         dot_products(np.ascontiguousarray(first), np.ascontiguousarray(vectors.numpy()), out)

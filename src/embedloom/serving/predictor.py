@@ -16,7 +16,7 @@ from embedloom.kernels import CPU, checked_device
 from embedloom.kernels.transfers import send
 from embedloom.nn import tables_of
 from embedloom.ranking.trained import TrainedModel, open_trained
-from embedloom.serving.frozen import freeze
+from embedloom.serving.frozen import for_one_user, freeze
 
 BATCH_ROWS = 4096
 _NO_CHANGE = contextlib.nullcontext()  # No frozen weight wants a gradient.
@@ -110,6 +110,9 @@ class Scorer:
             and 0 < len(batch) <= BATCH_ROWS
             and not torch.is_autocast_enabled("cpu")
         ):
+            if batch.shared:
+                with for_one_user():
+                    return task.predict(task.model, batch)
             with torch.no_grad() if len(batch) > 1 else _NO_CHANGE:
                 return task.predict(task.model, batch)
         with torch.no_grad(), torch.autocast(self._device.type, torch.bfloat16, self._bf16):
