@@ -29,6 +29,7 @@ from tests.serving.servers import Client, serving, wait_until
 from tests.serving.support import ROOT, flip_a_bit, train
 
 ROW = {"user_id": "u1", "item_id": 2**60 + 3, "price": 1.5, "tags": "a|b"}
+EMPTY = {"shape": [5001, 0], "datatype": "INT64", "data": []}
 INFER = "/v2/models/model/infer"
 KSERVE = Path(os.environ.get("EMBEDLOOM_TEST_KSERVE", ROOT / ".venv/kserve"))
 
@@ -104,6 +105,7 @@ def test_one_value_stands_for_every_row(server, export):
     for tags in [["a", "b"]], ["a|b"], ["a|b", "a|b"]:
         found = client.infer("model", tensors(one | {"tags": np.array(tags, object)}))
         np.testing.assert_allclose(found.as_numpy("score"), expected, atol=1e-6)
+    assert len(server.ok("/predict", ROW | {"tags": ["a"] * 5002})["score"]) == 1
     missing = server.ok("/predict", ROW | {"price": float("nan")})["score"]
     assert missing == predictor.predict(ROW | {"price": None}).tolist()
 
@@ -131,6 +133,8 @@ def message(**changes):
             400,
             "more than the limit",
         ),
+        ("/predict", ROW | {"tags": [None] + [[]] * 5001}, 413, "5,002 rows of 'tags'"),
+        ("/predict", ROW | {"user": {"age": [1] * 5002}}, 413, "5,002 rows of 'user.age'"),
         ("/predict", ROW | {"user_id": "u" * 400_000}, 413, "limit of 400,000 bytes"),
         ("/recommend", {"history": []}, 404, "no retriever"),
         ("/predict", None, 405, "POST"),
@@ -139,6 +143,7 @@ def message(**changes):
         ("/v2/models/x/infer", message(), 404, "is 'model'"),
         (INFER, message(shape=[2]), 400, "'price'"),
         (INFER, message(shape=[10**12, 0], data=[]), 400, "'price'"),
+        (INFER, {"inputs": [EMPTY | {"name": f"x{n}"} for n in range(101)]}, 400, "empty lists"),
         (INFER, message(datatype="BF16"), 400, "'price'"),
         (INFER, message(data=None, parameters={"binary_data_size": 8}), 400, "'price'"),
         (INFER, message(name="tags"), 400, "'tags': it is given twice"),

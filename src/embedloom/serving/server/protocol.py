@@ -24,6 +24,7 @@ _DTYPES = {
     "BYTES": np.dtype(object),
 }
 _ONE = [1]
+_MOST_EMPTY_COLUMNS = 100
 _DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
@@ -62,12 +63,14 @@ def read_inputs(
         request: The message's JSON.
         binary: What follows the JSON.
         lists: The canonical names of the columns whose value in a row is a list.
-        most_rows: A limit on the rows of a tensor that holds no data to show for them.
+        most_rows: A limit on the rows of a tensor that holds no data to show for them. All such
+            tensors together may have 100 times as many.
 
     Raises:
         InputError: A tensor is not as its shape and datatype say.
     """
     columns: dict[str, Any] = {}
+    empty_rows, most_empty_rows = 0, _MOST_EMPTY_COLUMNS * most_rows
     for tensor in request.inputs:
         data, is_new = tensor.data, tensor.name not in columns
         if (
@@ -87,6 +90,8 @@ def read_inputs(
                 raise InputError(f"its datatype must be one of {', '.join(_DTYPES)}")
             if len(tensor.shape) > 2 or (0 in tensor.shape and max(tensor.shape) > most_rows):
                 raise InputError(f"its shape must be [rows] or [rows, length], not {tensor.shape}")
+            if 0 in tensor.shape and (empty_rows := empty_rows + tensor.shape[0]) > most_empty_rows:
+                raise InputError(f"the inputs have over {most_empty_rows:,} empty lists in all")
             if data is not None:
                 values = _from_json(data, tensor.shape)
             elif type(size) is int and 0 <= size <= len(binary):

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 from embedloom.data.names import canonical
 from embedloom.errors import InputError, listed
@@ -21,7 +22,8 @@ from embedloom.storage import PathLike
 Id = int | float | str
 Count = Annotated[int, msgspec.Meta(ge=1)]
 
-_COLUMN_TYPES = {list, np.ndarray}
+_COLUMN_TYPES = {list, np.ndarray, pa.BinaryArray}
+_MOST_NESTING = 16
 _USUAL_ITEM_COLUMNS = "item_id", "item"
 _RETRIEVAL_OPTIONS = set(inspect.signature(Retriever.retrieve).parameters)
 
@@ -111,9 +113,7 @@ class Service:
         """Return a ranker's scores for what `Predictor.predict` takes."""
         scorer = served.model
         assert isinstance(scorer, Scorer)
-        for name, values in rows.items():
-            if type(values) in _COLUMN_TYPES and canonical(name) not in scorer.list_names:
-                self._check_rows(len(values), "rows")
+        self._check_columns(rows, scorer.list_names)
         batch = scorer.encode(rows)
         self._check_rows(len(batch), "rows")
         scores = scorer.score(batch)
@@ -176,9 +176,23 @@ class Service:
                 return str(ids[canonical(name)])
         raise InputError(f"say with --item-column which of {listed(ids.values())} takes the items")
 
+    def _check_columns(self, rows: dict[str, Any], lists: set[str], prefix: str = "") -> None:
+        """Count the rows before encoding, which repeats each single value for all of them."""
+        for name, values in rows.items():
+            if type(values) is dict and prefix.count(".") < _MOST_NESTING:
+                self._check_columns(values, lists, f"{prefix}{name}.")
+            elif type(values) in _COLUMN_TYPES and len(values) > self.settings.max_rows:
+                is_flat = type(values) is not pa.BinaryArray and not any(map(_is_nested, values))
+                if not (is_flat and canonical(prefix + name) in lists):  # one list for all rows
+                    self._check_rows(len(values), f"rows of {prefix + name!r}")
+
     def _check_rows(self, count: int, what: str) -> None:
         if count > (limit := self.settings.max_rows):
             raise Refusal(413, f"{count:,} {what} are over the limit of {limit:,} (--max-rows)")
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, list | dict | np.ndarray)
 
 
 def _candidate_rows(
