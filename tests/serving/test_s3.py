@@ -15,10 +15,12 @@ import embedloom as el
 from embedloom import checkpoint, storage
 from embedloom.checkpoint.export import Checkpoint, Export, Store
 from embedloom.checkpoint.export.publishing import publish_weights
+from embedloom.serving.server.metrics import Metrics
+from embedloom.serving.server.versions import Follower
 from embedloom.storage import s3
 from tests import processes
 from tests.serving.servers import MINIO, SECRET, S3Server, serving, wait_until
-from tests.serving.support import SMALL
+from tests.serving.support import SMALL, flip_a_bit
 from tests.serving.test_store import CONTENTS, assert_serves, change, new_model, publish
 
 pytestmark = pytest.mark.skipif(not MINIO, reason="`make servers` installs MinIO")
@@ -113,6 +115,18 @@ def test_a_run_trains_resumes_and_is_served(url, command, train_file, rows, tmp_
         ],
     ).succeeded()
     assert checkpoint.describe(f"{url}/run")["ranks"] == 2
+
+
+def test_a_server_fetches_a_damaged_copy_again(url, command, export):
+    command("publish", export, "--to", url)
+    command("publish", export, "--to", url, "--full")
+    store = Store(url)
+    copy = store.folder.root / store.version(2).base.file.path
+    flip_a_bit(copy, copy.stat().st_size - 9)
+    follower = Follower(url, None, Metrics())
+    assert follower.served.version == 1
+    wait_until(follower.poll, 20)
+    assert follower.served.version == 2
 
 
 def test_a_delta_outlives_a_save_over_its_base(url, monkeypatch):

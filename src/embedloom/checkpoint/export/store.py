@@ -172,6 +172,14 @@ class Store:
                 problems.append(str(error))
         return problems
 
+    def forget_damaged(self, number: int) -> None:
+        """Drop the copies and mappings of a version's damaged files, so that a repair is seen."""
+        for file in self.version(number).files:
+            is_verified = (layer := self._open.get(file)) is not None and layer.checked.all()
+            if not is_verified and storage.find_damage(self.folder.root, [file]):
+                self._open.pop(file, None)
+                self.folder.forget([file.path])
+
     @contextlib.contextmanager
     def changing(self) -> Iterator[Index]:
         """Wait for other writers, and yield the index. A new or empty folder becomes a store."""

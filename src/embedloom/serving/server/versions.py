@@ -1,5 +1,6 @@
 """Loading the version that is served, and following a store to the next one."""
 
+import contextlib
 import logging
 import time
 from dataclasses import dataclass
@@ -75,7 +76,7 @@ class Follower:
         index, errors = self._store.index(), []
         for number in reversed(index.history or [self._store.current()]):
             try:
-                self._switch_to(self._load(Export(self._store, number)))
+                self._switch_to(self._load_version(self._store, number))
             except InputError as error:
                 errors.append((number, error))
                 continue
@@ -91,7 +92,7 @@ class Follower:
             return False
         try:
             index = self._store.index()
-        except InputError as error:
+        except Exception as error:  # Else the thread would end, and no later version be served.
             self._metrics.store_errors.labels(self._role).inc()
             if self._complaint != (complaint := str(error)):
                 log.warning("Still serving version %d: %s", self.served.version, complaint)
@@ -105,7 +106,7 @@ class Follower:
             if name in self._failed and time.monotonic() < self._failed[name][0]:
                 continue
             try:
-                self._switch_to(self._load(Export(self._store, name[1])))
+                self._switch_to(self._load_version(self._store, name[1]))
             except Exception as error:  # Whatever a version holds, the last good one must go on.
                 self._skip(name, error)
                 continue
@@ -132,6 +133,14 @@ class Follower:
         before = self.served if self._role else served
         self.served, self._role = served, served.role
         before.unknown_ids.flush()
+
+    def _load_version(self, store: Store, number: int) -> Served:
+        try:
+            return self._load(Export(store, number))
+        except InputError:
+            with contextlib.suppress(InputError):  # The first error is the cause.
+                store.forget_damaged(number)
+            raise
 
     def _load(self, source: Export | storage.PathLike) -> Served:
         """Score something too, so that no request waits for a kernel or finds a broken model."""
