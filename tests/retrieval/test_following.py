@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from embedloom.retrieval import Retriever
-from tests.retrieval.support import ITEMS, sets, write_log
+from tests.retrieval.support import ITEMS, SMALL, sets, write_log
 from tests.retrieval.test_fit import assert_same_bits
 from tests.retrieval.test_runs import NEW_VECTORS, kill
 
@@ -46,7 +46,7 @@ def test_an_item_of_the_last_round_is_served_from_the_store(command, own_run, fo
 
 
 @pytest.mark.parametrize(
-    "moment", [("os.rename", "tree.parquet"), ("os.mkdir", "step-00000124"), ("open", NEW_VECTORS)]
+    "moment", [("os.rename", "tree.parquet"), ("os.mkdir", "step-00000127"), ("open", NEW_VECTORS)]
 )
 def test_a_killed_round_is_learned_once(command, own_run, folder, tmp_path, moment):
     def following(run):
@@ -57,6 +57,8 @@ def test_a_killed_round_is_learned_once(command, own_run, folder, tmp_path, mome
     whole = shutil.copytree(own_run, tmp_path / "whole")
     expected = command(*following(whole))
     kill(*moment, *following(own_run))
+    if moment[0] == "os.mkdir":
+        assert "--follow" in command("tree", "train", own_run, "--data", folder, status=2)
     result = command(*following(own_run))
     assert (result["events"], result["steps"]) == (600, expected["steps"])
     assert_same_bits(own_run, whole)
@@ -93,3 +95,14 @@ def test_a_rise_and_a_fall_show_at_once_and_histories_can_be_given(command, own_
     stored = json.loads((own_run / "stream.json").read_text())
     earlier = len((world / "log.csv").read_text().splitlines()) - 1
     assert (stored["total"], stored["file"]["size"]) == (3000, 24 * (3000 + earlier))
+
+
+def test_a_junk_id_does_not_turn_the_served_numbers_into_text(command, folder, tmp_path):
+    log = write_log(tmp_path / "log.csv", {user: [1, 2, 3] for user in range(9)})
+    command("tree", "fit", "--data", log, "--out", tmp_path / "run", *sets(*SMALL, "train.steps=2"))
+    write_log(folder / "1.csv", {1: [2, "undefined", 4]})
+    result = command(
+        "tree", "train", tmp_path / "run", "--data", folder, "--follow", *IDLE, "--json"
+    )
+    assert (result["events"], result["bad_events"]) == (2, 1)
+    assert sorted(Retriever(tmp_path / "run").retrieve([]).ids) == [1, 2, 3, 4]

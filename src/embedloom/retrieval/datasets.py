@@ -215,7 +215,8 @@ class TrainingSet(_InteractionSource):
 class LatestEvents(_InteractionSource):
     """The events at the places `targets`, each a target once and in that order.
 
-    `history` and `piece` are as for `TrainingSet`. A batch has at most `most_rows`.
+    `history` and `piece` are as for `TrainingSet`. A batch has at most `most_rows`. A place of -1
+    is passed over, so that removing an item does not move the batches of a resumed round.
     """
 
     def __init__(
@@ -228,7 +229,9 @@ class LatestEvents(_InteractionSource):
         self, size: int, epoch: int, seed: int, start: int
     ) -> Iterator[NextItemBatch]:
         parts = np.array_split(self._targets, -(-self._rows // min(size, self._most)))
-        for number, targets in enumerate(map(np.sort, parts[start:]), start):
+        for number, part in enumerate(parts[start:], start):
+            if not len(targets := np.sort(part[part >= 0])):
+                continue
             users = self._events.bounds.searchsorted(targets, "right") - 1
             places = np.arange(len(users)) - users.searchsorted(users)
             firsts = np.flatnonzero(places % self._piece == 0)

@@ -33,17 +33,22 @@ from embedloom.retrieval.inputs import (
     NO_COLUMNS,
     FeatureTable,
     original_ids,
-    read_feature_table,
     read_interactions,
 )
 from embedloom.retrieval.inputs.stream import EventFeed
 from embedloom.retrieval.metrics import TOP, TopKMetrics, by_cutoff
 from embedloom.retrieval.model import feature_batch
-from embedloom.retrieval.recent import STREAM_FILE, RecentEvents
+from embedloom.retrieval.recent import STREAM_FILE, RecentEvents, is_of_a_stream
 from embedloom.retrieval.retriever import Retriever
 from embedloom.retrieval.run import TreeRun
 from embedloom.retrieval.task import TreeTask
-from embedloom.retrieval.training import FREE_BETWEEN_ROUNDS, grown, read_users, start_of
+from embedloom.retrieval.training import (
+    FREE_BETWEEN_ROUNDS,
+    grown,
+    read_items,
+    read_users,
+    start_of,
+)
 from embedloom.retrieval.trends import match_trends
 from embedloom.signals import Stopped, StopRequest
 from embedloom.storage import PathLike
@@ -103,20 +108,20 @@ def follow(
         if start is None or not run.export.exists():
             raise InputError(f"--follow needs a trained tree: run embedloom tree fit for {path}")
         take_device(config.device)
-        follower = _Follower(run, config, how, start, publish, items, users)
+        follower = _Follower(run, config, overrides, how, start, publish, items, users)
         if history is not None and STREAM_FILE not in start.texts:
             follower.recent = RecentEvents.of(read_interactions(history, config.data))
-        if follower.recent.new and start.state.train_data == follower.recent.file.xxh3:
-            # A stop may have cut its round short.
+        if is_of_a_stream(start):  # A stop may have cut its round short.
             follower.learn(start, Catalogue.load(path))
         follower.publish()
+        numeric = Catalogue.load(path).ids.type == pa.int64()
     with contextlib.ExitStack() as stack:
         feeds: list[EventFeed] = []
 
         def open_feed() -> None:
             stream = open_stream(source, Hints(config.data), config.follow.since)
             stack.callback(stream.close)
-            feeds.append(EventFeed(stream, config.data, run.set_aside))
+            feeds.append(EventFeed(stream, config.data, run.set_aside, numeric))
             if follower.recent.position:
                 feeds[0].load_state_dict(follower.recent.position, may_differ=True)
 
@@ -161,6 +166,7 @@ def _collect(feeds: list[EventFeed], config: RetrievalConfig) -> tuple[pa.Table 
 class _Follower:
     run: TreeRun
     config: RetrievalConfig
+    overrides: Sequence[str]
     how: Resume
     start: InitVar[SavedModel]
     store: PathLike | None
@@ -178,15 +184,14 @@ class _Follower:
         with TreeRun.open(self.run.path, wait=True) as run:
             start, stored = start_of(run, self.how), Catalogue.load(run.path)
             assert start is not None
+            self.config = run.read_config(self.overrides)  # `tree cluster` may have changed it.
             if start.texts.get(STREAM_FILE) != self._stored:
                 raise InputError(f"another command has followed a stream in {run.path} meanwhile")
             self.recent = self.recent.extended(events, position)
             are_text = stored.ids.type in (pa.string(), pa.large_string())
             keys, firsts = np.unique(events["key"].to_numpy(), return_index=True)
             logged = keys, original_ids(events["id"].take(firsts), keys, are_text)
-            described = None
-            if self.items is not None:
-                described = read_feature_table(self.items, "item", self.config.data, stored.schema)
+            described = read_items(self.items, self.config, stored)
             all_count = self.config.data.model_copy(update={"holdout": 0})
             settings = self.config.model_copy(update={"data": all_count})
             catalogue = grown(
@@ -216,7 +221,8 @@ class _Follower:
         events = split(active.sequences(), catalogue.keys, 0, features, timed=timed)[0]
         events = replace(events, counts=recent.popularity(catalogue), fingerprint=recent.file.xxh3)
         is_known = catalogue.index.find(active.events["key"]) >= 0
-        targets = (is_known.cumsum() - 1)[active.new[is_known[active.new]]]
+        places = np.where(is_known, is_known.cumsum() - 1, -1)[active.new]
+        targets = places[places >= 0]
         if not len(targets):  # All are on removed items. The next round takes the position along.
             return
         task, earlier = TreeTask(config, catalogue, schema, events), Catalogue.load(self.run.export)
@@ -240,7 +246,7 @@ class _Follower:
         self._steps = trainer.fit(
             task,
             _one_pass(config),
-            LatestEvents(events, targets, scorer.history, scorer.targets_per_history, _BATCH_SIZE),
+            LatestEvents(events, places, scorer.history, scorer.targets_per_history, _BATCH_SIZE),
             None,
             self.run,
             files=files | {STREAM_FILE: recent.to_json()},

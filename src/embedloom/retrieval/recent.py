@@ -121,6 +121,12 @@ class RecentEvents:
         return counts * max(_EVENTS_PER_HORIZON, len(counts))
 
 
+def is_of_a_stream(saved: SavedModel) -> bool:
+    """Whether a checkpoint was saved in a round of `--follow`."""
+    text = saved.texts.get(STREAM_FILE)
+    return text is not None and json.loads(text)["file"]["xxh3"] == saved.state.train_data
+
+
 class ActiveUsers(NamedTuple):
     """User u has `events[bounds[u]:bounds[u + 1]]`, oldest first."""
 

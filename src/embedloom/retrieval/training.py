@@ -23,6 +23,7 @@ from embedloom.retrieval.inputs import (
     read_feature_table,
     read_interactions,
 )
+from embedloom.retrieval.recent import is_of_a_stream
 from embedloom.retrieval.rounds import Rounds, next_end
 from embedloom.retrieval.run import TreeRun, load_model, trained_items, users_schema
 from embedloom.retrieval.sequences import Sequences
@@ -162,13 +163,13 @@ def train(
     )
     with TreeRun.open(path) as run:
         config, start = run.read_config(overrides), start_of(run, how)
+        if start and not start.state.concluded and is_of_a_stream(start):
+            raise InputError(f"{path} was stopped within a stream's events: finish with --follow")
         take_device(config.device)
         with _threads_for(config):
             events, stored = read_interactions(data, config.data), Catalogue.load(path)
             config = config if start else with_defaults(config, events)
-            described = None
-            if items is not None:
-                described = read_feature_table(items, "item", config.data, stored.schema)
+            described = read_items(items, config, stored)
             catalogue = grown(stored, config, events.events, events.items, described, start)
             features = read_users(users, config, start)
             rounds = Rounds(run, config, catalogue, events, features, start)
@@ -245,6 +246,15 @@ def start_of(run: TreeRun, how: Resume) -> SavedModel | None:
     """Return the checkpoint that training goes on from, if the run has one."""
     path = run.resume_point(how)
     return SavedModel(run, path) if path else None
+
+
+def read_items(data: Data | None, config: RetrievalConfig, tree: Catalogue) -> FeatureTable | None:
+    """Read newer items, with the attributes that the tree was made with."""
+    if data is None:
+        return None
+    if not tree.schema.columns:
+        log.warning("Only the ids of --items are read: the tree was made without attributes")
+    return read_feature_table(data, "item", config.data, tree.schema)
 
 
 def read_users(

@@ -13,15 +13,20 @@ from embedloom.data.columns import Columns, WrongTypeError
 from embedloom.data.feed import StreamReader
 from embedloom.data.sources.stream import Stream
 from embedloom.errors import InputError
-from embedloom.retrieval.inputs.table import InputTable, InteractionsConfig
+from embedloom.retrieval.inputs.table import InputTable, InteractionsConfig, text_ids
 
 
 class EventFeed(StreamReader[pa.Table]):
-    """Gives tables of `user` and `key`, the item's `id`, and `seconds`. Bad rows are set aside."""
+    """Gives tables of `user` and `key`, the item's `id`, and `seconds`. Bad rows are set aside.
 
-    def __init__(self, stream: Stream, config: InteractionsConfig, set_aside: Path) -> None:
+    With `numeric`, an item must be a whole number: one text would turn every served id into text.
+    """
+
+    def __init__(
+        self, stream: Stream, config: InteractionsConfig, set_aside: Path, numeric: bool
+    ) -> None:
         super().__init__(stream, set_aside)
-        self._config = config
+        self._config, self._numeric = config, numeric
         self._label: str | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -61,6 +66,10 @@ class EventFeed(StreamReader[pa.Table]):
             "seconds": np.full(chunk.rows, np.nan),
             "is_event": columns.numbers([label])[:, 0] > 0 if label else np.ones(chunk.rows, bool),
         }
+        if self._numeric:
+            is_text = text_ids(found["id"], found["key"]).to_numpy(zero_copy_only=False)
+            columns.refuse(is_text, item, "the tree's items are whole numbers")
+            found["id"] = found["key"]
         if config.time != "none" and (name := table.find("time")):
             seconds = columns.times(name, config.time_format).seconds()
             found["seconds"] = np.nan_to_num(seconds, nan=np.nan, posinf=np.nan)

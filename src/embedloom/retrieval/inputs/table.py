@@ -281,6 +281,12 @@ def list_separator(histories: pa.Array) -> str | None:
     return next((mark for mark in SEPARATORS if any(mark in text for text in texts)), None)
 
 
+def text_ids(ids: pa.Array, keys: np.ndarray) -> pa.Array:
+    """Returns for each id whether it is no whole number: 007 and A7 are none, but 7.0 is."""
+    digits = pc.replace_substring_regex(ids.cast(pa.large_string()), r"[.,]0+$", "")
+    return pc.not_equal(digits, pa.array(keys).cast(pa.large_string())).fill_null(False)
+
+
 def original_ids(ids: pa.ChunkedArray, keys: np.ndarray, typed: bool) -> pa.Array:
     """Returns ids in the type that results give them in.
 
@@ -295,8 +301,7 @@ def original_ids(ids: pa.ChunkedArray, keys: np.ndarray, typed: bool) -> pa.Arra
         return numbers if np.array_equal(array.to_numpy(zero_copy_only=False), keys) else array
     if typed:
         return array
-    digits = pc.replace_substring_regex(array.cast(pa.large_string()), r"[.,]0+$", "")
-    texts = array.filter(pc.not_equal(digits, numbers.cast(pa.large_string())))
+    texts = array.filter(text_ids(array, keys))
     if 0 < len(texts) <= max(1, len(array) // 100) < len(array) - 1:
         log.warning(
             "Nearly all ids are numbers, but not %s, so all come back as text. "
