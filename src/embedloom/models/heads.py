@@ -170,7 +170,8 @@ class BinaryHead(Head):
         noise = (rows * min(rate, 1 - rate)) ** -0.5
         calibration = metrics["calibration"]
         drift = _log_error(calibration) - _log_error(earlier["calibration"])
-        margin = max(_LEAST_ENTROPY_MARGIN, noise)
+        # On other rows the two measures err independently, so they differ more by chance.
+        margin = max(_LEAST_ENTROPY_MARGIN, noise if same_rows else 2 * noise)
         if not same_rows and _ranks_at_random(metrics, earlier):
             return (
                 f"its AUC fell from {earlier['auc']:.3f} to {metrics['auc']:.3f}, as if "
