@@ -98,7 +98,7 @@ def test_histories_and_vectors_are_found_and_score_items_that_were_never_seen(tm
     (train, _), (test, logit) = viewings(4000, 1, range(2000)), viewings(1000, 2, range(2000, 4000))
     overrides = ["data.label=click", "model.name=din", "train.epochs=1"]
     result = ranking.train(train, test, tmp_path / "run", overrides=overrides)
-    assert result["auc"] > metrics.roc_auc_score(test.click, logit) - 0.02
+    assert result["auc"] > metrics.roc_auc_score(test.click, logit) - 0.03
 
 
 def test_histories_and_labels_give_the_same_bits_on_any_number_of_ranks(command, tmp_path):

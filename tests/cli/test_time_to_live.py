@@ -38,7 +38,7 @@ def test_only_recent_users_stay(command, arguments, tmp_path, settings):
 
 
 def test_a_resumed_run_keeps_the_same_users(command, arguments, tmp_path):
-    command(*arguments(tmp_path, "train.steps=3"))
+    command(*arguments(tmp_path, "train.batch_size=256", "train.steps=3"))
     command(*arguments(tmp_path, "train.steps=8"), "--resume")
     assert users_in(tmp_path) == EXPECTED
 

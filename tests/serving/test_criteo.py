@@ -12,6 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 import embedloom as el
 from embedloom import ranking
+from embedloom.checkpoint.export import Export
 from embedloom.serving import export as exporting
 
 COUNTS, IDS = [f"I{n}" for n in range(1, 14)], [f"C{n}" for n in range(1, 27)]
@@ -48,9 +49,11 @@ def test_fp32_loses_nothing_and_narrow_rows_next_to_nothing(
     auc = roc_auc_score(labels, expected)
     assert auc > 0.75
     np.testing.assert_array_equal(scores(export, test_file), expected)
-    for dtype, share in ("fp16", 0.6), ("int8", 0.45):
+    whole = sum(path.stat().st_size for path in export.iterdir())
+    tables = [own for name, own in Export(export).sources.items() if not name.endswith(".counts")]
+    for dtype, saved in ("fp16", lambda dim: 2 * dim), ("int8", lambda dim: 3 * dim - 4):
         size = exporting.export(run, tmp_path / dtype, dtype=dtype)["bytes"]
-        assert size < share * sum(path.stat().st_size for path in export.iterdir())
+        assert whole - size == pytest.approx(sum(t.num_keys * saved(t.dim) for t in tables), 0.01)
         assert roc_auc_score(labels, scores(tmp_path / dtype, test_file)) >= auc - 0.001
 
 

@@ -59,7 +59,8 @@ def chain_of(root: Path) -> Chain:
             folder = (delta / base.path).resolve()
             fetch_again(folder)
             if not (folder / MANIFEST).exists():
-                raise BrokenChain(f"{delta} is a delta on {folder}, which is missing")
+                lost = f"whose {MANIFEST}" if folder.exists() else "which"
+                raise BrokenChain(f"{delta} is a delta on {folder}, {lost} is missing")
             manifest = read_manifest(folder)
             if manifest.save_id != base.id:
                 earlier = (save for save in replaced_saves(folder) if save.save_id == base.id)
