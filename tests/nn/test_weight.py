@@ -110,9 +110,21 @@ def through_state_dict(model):
             values.data.copy_(0.5 * values)
 
 
+def swap_in_and_restore(model):
+    """As moving averages are evaluated."""
+    weight = model.item.weight
+    backup, row = weight.data, weight.data[2]
+    weight.data = ROWS.clone()
+    other, loss = weight.data, model(batches()[0]).detach()
+    row.mul_(2)
+    weight.data = backup
+    weight.data = weight.data
+    return loss, other - backup
+
+
 CHANGES = {
     **{f.__name__: f for f in (set_data, set_row, assign, grow, tie_later, by_shape, freeze)},
-    **{f.__name__: f for f in (set_rows, mask_by_hook, through_state_dict)},
+    **{f.__name__: f for f in (set_rows, mask_by_hook, through_state_dict, swap_in_and_restore)},
     "by_type": lambda m: m.apply(by_type) and None,
     "copy_": lambda m: m.item.weight.data.copy_(ROWS).sum(),
     "trunc_normal_": lambda m: nn.init.trunc_normal_(m.item.weight, std=0.5).sum(),
@@ -168,6 +180,7 @@ def test_two_tables_can_be_tied_after_the_conversion():
     [
         (lambda m: setattr(m, "weight", nn.Parameter(torch.ones(2, 9))), "another dim"),
         (lambda m: setattr(m, "max_norm", 1), "el.revert"),
+        (lambda m: setattr(m, "padding_idx", 1), "before el.convert"),
         (nn.utils.parametrizations.weight_norm, "el.revert"),
         (lambda m: m.eval()(NEW_KEY).sum().backward(), r"train\(\).*requires_grad_\(False\)"),
         (lambda m: m.weight.data.t_(), "clone"),
@@ -178,6 +191,30 @@ def test_two_tables_can_be_tied_after_the_conversion():
 def test_what_a_table_cannot_do_says_what_to_write(use, advice):
     with pytest.raises(el.InputError, match=advice):
         use(twins()[1].item)
+
+
+@pytest.mark.parametrize("setting", [("max_norm", 0.5), ("scale_grad_by_freq", True)])
+def test_a_setting_that_tables_lack_applies_after_revert(setting):
+    plain, ours = twins()
+    reverted = el.revert(ours)
+    for model in plain, reverted:
+        setattr(model.item, *setting)
+        train(model, adagrad(model))
+    assert_alike(reverted, plain)
+
+
+@pytest.mark.parametrize("by_model", [False, True])
+def test_a_gradient_that_was_kept_is_not_passed_off_as_the_next_one(by_model):
+    model = twins()[1]
+    optimizer, weight = adagrad(model), model.item.weight
+    model(batches()[0]).backward()
+    kept = weight.grad.detach()
+    (model if by_model else optimizer).zero_grad()
+    model(batches()[1]).backward()
+    for use in kept.norm, lambda: weight.grad.add_(kept), lambda: setattr(weight, "grad", kept):
+        with pytest.raises(el.InputError, match=r"grad\.clone\(\)"):
+            use()
+    assert weight.grad.zero_().add_(1)[1:].eq(1).all()
 
 
 def test_a_graph_that_kept_the_weight_notices_a_step():
@@ -304,10 +341,11 @@ def test_an_averaged_model_takes_the_rows_in_or_raises(average):
 
 
 def test_an_initializer_reaches_new_keys_too():
-    model = twins()[1]
-    model(NEW_KEY)
-    nn.init.constant_(model.item.weight, 5)
-    assert model.item(NEW_KEY).eq(5).all()
+    original = twins()[1]
+    original(NEW_KEY)
+    for model in copy.deepcopy(original), original:
+        nn.init.constant_(model.item.weight, 5)
+        assert model.item(NEW_KEY).eq(5).all()
 
 
 @pytest.mark.parametrize(("mean", "std"), [(0, 1), (0, 1e-4), (1, 0.1), (0, 0)])

@@ -14,7 +14,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -102,7 +102,19 @@ class RowGradient(TableView):
     of_optimizer = False
     """Whether it came from a sparse optimizer's parameter group, and not from an anchor."""
 
+    @classmethod
+    def present(cls, table: Table, dtype: torch.dtype) -> Self:
+        """Return a view of the table's gradient, which lasts until that is dropped."""
+        view = cls.of(table, len(table.anchor), dtype)
+        view.memory = cls.current_memory(table)
+        return view
+
     def read(self, span: range) -> Tensor:
+        if self.old_memory:
+            raise InputError(
+                f"this gradient of table {self.table.name!r} has been dropped: to keep one past "
+                "zero_grad() or step(), write weight.grad.clone()"
+            )
         return gradient_matrix(self.table, *summed_gradient(self.table)).to(self.dtype)
 
     def write(self, span: range, rows: Tensor, sources: Sequence[TableView] = ()) -> None:
@@ -114,7 +126,8 @@ class RowGradient(TableView):
     def apply_to_whole(self, operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
         name = name_of(operator)
         if name == "zero_":
-            self.table.anchor.grad = None
+            if not self.table.anchor.spared:  # type: ignore[attr-defined]
+                self.table.discard_gradients()
         elif name in _KEEP_ZEROS:
             operator(summed_gradient(self.table)[1], *args, **kwargs)
         elif name in _NORMS and not any(args[1:]):
@@ -166,7 +179,7 @@ class ShowsGradient:
             return RAW_TENSOR.grad.__get__(self)
         # On a sharded table, another rank may have a gradient, and all must clip alike.
         exists = table.pending if table.is_local else self.requires_grad
-        return RowGradient.of(table, len(self), self.dtype) if exists and not self.hidden else None
+        return RowGradient.present(table, self.dtype) if exists and not self.hidden else None
 
     @grad.setter
     def grad(self: Any, value: Tensor | None) -> None:
@@ -175,8 +188,9 @@ class ShowsGradient:
         elif value is None:
             if not self.spared:
                 table.discard_gradients()
-        elif not (isinstance(value, RowGradient) and value.table is table):
-            RowGradient.of(table, len(self), self.dtype).copy_(value.detach())
+                RowGradient.replace_memory(table)
+        elif not (isinstance(value, RowGradient) and value.table is table and value.is_whole):
+            RowGradient.present(table, self.dtype).copy_(value.detach())
 
 
 class _EmptyAnchor(ShowsGradient, torch.nn.Parameter):

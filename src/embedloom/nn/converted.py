@@ -49,6 +49,9 @@ class Converted(OneTable):
             self._replace_weight(value)
         elif name in UNSUPPORTED and value != UNSUPPORTED[name]:
             raise InputError(f"table {self.name!r} has no {name}: set it after el.revert(model)")
+        elif name == "padding_idx":
+            if value != self.padding_idx:
+                raise InputError(f"set padding_idx of table {self.name!r} before el.convert(model)")
         else:
             if name == "mode":
                 checked_mode(value)

@@ -327,7 +327,10 @@ def _write_state(table: Table, state: dict[str, Tensor]) -> None:
 def _owned(table: Table, columns: dict[str, Tensor]) -> dict[str, Tensor]:
     keys = columns["key"]
     if keys.dtype != torch.int64 or keys.dim() != 1 or len(keys.unique()) != len(keys):
-        raise InputError(f"table {table.name!r}: the keys must be distinct int64 in one dimension")
+        raise InputError(
+            f"table {table.name!r}: the keys must be distinct int64 in one dimension. To average "
+            "state_dicts that have the same keys, average only their floating-point entries"
+        )
     for name, values in columns.items():
         shape = (len(keys), *table.store.columns[name].shape)
         if values.shape != shape:

@@ -92,6 +92,10 @@ class _PlainRows(nn.Module):
     padding_idx: int | None
     num_embeddings: int
     num_others: int
+    max_norm: float | None
+    norm_type: float
+    scale_grad_by_freq: bool
+    sparse: bool
 
     def look_up(self, ids: Tensor) -> Tensor:
         """Return a vector for each id."""
@@ -99,14 +103,19 @@ class _PlainRows(nn.Module):
         if self.other_rows is None:
             rows = self.weight.new_zeros(())
         else:
-            rows = functional.embedding(self._place_of(ids), self.other_rows)
+            rows = self._read(self._place_of(ids), self.other_rows)
         if size or self.other_rows is None:
             inside = (ids >= 0) & (ids < size)
-            own = functional.embedding(torch.where(inside, ids, 0), self.weight)
+            own = self._read(torch.where(inside, ids, 0), self.weight)
             rows = torch.where(inside.unsqueeze(-1), own, rows)
         if self.padding_idx is None:
             return rows
         return torch.where((ids == self.padding_idx).unsqueeze(-1), rows.detach(), rows)
+
+    def _read(self, places: Tensor, rows: Tensor) -> Tensor:
+        return functional.embedding(
+            places, rows, None, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+        )
 
     def _place_of(self, ids: Tensor) -> Tensor:
         """A binary search in a fixed number of steps, since ONNX has no `searchsorted`."""

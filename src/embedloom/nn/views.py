@@ -4,6 +4,7 @@ Every torch operator on such a tensor arrives in `__torch_dispatch__`, below aut
 rows that it spans are read, the operator runs on that copy, and any change is written back.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -23,12 +24,51 @@ _NEED_NO_VALUES = {
 }
 
 
+class Memory:
+    """Stands for the memory that views would share in torch, and keep when it is replaced.
+
+    Attributes:
+        is_replaced: Whether the table has another matrix by now.
+        rows: The values that it had then, if they were kept.
+    """
+
+    is_replaced = False
+    rows: Tensor
+
+
+_memories: weakref.WeakValueDictionary[tuple[type, int], Memory] = weakref.WeakValueDictionary()
+
+
 class TableView(Tensor):
     """A matrix with a row for each key from 0 to `num_rows - 1`, or a strided part of it."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     table: Table
     num_rows: int
+    memory: Memory | None = None
+    """None for a parameter itself, which follows its table."""
+
+    @classmethod
+    def current_memory(cls, table: Table) -> Memory:
+        """Return what the views of a table's present matrix share."""
+        return _memories.setdefault((cls, id(table)), Memory())
+
+    @classmethod
+    def replace_memory(cls, table: Table) -> Memory | None:
+        """Cut the existing views off from the table. Return what they share, if there are any."""
+        if (memory := _memories.pop((cls, id(table)), None)) is not None:
+            memory.is_replaced = True
+        return memory
+
+    @staticmethod
+    def any_exist() -> bool:
+        """Return whether any table has views that `replace_memory` would cut off."""
+        return bool(_memories)
+
+    @property
+    def old_memory(self) -> Memory | None:
+        """This view's memory, if it is no longer the table's."""
+        return self.memory if self.memory and self.memory.is_replaced else None
 
     @classmethod
     def of(
@@ -62,8 +102,9 @@ class TableView(Tensor):
 
     @property
     def is_whole(self) -> bool:
-        """Whether this view has every value of the matrix."""
-        return self.shape == (self.num_rows, self.table.dim) and self.is_contiguous()
+        """Whether this view has every value of the table's present matrix."""
+        has_all = self.shape == (self.num_rows, self.table.dim) and self.is_contiguous()
+        return has_all and not self.old_memory
 
     @classmethod
     @eager
@@ -94,7 +135,10 @@ class TableView(Tensor):
         outline = torch.empty(self.num_rows, self.table.dim, device="meta")
         parts = operator(self._part_of(outline), *args, **kwargs)
         with torch.inference_mode(self.is_inference()):
-            return tree_map(lambda p: self.of(self.table, self.num_rows, self.dtype, p), parts)
+            views = tree_map(lambda p: self.of(self.table, self.num_rows, self.dtype, p), parts)
+        for view in tree_leaves(views):
+            view.memory = self.memory or self.current_memory(self.table)
+        return views
 
     def _part_of(self, rows: Tensor, first: int = 0) -> Tensor:
         offset = self.storage_offset() - first * self.table.dim
@@ -138,19 +182,23 @@ def name_of(operator: OpOverload) -> str:
     return operator.overloadpacket.__name__
 
 
+def _matrix_of(view: TableView) -> tuple[Any, ...]:
+    return type(view), view.table, view.old_memory
+
+
 def _run_on_copies(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     # The views of one matrix get one copy, so that they overlap as they should.
-    spans: dict[tuple[type, Table], range] = {}
+    spans: dict[tuple[Any, ...], range] = {}
     for view in tree_leaves((args, kwargs)):
         if isinstance(view, TableView):
-            own, other = view.span, spans.get((type(view), view.table), view.span)
+            own, other = view.span, spans.get(_matrix_of(view), view.span)
             both = range(min(own.start, other.start), max(own.stop, other.stop))
-            spans[type(view), view.table] = both
-    copies: dict[tuple[type, Table], Tensor] = {}
+            spans[_matrix_of(view)] = both
+    copies: dict[tuple[Any, ...], Tensor] = {}
     views: dict[int, TableView] = {}
 
     def copy_of(view: TableView) -> Tensor:
-        if (key := (type(view), view.table)) not in copies:
+        if (key := _matrix_of(view)) not in copies:
             copies[key] = view.read(spans[key])
         part = view._part_of(copies[key], spans[key].start)
         views[id(part)] = view
@@ -163,6 +211,6 @@ def _run_on_copies(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, 
     changed = [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
     for view in tree_leaves(changed):
         if isinstance(view, TableView):
-            key = type(view), view.table
+            key = _matrix_of(view)
             view.write(spans[key], copies[key], list(views.values()))
     return tree_map_only(Tensor, lambda tensor: views.get(id(tensor), tensor), result)

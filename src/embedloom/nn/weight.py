@@ -57,11 +57,15 @@ class Weight(ShowsGradient, TableView):
         return range(first // dim, last // dim + 1 if self.numel() else first // dim)
 
     def read(self, span: range) -> Tensor:
+        if old := self.old_memory:
+            return old.rows[span.start : span.stop].to(self.dtype, copy=True)
         keys = torch.arange(span.start, span.stop, device=self.table.device)
         return read_rows(self.table, keys).to(self.dtype)
 
     def write(self, span: range, rows: Tensor, sources: Sequence[TableView] = ()) -> None:
-        if self.is_whole:
+        if old := self.old_memory:
+            old.rows.data[span.start : span.stop] = rows
+        elif self.is_whole:
             self._check_nothing_is_skipped(sources)
             # A tied layer loads the same rows again, which must not change the scale of new ones.
             if not (self.table.is_local and torch.equal(rows, self.read(span))):
@@ -90,8 +94,11 @@ class Weight(ShowsGradient, TableView):
 
     def apply_to_whole(self, operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
         """Initializers, scaling and clamping also reach the keys that came after the conversion."""
-        result = super().apply_to_whole(operator, *args, **kwargs)
-        name, store = name_of(operator), self.table.store
+        name, store, result = name_of(operator), self.table.store, self
+        if name in _FILLS:  # They skip no key, so a copy of a model may take them too.
+            write_rows(self.table, operator(self.read(self.span), *args, **kwargs))
+        else:
+            result = super().apply_to_whole(operator, *args, **kwargs)
         if name in _FILLS or (name.endswith("_") and torch.Tag.pointwise in operator.tags):
             with self.table.lock:
                 for rows in store.row_blocks():
@@ -127,10 +134,12 @@ class Weight(ShowsGradient, TableView):
         table = table_behind(self)
         if table is None:
             raise InputError("set the data of a converted module's weight, not of a view of it")
-        if value is self:
+        if isinstance(value, Weight) and value.table is table and value.is_whole:
             return
         # A table that is moved or cast gives its anchor an empty tensor, which brings no rows.
         rows = None if value.shape == (0,) else checked_rows(table, value)
+        if rows is not None:
+            self._keep_old_rows()
         if value.device != table.device:
             table.move_to(value.device)
         if value.dtype != self.dtype:
@@ -139,6 +148,14 @@ class Weight(ShowsGradient, TableView):
         RAW_TENSOR.data.__set__(self, Weight.of(table, self.num_rows, value.dtype))
         if rows is not None:
             self.write(self.span, rows)
+
+    def _keep_old_rows(self) -> None:
+        """After `old = weight.data; weight.data = new`, `old` still has the earlier values."""
+        memory = self.replace_memory(self.table)
+        if memory or not self.table.is_local:  # All ranks read, whichever of them hold a view.
+            rows = self.read(self.span)
+            if memory:
+                memory.rows = rows
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy: Any = self._copy()  # The copy of the module makes it a `Weight` again.
@@ -245,7 +262,8 @@ def release(weight: Weight, rows: Tensor) -> None:
 def _replace(tensor: Tensor, new: Tensor) -> None:
     """As `torch.utils.swap_tensors`, which refuses a tensor that an old output still refers to."""
     tensor.__class__, new.__class__ = type(new), type(tensor)
-    own = {k: v for k, v in vars(tensor).items() if k not in ("table", "num_rows", "_is_param")}
+    of_views = "table", "num_rows", "memory", "_is_param"
+    own = {k: v for k, v in vars(tensor).items() if k not in of_views}
     tensor.__dict__ = own | vars(new)
     torch._C._swap_tensor_impl(tensor, new)
 

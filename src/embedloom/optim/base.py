@@ -96,6 +96,9 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the tables' gradients."""
         self._table_group.discard_gradients()
+        if RowGradient.any_exist():
+            for table in self.tables.values():
+                RowGradient.replace_memory(table)
 
     @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -242,7 +245,7 @@ class GradientHandle(Tensor):
             if table.backend.overflowed:
                 return torch.full((1,), math.inf, device=table.device)
             if isinstance(table.anchor, ShowsGradient) and (table.pending or not table.is_local):
-                shown = RowGradient.of(table, len(table.anchor), torch.float32)
+                shown = RowGradient.present(table, torch.float32)
                 shown.of_optimizer = True
                 return shown
             (gradient,) = ready_gradients([table])
@@ -255,6 +258,7 @@ class GradientHandle(Tensor):
         if value is not None:
             raise InputError("a table's gradient can be cleared or changed in place, not replaced")
         self.table.discard_gradients()
+        RowGradient.replace_memory(self.table)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return GradientHandle.of, (self.table,)
