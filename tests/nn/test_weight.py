@@ -25,6 +25,7 @@ from tests.nn.twins import (
     is_converted,
     train,
     twins,
+    with_native_table,
 )
 
 ROWS = torch.arange(SIZE * DIM).view(SIZE, DIM) / 50
@@ -338,6 +339,46 @@ def test_an_averaged_model_takes_the_rows_in_or_raises(average):
     ours(NEW_KEY)
     with pytest.raises(el.InputError, match="would skip"):
         averages[0].update_parameters(ours)
+
+
+def average_in_place(average, model):
+    for own, other in zip(average.parameters(), model.parameters(), strict=True):
+        own.data.lerp_(other.data, 0.5)
+
+
+def average_by_assignment(average, model):
+    for own, other in zip(average.parameters(), model.parameters(), strict=True):
+        own.data = (own.data + other.data) / 2
+
+
+@pytest.mark.parametrize("combined_first", [False, True])
+@pytest.mark.parametrize(
+    "update", [AveragedModel.update_parameters, average_in_place, average_by_assignment]
+)
+def test_averaging_a_table_that_was_not_converted_raises_until_rows_follow(update, combined_first):
+    model = with_native_table(NextItem())
+    optimizer = adagrad(model) if combined_first else None
+    average, snapshot = AveragedModel(model).eval(), copy.deepcopy(model).bfloat16().float()
+    train(model, optimizer or adagrad(model))
+    update(average, model)
+    snapshot.eval()(NEW_KEY)
+    with pytest.raises(el.InputError, match="average rows by key"):
+        average(NEW_KEY)
+    own, keys = average.module.item, model.item.keys()
+    rows = own(keys, read_only=True).lerp(model.item(keys, read_only=True), 0.5)
+    own.assign(keys, rows)
+    assert_close(own(keys), rows)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_model_that_is_copied_with_its_optimizer_is_still_clipped(order):
+    plain, norms = NextItem(), []
+    ours = with_native_table(plain)
+    for pair in (plain, adagrad(plain)), (ours, adagrad(ours)):
+        model, _optimizer = copy.deepcopy(pair[::order])[::order]
+        model(batches()[0]).backward()
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+    assert_close(*norms)
 
 
 def test_an_initializer_reaches_new_keys_too():

@@ -14,6 +14,7 @@ from embedloom.errors import InputError
 from embedloom.kernels import checked_device
 from embedloom.kernels.plans import Plan
 from embedloom.nn.anchors import Anchors
+from embedloom.nn.copies import CopiedTable, Original
 from embedloom.nn.eager import eager
 from embedloom.nn.lookup import Lookup, RecentLookups, fetch_rows, is_recomputation
 from embedloom.nn.requests import FeatureLayout, Request
@@ -58,6 +59,7 @@ class TableModule(Module):
 
     _must_train_to_learn = False
     """Whether a backward pass through a lookup in eval mode is an error, or leaves the rows out."""
+    _copies: Sequence[CopiedTable] = ()
 
     def __init__(self, prefixes: dict[Table, str]) -> None:
         super().__init__()
@@ -130,6 +132,9 @@ class TableModule(Module):
         clicks: Tensor | None,
         run: Callable[[Lookup], Sequence[Tensor]] = Lookup.run,
     ) -> Sequence[Tensor]:
+        if not read_only:
+            for copied in self._copies:
+                copied.check()
         tables = request.layout.tables
         training = self.training and not read_only
         learns = torch.is_grad_enabled() and self._may_learn(read_only)
@@ -212,11 +217,19 @@ class TableModule(Module):
     def __getstate__(self) -> dict[str, Any]:
         # A layout holds addresses, which a copy must not share.
         passing = {"_layouts": {}, "_recent": RecentLookups(), "_prepared": {}, "observers": []}
-        return super().__getstate__() | passing | {"_handle": None}
+        originals = {name: Original(table) for name, table in self.tables.items()}
+        return super().__getstate__() | passing | {"_handle": None, "_copies": originals}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        originals = state.pop("_copies", {})
         super().__setstate__(state)
         self._handle = Handle(self)
+        self._copies = [
+            CopiedTable(table, original)
+            for name, table in self.tables.items()
+            if (original := originals.get(name)) and original() is not table
+            if not (isinstance(table.anchor, TableView) or table.is_fallback or table.optimizers)
+        ]
 
 
 def _check_sharded(table: Table, ddp: DistributedDataParallel) -> None:

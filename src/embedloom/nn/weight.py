@@ -19,6 +19,7 @@ from embedloom.nn.anchors import (
     show_gradient,
     table_behind,
 )
+from embedloom.nn.copies import HOW_TO_AVERAGE, Original
 from embedloom.nn.eager import eager
 from embedloom.nn.lookup import read_rows
 from embedloom.nn.views import TableView, name_of
@@ -30,13 +31,6 @@ _FILLS = {"normal_", "uniform_", "fill_", "zero_"}
 _INDEXING = torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default
 
 
-class _Original(weakref.ref[Table]):
-    """A weak reference that is left out when its holder is saved."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
-
-
 class Weight(ShowsGradient, TableView):
     """The rows of the keys from 0 to `num_rows - 1`. On a sharded table, any use is collective.
 
@@ -46,7 +40,7 @@ class Weight(ShowsGradient, TableView):
     """
 
     has_several_users = False
-    copied_from: _Original | None = None
+    copied_from: Original | None = None
 
     @property
     def span(self) -> range:
@@ -119,10 +113,7 @@ class Weight(ShowsGradient, TableView):
             if other is not self.table and other.name == self.table.name and _has_new_keys(other):
                 raise InputError(
                     f"table {other.name!r} has keys outside range({len(other.anchor)}), which "
-                    "copying or averaging its weight would skip. Copy a model with "
-                    "load_state_dict(), and average rows by key: "
-                    "copy.assign(keys, copy(keys, read_only=True).lerp(module(keys, "
-                    "read_only=True), share)) with keys = module.keys()"
+                    f"copying or averaging its weight would skip. {HOW_TO_AVERAGE}"
                 )
 
     @property
@@ -159,7 +150,7 @@ class Weight(ShowsGradient, TableView):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy: Any = self._copy()  # The copy of the module makes it a `Weight` again.
-        copy.copied_from = _Original(self.table) if table_behind(self) else None
+        copy.copied_from = Original(self.table) if table_behind(self) else None
         return copy
 
 

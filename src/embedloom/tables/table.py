@@ -35,6 +35,9 @@ class Table(TableState):
 
     _row_scale: tuple[float, float] | None = None
 
+    assignments = 0
+    """How often `assign` was called."""
+
     def __init__(
         self,
         dim: int,
@@ -172,6 +175,7 @@ class Table(TableState):
                 f"{(*keys.shape, self.dim)}, not {tuple(rows.shape)}"
             )
         with self.lock:
+            self.assignments += 1
             keys, rows = keys.to(self.device), rows.to(self.device, self.dtype)
             keys = torch.cat(self.backend.all_gather(keys.reshape(-1)))
             rows = torch.cat(self.backend.all_gather(rows.reshape(-1, self.dim)))
