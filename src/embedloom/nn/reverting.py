@@ -167,7 +167,7 @@ class _PlainRows(nn.Module):
         )
 
 
-class PlainEmbedding(_PlainRows, nn.Embedding):  # type: ignore[misc]
+class PlainEmbedding(_PlainRows, nn.Embedding):
     """An `nn.Embedding` that finds its rows by key."""
 
     def __init__(self, table: Table) -> None:
@@ -193,7 +193,7 @@ class PlainEmbedding(_PlainRows, nn.Embedding):  # type: ignore[misc]
         return rows.detach() if read_only else rows
 
 
-class PlainEmbeddingBag(_PlainRows, nn.EmbeddingBag):  # type: ignore[misc]
+class PlainEmbeddingBag(_PlainRows, nn.EmbeddingBag):
     """An `nn.EmbeddingBag` that finds its rows by key."""
 
     mode: Mode
