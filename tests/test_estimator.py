@@ -190,3 +190,24 @@ def test_a_study_with_optuna_on_two_threads():
     study.optimize(objective, n_trials=2, n_jobs=2)
     assert study.best_params == {"lr": 0.1}
     assert study.best_value > 0.75
+
+
+def test_arrays_frames_of_labels_and_lists_of_dicts_are_rows_too(ranker):
+    inputs, test = LOG.drop(columns="click"), TEST.drop(columns="click")
+    wanted = ranker.predict(TEST)
+    assert np.array_equal(ranker.predict(test.to_dict("records")), wanted)
+    assert np.array_equal(ranker.predict(test.to_numpy()), wanted)
+    assert np.array_equal(quick().fit(inputs, LOG[["click"]]).predict(test), wanted)
+    both = quick().fit(inputs, BOTH[["click", "rating"]])
+    assert both.schema_.labels == ("click", "rating")
+    assert both.score(test, BOTH_TEST[["rating", "click"]]) > 0.7
+
+    x = np.random.default_rng(0).normal(size=(800, 3))
+    y = (x[:, 1] + x[:, 2] > 0).astype(int)
+    plain = quick().fit(x[:600], y[:600])
+    assert plain.score(x[600:], y[600:]) == pytest.approx(
+        roc_auc_score(y[600:], plain.predict(x[600:])), abs=0.01
+    )
+    assert plain.score(x[600:], y[600:]) > 0.8
+    with pytest.raises(el.InputError, match="has 2 column"):
+        plain.predict(x[:, :2])

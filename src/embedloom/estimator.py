@@ -15,6 +15,7 @@ from embedloom import ranking
 from embedloom.checkpoint.export import RowType
 from embedloom.checkpoint.history import fetched_run
 from embedloom.data import Data, Dataset, Schema
+from embedloom.data.names import listing
 from embedloom.errors import InputError
 from embedloom.ranking.config import given_keys, toml_value
 from embedloom.ranking.importance import permutation_importance, read_sample, score
@@ -34,8 +35,9 @@ _NOT_PICKLED = "path_", "_folder", "_predictor"
 class Ranker:
     """Trains a ranking model as `embedloom train` does, and scores rows with it.
 
-    Rows are a path or a list of paths, a pandas or Polars DataFrame, an Arrow table, or a dict of
-    columns. A ranker can be cloned, searched over and pickled like an estimator of scikit-learn.
+    Rows are a path or a list of paths, a pandas or Polars DataFrame, an Arrow table, a dict of
+    columns, a list of dicts, or a 2-D NumPy array, whose columns go by position. A ranker can be
+    cloned, searched over and pickled like an estimator of scikit-learn.
 
     Args:
         label: The column to predict, or several. By default it is found by its name.
@@ -72,8 +74,8 @@ class Ranker:
 
         Args:
             train: The labelled rows.
-            eval: Rows to measure on. With None, the latest rows of `train` are held out. An array
-                or a Series in this place is the label of `train`, as in `fit(X, y)`.
+            eval: Rows to measure on. With None, the latest rows of `train` are held out. An array,
+                a Series or a DataFrame of labels alone is the `y` of `fit(X, y)`.
             users: A table with a row for each user, which is joined by key.
             items: The same for items.
             out: A new folder to keep the run in, for the commands to use.
@@ -84,17 +86,17 @@ class Ranker:
         Raises:
             InputError: On bad input, or if training diverged.
         """
-        label = self.label
-        if _is_column(eval):
-            label = label or str(getattr(eval, "name", None) or "label")
-            train, eval = _with_label(train, label, eval), None
+        label, train = self.label, _as_data(train)
+        if _is_y(eval, train, label):
+            labels = _label_columns(eval, label)
+            label, train, eval = label or list(labels), _with_labels(train, labels), None
         folder = tempfile.TemporaryDirectory(prefix="embedloom-") if out is None else None
         path = Path(folder.name, "run") if folder else Path(str(out))
         try:
             with shown(self.verbose):
                 metrics = ranking.train(
                     train,
-                    eval,
+                    _as_data(eval),
                     path,
                     users=users,
                     items=items,
@@ -145,6 +147,7 @@ class Ranker:
         Raises:
             InputError: If a column is missing or has a bad value.
         """
+        rows = self._as_data(rows)
         if isinstance(rows, str | os.PathLike | Sequence):
             return self._predict_files(rows, self._open(users, items))
         if users is not None or items is not None:
@@ -170,6 +173,7 @@ class Ranker:
         Raises:
             InputError: On bad input.
         """
+        rows = self._as_data(rows, labelled=True)
         return ranking.evaluate(self._path(), rows, overrides=self._use(), users=users, items=items)
 
     def importance(self, rows: Data, *, max_rows: int = 50_000) -> dict[str, Any]:
@@ -185,7 +189,7 @@ class Ranker:
         Raises:
             InputError: On bad input, or if the rows do not define a metric.
         """
-        trained = self._open()
+        trained, rows = self._open(), self._as_data(rows, labelled=True)
         data = Dataset(rows, trained.schema, trained.config.data, sides=trained.sides)
         task = trained.new_task()
         with trained.load(task) as replica:
@@ -226,8 +230,10 @@ class Ranker:
             y: Their label, if it is not among their columns.
         """
         self._path()
-        labelled = rows if y is None else _with_label(rows, self.schema_.labels[0], y)
-        value = self.evaluate(labelled)["auc" if self._is_binary() else "r2"]
+        if y is not None:
+            labels = self.schema_.labels if _width(y) > 1 else self.schema_.labels[0]
+            rows = _with_labels(self._as_data(rows), _label_columns(y, labels))
+        value = self.evaluate(rows)["auc" if self._is_binary() else "r2"]
         return float("nan") if value is None else value
 
     def predict_proba(self, rows: Any) -> np.ndarray:
@@ -320,6 +326,16 @@ class Ranker:
             raise InputError("this Ranker has no model yet: call fit, or use Ranker.load")
         return self.path_
 
+    def _as_data(self, rows: Any, labelled: bool = False) -> Any:
+        """An array's columns are those that the model was trained on, in their order."""
+        self._path()
+        if not isinstance(rows, np.ndarray):
+            return _as_data(rows)
+        schema = self.schema_
+        joined = {name for join in schema.joins for name in join.columns if name != join.key.name}
+        absent = joined.union(() if labelled else schema.labels)
+        return _as_data(rows, [own.name for own in schema.columns if own.name not in absent])
+
     def _is_binary(self) -> bool:
         return hasattr(self, "schema_") and self.schema_.label_columns[0].label.kind == "binary"
 
@@ -365,23 +381,71 @@ def _label_override(label: str | Sequence[str] | None) -> list[str]:
     return [_override("data.label", label if isinstance(label, str) else list(label))]
 
 
-def _is_column(value: Any) -> bool:
-    """Whether it is scikit-learn's `y`, and neither a table nor a list of paths."""
+def _as_data(rows: Any, names: Sequence[str] | None = None) -> Any:
+    """A list of dicts or an array as a dict of columns. Other rows stay as they are."""
+    if isinstance(rows, list | tuple) and rows and all(isinstance(row, Mapping) for row in rows):
+        keys = dict.fromkeys(key for row in rows for key in row)
+        return {key: [row.get(key) for row in rows] for key in keys}
+    if not isinstance(rows, np.ndarray):
+        return rows
+    if rows.dtype.names:
+        return {name: rows[name] for name in rows.dtype.names}
+    if rows.ndim != 2:
+        raise InputError(f"an array of rows has two dimensions, not {rows.ndim}")
+    names = names or [f"x{place}" for place in range(rows.shape[1])]
+    if len(names) != rows.shape[1]:
+        raise InputError(f"the array has {rows.shape[1]} column(s), but must hold {listing(names)}")
+    return dict(zip(names, np.asarray(rows).T, strict=True))
+
+
+def _columns(rows: Any) -> dict[str, Any] | None:
+    """The columns by name, if it is a table in memory."""
+    if hasattr(rows, "items"):
+        return {str(name): values for name, values in rows.items()}
+    if not hasattr(rows, "__arrow_c_stream__"):
+        return None
+    table = pa.table(rows)
+    return dict(zip(table.column_names, table.columns, strict=True))
+
+
+def _width(y: Any) -> int:
+    shape = getattr(y, "shape", ())
+    return shape[1] if len(shape) > 1 else 1
+
+
+def _is_y(value: Any, rows: Any, label: str | Sequence[str] | None) -> bool:
+    """Whether it is scikit-learn's `y`, and not rows to evaluate on, which have inputs too."""
     if isinstance(value, list | tuple):
-        return bool(value) and not isinstance(value[0], str | os.PathLike)
-    is_vector = len(getattr(value, "shape", ())) == 1
-    return is_vector or isinstance(value, pa.Array | pa.ChunkedArray)
+        return bool(value) and not isinstance(value[0], str | os.PathLike | Mapping)
+    if isinstance(value, np.ndarray):
+        return not value.dtype.names
+    dimensions = len(getattr(value, "shape", ()))
+    if dimensions != 2:
+        return dimensions == 1 or isinstance(value, pa.Array | pa.ChunkedArray)
+    names = set(_columns(value) or ())
+    if len(names) == 1 or (not isinstance(label, str) and names == set(label or ())):
+        return True
+    in_memory = isinstance(rows, Mapping) or hasattr(rows, "shape")
+    return in_memory and names.isdisjoint(_columns(rows) or ())
 
 
-def _with_label(rows: Any, label: str | Sequence[str], values: Any) -> dict[str, Any]:
-    """The rows' columns, with the label put among them by position."""
-    if not isinstance(label, str):
-        if len(label) > 1:
-            raise InputError("y is one label. For several, keep them among the columns of the rows")
-        label = label[0]
-    if not hasattr(rows, "items"):
-        if not hasattr(rows, "__arrow_c_stream__"):
-            raise InputError(f"y goes with a DataFrame or a table, not {type(rows).__name__}")
-        table = pa.table(rows)
-        rows = dict(zip(table.column_names, table.columns, strict=True))
-    return {**dict(rows.items()), label: np.asarray(values)}
+def _label_columns(y: Any, label: str | Sequence[str] | None) -> dict[str, np.ndarray]:
+    """The columns of `y`, under the names of the labels if those are known."""
+    if len(getattr(y, "shape", ())) != 2:
+        own = {str(getattr(y, "name", None) or "label"): y}
+    elif (named := _columns(y)) is not None:
+        own = named
+    else:
+        own = {f"label{place or ''}": column for place, column in enumerate(np.asarray(y).T)}
+    names = [label] if isinstance(label, str) else list(label or own)
+    if len(names) != len(own):
+        raise InputError(f"y has {len(own)} column(s), but must hold {listing(names)}")
+    columns = [own[name] for name in names] if own.keys() == set(names) else own.values()
+    return {name: np.asarray(column) for name, column in zip(names, columns, strict=True)}
+
+
+def _with_labels(rows: Any, labels: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """The rows' columns, with the labels put among them by position."""
+    if (columns := _columns(rows)) is None:
+        raise InputError(f"y goes with a DataFrame, a table or an array, not {type(rows).__name__}")
+    return {**columns, **labels}
