@@ -1,12 +1,15 @@
 """The default model's settings follow its data, and the model that ships has seen every row."""
 
+import itertools
 import signal
 import tomllib
 
 import numpy as np
 import pytest
+from torch.nn.modules.module import register_module_forward_hook
 
 import embedloom as el
+from embedloom.models.loom import Loom
 from tests.cli.runs import OWN_MODEL, assert_same_bits, records
 from tests.streams.events import SETTINGS, as_csv, events, once, times_learned
 
@@ -58,6 +61,43 @@ def test_a_day_that_was_cut_short_is_finished_before_the_next(command, tmp_path)
     (logs / "2.csv").write_text(as_csv(events(200, 400)))
     command(*daily, "--set", "train.steps=")
     assert times_learned(run) == once(400)
+
+
+def test_a_day_that_stopped_in_a_later_epoch_is_finished_too(command, tmp_path):
+    logs, run = tmp_path / "logs", tmp_path / "run"
+    logs.mkdir()
+    settings = [*SETTINGS, "train.epochs=2", "train.batch_size=40"]
+    sets = [word for one in settings for word in ("--set", one)]
+    daily = ["train", "--json", "--train", logs, "--out", run, "--resume", "--new-data", *sets]
+    (logs / "1.csv").write_text(as_csv(events(0, 200)))
+
+    steps = itertools.count(1)
+
+    def stop_at_step_6(module, *_):
+        if isinstance(module, Loom) and module.training and next(steps) == 6:
+            signal.raise_signal(signal.SIGTERM)
+
+    with register_module_forward_hook(stop_at_step_6):
+        command(*daily, status=128 + signal.SIGTERM)
+    assert (run / "checkpoints" / "step-00000006").is_dir()
+    (logs / "2.csv").write_text(as_csv(events(200, 400)))
+    command(*daily)
+    assert times_learned(run) == once(400)
+
+
+def test_positives_that_are_all_held_out_are_said_to_be(fit):
+    rows = [row | {"label": int(row["event"] > 340 and row["event"] % 2)} for row in events(0, 400)]
+    quick = *SETTINGS, "train.epochs=1"
+    assert "held out for validation. Train anew" in fit(rows, *quick, status=2)
+    fit(rows, *quick, "data.holdout=0", out="whole")
+
+
+def test_the_published_version_is_printed(command, tmp_path):
+    (tmp_path / "log.csv").write_text(as_csv(events(0, 200)))
+    sets = [word for one in [*SETTINGS, "train.epochs=1"] for word in ("--set", one)]
+    places = {"--train": "log.csv", "--out": "run", "--publish": "store"}
+    out = command("train", *sets, *(f"{flag}={tmp_path / name}" for flag, name in places.items()))
+    assert out.endswith("published version 1\n")
 
 
 def test_what_the_user_sets_stays_and_the_rest_follows_the_data(fit, tmp_path):

@@ -243,7 +243,7 @@ def test_a_daily_run_keeps_its_tables_until_newer_ones_come(run, tmp_path, caplo
     (first,) = folder.glob("users-*")
 
     def train(day, **tables):
-        rows = log.sample(frac=1, random_state=day)
+        rows = log.assign(price=log.price + day / 7)
         more = {"resume": True, "new_data": True, "overrides": ["train.keep_last=1"]}
         ranking.train(rows, log, folder, **more, **tables)
 

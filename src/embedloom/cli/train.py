@@ -90,4 +90,7 @@ def train(
             result["version"] = publish_run(out, publish)["version"]
         return result
 
-    print_result(run_on_ranks(context, ranks, work), as_json)
+    result = run_on_ranks(context, ranks, work)
+    print_result(result, as_json)
+    if result.get("version") is not None and not as_json:
+        print(f"published version {result['version']}")

@@ -25,7 +25,7 @@ from embedloom.data.encoding import Encoder
 from embedloom.data.formats import ChunkReader, Hints
 from embedloom.data.id_texts import IdTextWriter
 from embedloom.data.order import Epoch, Share
-from embedloom.data.pieces import Index
+from embedloom.data.pieces import Index, own_part
 from embedloom.data.prefetch import ReadAhead, Workers
 from embedloom.data.schema import Schema
 from embedloom.data.selection import Counts, Cut, Downsampling, Survey
@@ -205,6 +205,33 @@ class Dataset:
         if self._cut and self._counts:
             return round(self._counts.rows.sum() - dropped * self._counts.negatives.sum())
         return round(self._estimated_rows * (1 - dropped * (dropped and self._negative_share)))
+
+    @property
+    def event_columns(self) -> list[str]:
+        """The columns that tell one event of the log from another: ids, numbers and the clock."""
+        schema = self._encoder.schema
+        names = {column.name for column in schema.of_kind("id", "number")} | {schema.time}
+        return [column.name for column in schema.columns if column.name in names]
+
+    def scan(self, columns: Sequence[str], most_rows: int | None = None) -> Iterator[Batch]:
+        """Returns this rank's part of the good rows, whether held out or not. This is collective.
+
+        Args:
+            columns: The columns to read beside the labels.
+            most_rows: Of more rows, read about this many, in evenly spread pieces.
+
+        Raises:
+            InputError: Now or while iterating, if a file is damaged or a bad row is not skipped.
+        """
+        index, schema = self._index, self._encoder.schema
+        chosen = tuple(c for c in schema.columns if c.kind == "label" or c.name in columns)
+        narrow = Schema(columns=chosen, time=schema.time if schema.time in columns else None)
+        stride = max(1, int(index.starts[-1]) // most_rows) if most_rows else 1
+        pieces = np.arange(0, len(index.rows), stride)
+        own = pieces[own_part(index.sizes[pieces], self._group)]
+        parts = self._facts(Encoder(narrow, True, (), self.config.time_format), own)
+        good = (batch.take(np.flatnonzero(~bad)) if bad.any() else batch for batch, bad in parts)
+        return filter(len, good)
 
     def fingerprint(self) -> str:
         """Returns a hash of every byte of the data. Moving or copying the files keeps it."""

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from embedloom.data import Data
 from embedloom.data.formats import InputFile
@@ -13,6 +14,7 @@ from embedloom.data.sources.folder import file_mark, finished_marks
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.training.run_folder import SavedModel
+from embedloom.training.state import RunState
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,10 @@ class LearnedFiles:
     """Those that the run's position refers to."""
     sizes: dict[str, int] = field(default_factory=dict)
     """Each file's size, by the mark of its start. That finds it again once it has grown."""
+    holds_out: bool = False
+    """Some rows of the present files are trained on only after the last epoch."""
+    rows: dict[str, Any] = field(default_factory=dict)
+    """Samples of the rows, as `learned_rows` keeps them."""
 
     @classmethod
     def read(cls, saved: SavedModel | None) -> "LearnedFiles":
@@ -39,7 +45,7 @@ class LearnedFiles:
         if saved is None or FILES_FILE not in saved.texts:
             return cls()
         fields = json.loads(saved.texts[FILES_FILE])
-        return cls(fields["earlier"], fields["present"], fields["sizes"])
+        return cls(**{name: fields[name] for name in vars(cls()) if name in fields})
 
     @classmethod
     def so_far(cls, saved: SavedModel | None) -> "LearnedFiles":
@@ -48,9 +54,16 @@ class LearnedFiles:
             return cls()
         own, state = cls.read(saved), saved.state
         followed = finished_marks(state.stream.position.get("stream", {})) if state.stream else []
-        marks = dict.fromkeys([*own.earlier, *followed, *(own.present if _is_whole(saved) else ())])
+        finished = own.present if own.is_whole(state) else []
+        marks = dict.fromkeys([*own.earlier, *followed, *finished])
         most = max(_REMEMBERED_FILES, len(own.present))
-        return cls([*marks][-most:], sizes=dict([*own.sizes.items()][-most:]))
+        return cls([*marks][-most:], sizes=dict([*own.sizes.items()][-most:]), rows=own.rows)
+
+    def is_whole(self, state: RunState) -> bool:
+        """Return whether the model in that state has been through all rows of the present files."""
+        if state.held_out is not None:
+            return state.held_out.done
+        return bool(state.epoch) and (state.concluded or not (state.batch or self.holds_out))
 
     def texts(self) -> dict[str, str]:
         """Return the file that holds the record, by name."""
@@ -98,7 +111,7 @@ def unfinished(data: Data, saved: SavedModel) -> FileSource | None:
     Started over among the new files, their rows would meet their own labels in the counts.
     """
     record = LearnedFiles.read(saved)
-    if _is_whole(saved) or not record.present:
+    if record.is_whole(saved.state) or not record.present:
         return None
     if not isinstance(source := open_source(data), FileSource):
         return None
@@ -107,12 +120,6 @@ def unfinished(data: Data, saved: SavedModel) -> FileSource | None:
         return None
     begun = [file for file, mark in zip(source.files, marks, strict=True) if mark in present]
     return FileSource(begun, source.hints)
-
-
-def _is_whole(saved: SavedModel) -> bool:
-    """Whether the checkpoint's model has been through its present files."""
-    state = saved.state
-    return bool(state.epoch) and (state.held_out is None or state.held_out.done)
 
 
 def _marks(source: FileSource) -> list[str]:

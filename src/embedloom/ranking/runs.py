@@ -20,6 +20,7 @@ from embedloom.ranking.crosses import with_crosses
 from embedloom.ranking.defaults import Settings
 from embedloom.ranking.id_texts import KeptTexts
 from embedloom.ranking.learned_files import unfinished, unlearned
+from embedloom.ranking.learned_rows import with_new_rows
 from embedloom.ranking.report import write_page
 from embedloom.ranking.report.findings import Measured
 from embedloom.ranking.task import RankingTask
@@ -116,6 +117,10 @@ def _train(
         eval_data = rows_of(eval_path)
     elif config.data.holdout:
         train_data, eval_data = train_data.hold_out()
+        learned.holds_out = True
+    is_new = saved is None or (resume.new_data and not train_data.matches(saved.state.train_data))
+    if is_new and _counts_labels(config):
+        learned.rows = with_new_rows(learned.rows, train_data, saved.state.step if saved else 0)
 
     config, chosen = settings.for_data(train_data)
     config, change = (
@@ -128,7 +133,7 @@ def _train(
     if change:
         config, kept = change.adapted(config, train_data), kept | folder.first_texts()
     check_model_fits(train_data, config)
-    task = RankingTask(schema, config, trusted_class=trusted)
+    task = RankingTask(schema, config, trusted_class=trusted, held_out=not has_eval)
     page = functools.partial(write_page, folder, task, config, schema)
 
     def measured(replica: Replica, evaluation: Evaluation) -> None:

@@ -49,6 +49,7 @@ class RankingTask:
         schema: The columns.
         config: The run's config.
         trusted_class: As for `build_model`.
+        held_out: The evaluation rows were held out of the training files.
 
     Attributes:
         heads: A head for each of the schema's labels, in their order.
@@ -56,8 +57,14 @@ class RankingTask:
     """
 
     def __init__(
-        self, schema: Schema, config: RankingConfig, *, trusted_class: str | None = None
+        self,
+        schema: Schema,
+        config: RankingConfig,
+        *,
+        trusted_class: str | None = None,
+        held_out: bool = False,
     ) -> None:
+        self._held_out = held_out
         self.model = build_model(schema, config, trusted_class=trusted_class)
         self.heads = build_heads(schema, config.data)
         self._features = [own for own in self.model.modules() if isinstance(own, Features)]
@@ -99,13 +106,24 @@ class RankingTask:
             labels = round(new.train_rows * known_share), new.train_label_sum
             before = _metrics_of(first, earlier) if earlier else None
             if fault := first.find_label_fault(*labels, before):
-                return fault
+                return fault + self._hold_out_advice(new)
         same_rows = earlier is not None and earlier.eval_data == new.eval_data
         for head in (head for head in self.heads if head.weight):
             before = _metrics_of(head, earlier) if earlier else None
             if fault := head.find_fault(_metrics_of(head, new), before, same_rows):
                 return fault if len(self.heads) == 1 else f"for {head.label}, {fault}"
         return None
+
+    def _hold_out_advice(self, new: Evaluation) -> str:
+        """What to add about training rows with one label, if the held-out rows have another."""
+        metrics = _metrics_of(self.heads[0], new)
+        mean = metrics.get("base_rate", metrics.get("mean"))
+        if not self._held_out or mean in (None, float(new.train_label_sum > 0)):
+            return ""
+        return (
+            ", and all its other values are in the rows that were held out for validation. "
+            "Train anew with --eval, or with --set data.holdout=0"
+        )
 
     def find_shift(self, before: Evaluation, after: Evaluation, factor: float) -> str | None:
         shifts = (
