@@ -409,7 +409,7 @@ def _columns(rows: Any) -> dict[str, Any] | None:
 
 
 def _width(y: Any) -> int:
-    shape = getattr(y, "shape", ())
+    shape: Sequence[int] = getattr(y, "shape", ())
     return shape[1] if len(shape) > 1 else 1
 
 
