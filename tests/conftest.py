@@ -6,7 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-collect_ignore = ["preloaded.py"]  # Importing it would leave every test a single thread.
+# Importing the first would leave every test a single thread. The second has its own packages.
+collect_ignore = ["preloaded.py", "serving/kserve_client.py"]
 
 settings.register_profile(
     "seeded",

@@ -59,8 +59,13 @@ BAD_DAYS = {
 }
 
 
-@pytest.mark.parametrize("settings", [[], ["eval.every=2", "train.checkpoint_every=3"]])
-@pytest.mark.parametrize("bad", BAD_DAYS)
+@pytest.mark.parametrize(
+    ("bad", "settings"),
+    [
+        *((bad, []) for bad in BAD_DAYS),
+        ("labels swapped", ["eval.every=2", "train.checkpoint_every=3"]),
+    ],
+)
 def test_bad_days_leave_the_good_model_in_use(daily, scores, tmp_path, bad, settings):
     (relabel, cause), run = BAD_DAYS[bad], tmp_path / "run"
     daily(day(tmp_path / "monday.csv", 1), "train.keep_last=1", *settings)

@@ -28,7 +28,9 @@ def allow_only(spare_bytes):
 
 def train(folder, columns, *settings):
     wide_log(columns, 20).to_csv(log := str(folder / "log.csv"), index=False)
-    ranking.train(log, log, folder / "run", overrides=settings)
+    ranking.train(
+        log, log, folder / "run", overrides=["model.name=dlrm", "report.page=false", *settings]
+    )
 
 
 def refused(folder, columns, settings, message):

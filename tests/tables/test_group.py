@@ -1,5 +1,6 @@
 """The tables of a lookup are served as one."""
 
+import gc
 import sys
 
 import torch
@@ -14,6 +15,7 @@ def python_calls_in_a_step(num_tables):
     for start in range(1000, 1012, 4):
         calls.clear()
         ids = torch.arange(start - 4, start + 4).expand(num_tables, -1).T
+        gc.collect()  # Or other tests' garbage is finalized within the step.
         sys.setprofile(lambda frame, event, _: calls.append(event))
         try:
             tables(ids).sum().backward()

@@ -271,6 +271,8 @@ class RunIndex:
         kept = [*self.accepted()[-keep_last:], *self.saved[-1:], *filter(None, [self.good, *keep])]
         self.write()  # What is about to go must no longer be the good one on the disk.
         left = History(self.run / CHECKPOINTS)._keep_only(self.saved, kept, every_hours)
+        for name in left:  # A kill just after a save leaves its lock.
+            storage.remove(self.path(name) / storage.LOCK_FILE)
         if not left.issuperset(self.saved):
             self.saved = [name for name in self.saved if name in left]
             self.rejected = [name for name in self.rejected if name in left]
