@@ -107,7 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("what", nargs="?", choices=["speed", "traffic"], default="speed")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--small", action="store_true", help="speed: take the default model")
+    parser.add_argument("--small", action="store_true", help="speed: take a small DLRM")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--steps", type=int, default=4, help="measured, after two that are not")
     options = parser.parse_args()

@@ -88,7 +88,7 @@ def criteo(folder: Path, scratch: Path) -> None:
     data = Path(os.environ["EMBEDLOOM_TEST_DATA"]) / "criteo"
     train, test, run = str(data / "train.tsv.gz"), str(data / "test.tsv.gz"), folder / "run"
     if not run.exists():
-        ranking.train(train, test, run)
+        ranking.train(train, test, run, overrides=["model.name=dlrm"])
     names = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
     rows = pa.csv.read_csv(
         test,

@@ -42,7 +42,8 @@ WITH_DENSE = LIBRARY + "torch.optim.Adam(model.parameters()).step()"
 COMMAND = """
 from embedloom.cli import main
 
-main(["train", "--train", sys.argv[1], "--eval", sys.argv[1], "--out", sys.argv[2]])
+files = ["--train", sys.argv[1], "--eval", sys.argv[1], "--out", sys.argv[2]]
+main(["train", *files, "--set", "model.name=dlrm"])
 """
 
 

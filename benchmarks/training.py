@@ -77,7 +77,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=11)
     results.add_option(parser)
     options = parser.parse_args()
-    default, zipped = RankingConfig(), data_folder() / "criteo/train.tsv.gz"
+    default, zipped = (
+        load_config(RankingConfig, [], ["model.name=dlrm"]),
+        data_folder() / "criteo/train.tsv.gz",
+    )
     if "text" in options.cases:
         with tempfile.TemporaryDirectory() as folder:
             text = Path(folder, "train.tsv")
