@@ -31,7 +31,7 @@ WARM_UP_STEPS = 2
 def run(ranks: int, steps: int, *settings: str, recipe: bool = True) -> list[dict]:
     """The `train` record of each step, with one thread for each rank."""
     arguments = ["--train", TRAIN, "--eval", "criteo/test.tsv.gz", f"--ranks={ranks}"]
-    arguments += ["--config", str(RECIPE)] if recipe else []
+    arguments += ["--config", str(RECIPE)] if recipe else ["--set", "model.name=dlrm"]
     settings = (f"train.steps={steps}", "train.log_every=1", "eval.batches=1", *settings)
     _, lines = train(arguments, settings, OMP_NUM_THREADS="1")
     return [line for line in lines if line["kind"] == "train"]
