@@ -41,7 +41,7 @@ def run_a_recipe():
             print(row % 2, *random.choices(range(99), k=13), *ids, sep="\t", file=file)
     command("init --recipe recsdk-dlrm")
     result = command("train --config embedloom.toml --train criteo.tsv --out clicks --json")
-    assert result["steps"] == 3
+    assert result["steps"] == 4  # The last is on the held-out rows.
 
 
 def fit_a_tree():
