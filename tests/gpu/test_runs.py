@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 import embedloom as el
 from embedloom.ranking import DCNv2
+from embedloom.training.run_folder import RunFolder
 from tests import processes
 from tests.cli.conftest import command as command
 from tests.cli.runs import OWN_MODEL, assert_same_bits, records, train_arguments, weights, write_log
@@ -79,9 +80,8 @@ def test_a_run_goes_on_where_it_did_not_start(
     command, request, logs, tmp_path, on_cpu, device, first
 ):
     run = shutil.copytree(request.getfixturevalue(first), tmp_path / "run")
-    shutil.rmtree(run / "checkpoints/step-00000002")
     other = device.type if first == "on_cpu" else "cpu"
-    command(*train_arguments(logs, run, *STEPS, f"device={other}"), "--resume")
+    command(*train_arguments(logs, run, *STEPS, f"device={other}"), "--resume-from", 1)
     assert_same_run(run, on_cpu)
 
 
@@ -101,12 +101,12 @@ def test_scores_from_a_run_and_from_its_export(command, logs, tmp_path, on_gpu, 
     assert not traffic.waits, "where it was trained must not matter"
     if dtype == "fp32":
         predictor = el.Predictor(model, device=device)
-        assert next(predictor._task.model.parameters()).device == device
-        found = predictor.predict(pyarrow.csv.read_csv(logs / "test.csv"))
+        with watch() as traffic:
+            found = predictor.predict(pyarrow.csv.read_csv(logs / "test.csv"))
     else:
         with watch() as traffic:
             found = scores(f"device={device.type}")
-        assert traffic.waits
+    assert traffic.waits
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
@@ -127,8 +127,8 @@ def test_a_device_that_is_not_there(command, logs, tmp_path, device):
 
 def test_a_gpus_run_on_a_machine_without_one(command, logs, tmp_path, on_gpu, simulated):
     run = shutil.copytree(on_gpu, tmp_path / "run")
-    config = run / "config.toml"
-    config.write_text(config.read_text().replace(f'"{simulated.type}"', '"cuda"'))
+    config = (run / "config.toml").read_text().replace(f'"{simulated.type}"', '"cuda"')
+    RunFolder(run).write_texts({"config.toml": config})
     (trained,) = records(run, "eval", "logloss")[-1]
     evaluated = command("eval", run, "--data", logs / "test.csv", "--json")
     assert evaluated["logloss"] == pytest.approx(trained, abs=1e-5)
