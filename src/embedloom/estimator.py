@@ -105,6 +105,8 @@ class Ranker:
                 )
         except Stopped as stopped:
             # A search goes on after an ordinary exception, and Ctrl-C must end it.
+            if stopped.status == 128 + signal.SIGINT:  # A background job would ignore the signal.
+                raise KeyboardInterrupt from None
             signal.raise_signal(stopped.status - 128)
             raise
         self._adopt(fetched_run(path), folder)

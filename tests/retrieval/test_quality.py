@@ -79,6 +79,7 @@ def test_validation_ends_training_where_there_is_nothing_to_learn(command, tmp_p
         lines = (" ".join(map(str, [user, *walk, last])) for user, walk in enumerate(walks))
         (tmp_path / f"{name}.txt").write_text("\n".join(lines))
         settings = sets(*SMALL[:2], "loss.negatives=8", "train.batch_size=700", "model.history=4")
+        settings += sets("deterministic=true", "train.slices=1")
         return "--data", tmp_path / f"{name}.txt", "--out", tmp_path / name, *settings
 
     result = command("tree", "fit", *fitting("whole", 0), "--json")

@@ -1,6 +1,5 @@
 """The tables of a lookup are served as one."""
 
-import gc
 import sys
 
 import torch
@@ -15,7 +14,6 @@ def python_calls_in_a_step(num_tables):
     for start in range(1000, 1012, 4):
         calls.clear()
         ids = torch.arange(start - 4, start + 4).expand(num_tables, -1).T
-        gc.collect()  # Or other tests' garbage is finalized within the step.
         sys.setprofile(lambda frame, event, _: calls.append(event))
         try:
             tables(ids).sum().backward()
@@ -27,4 +25,5 @@ def python_calls_in_a_step(num_tables):
 
 
 def test_a_step_makes_no_python_call_per_table():
+    el.convert(torch.nn.Embedding(3, 4))  # From now on, every optimizer's step has hooks.
     assert python_calls_in_a_step(64) < python_calls_in_a_step(4) + 60

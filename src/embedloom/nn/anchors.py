@@ -213,7 +213,7 @@ def _watch_optimizers() -> None:
 
 def _held_by(optimizer: Optimizer) -> list[Any]:
     """The anchors in a dense optimizer whose tables have an optimizer of their own."""
-    held = (p for group in optimizer.param_groups for p in group["params"])
+    held = [p for group in optimizer.param_groups for p in group["params"]]
     tables = (table_behind(p) for p in held if isinstance(p, ShowsGradient))  # type: ignore[arg-type]
     found = [table for table in tables if table]
     if isinstance(optimizer, torch.optim.SparseAdam) and not all(t.optimizers for t in found):
