@@ -27,6 +27,7 @@ CLICKS = "train --train train.csv --eval test.csv --set train.epochs=3 --set tra
 CLICKS += " --set data.shuffle=false --set data.columns.price.transform=log"
 CLICKS += " --set data.columns.shown_at.kind=ignore --set model.name=dlrm"
 EVENTS = "tree fit --data events.csv --items items.csv --set train.steps=8"
+EVENTS += " --set data.items.price.transform=log"
 RUNS = {
     "dlrm": CLICKS,
     "dlrm-with-limits": f"{CLICKS} --set tables.admit_after=2 --set tables.max_keys=20"
