@@ -18,7 +18,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 import embedloom as el
-from tests.release.programs import embedloom, scores, top_items, write_logs
+from tests.release.programs import embedloom, scores, write_logs
 
 ROOT = Path(__file__).parents[2]
 
@@ -56,8 +56,9 @@ def _train(run, line):
     records = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
     found = {
         "losses": [record["loss"] for record in records if record["kind"] == "train"],
-        "scores": top_items(run) if run == "tree" else scores(last),
     }
+    if run != "tree":  # Its scores depend on the search, and tests/release holds them to rounding.
+        found["scores"] = scores(last)
     for name, weight in load_file(last / manifest["dense"]["file"]["path"]).items():
         found[f"weight {name}"] = _digest(weight)
     for name in manifest["tables"]:
@@ -104,7 +105,7 @@ def main(revision, *runs):
         if differing := [name for name in names if ours[run].get(name) != theirs[run].get(name)]:
             print(f"{run}: differs in {', '.join(differing)}")
         else:
-            print(f"{run}: the same bits in the losses, the scores and {len(names) - 2} tensors")
+            print(f"{run}: the same bits in all {len(names)} results")
     return int(ours != theirs)
 
 
