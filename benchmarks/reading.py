@@ -191,10 +191,10 @@ def in_new_process(path: Path, source: Path | None = None, start: int = 0, epoch
 
 def one_reader(path: str, start: int, epochs: int) -> dict:
     """Time shuffled epochs, with whatever scanning they need, once the kernels are loaded."""
-    from embedloom.data import Dataset, infer_schema
-
     # Later releases infer more features, which is not what is compared here.
-    schema = infer_schema(path)
+    from embedloom.data import DataConfig, Dataset, infer_schema
+
+    schema = infer_schema(path, DataConfig(label="column_1" if path.endswith("lists") else None))
     plain = {"buckets": False, "both": False}
     columns = [column.model_copy(update=plain) for column in schema.columns]
     schema = schema.model_copy(update={"columns": tuple(columns)})

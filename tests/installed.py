@@ -26,7 +26,9 @@ def import_every_module():
         try:
             importlib.import_module(module.name)
         except ModuleNotFoundError as error:
-            if error.name != "triton":  # It comes with CUDA builds of torch.
+            # Triton comes with CUDA builds of torch, and these modules have extras of their own.
+            is_extra = module.name in ("embedloom.serving.server", "embedloom.storage.s3")
+            if error.name != "triton" and not is_extra:
                 raise
 
 
