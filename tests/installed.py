@@ -26,9 +26,8 @@ def import_every_module():
         try:
             importlib.import_module(module.name)
         except ModuleNotFoundError as error:
-            # Triton comes with CUDA builds of torch, and these modules have extras of their own.
-            is_extra = module.name in ("embedloom.serving.server", "embedloom.storage.s3")
-            if error.name != "triton" and not is_extra:
+            # Triton comes with CUDA builds of torch, and the others with the extras.
+            if error.name not in ("triton", "boto3", "prometheus_client"):
                 raise
 
 
