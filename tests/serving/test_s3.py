@@ -1,5 +1,6 @@
 """Stores, checkpoints and runs in a real S3 server. The oracle is the same work in a folder."""
 
+import functools
 import os
 import signal
 import sys
@@ -21,7 +22,14 @@ from embedloom.storage import s3
 from tests import processes
 from tests.serving.servers import MINIO, SECRET, S3Server, serving, wait_until
 from tests.serving.support import SMALL, flip_a_bit
-from tests.serving.test_store import CONTENTS, assert_serves, change, new_model, publish
+from tests.serving.test_store import (
+    CONTENTS,
+    assert_kills_leave_a_whole_version,
+    assert_serves,
+    change,
+    new_model,
+    publish,
+)
 
 pytestmark = pytest.mark.skipif(not MINIO, reason="`make servers` installs MinIO")
 
@@ -185,20 +193,8 @@ def publish_until_killed(environment, step, url, path):
 
 
 def test_a_publisher_killed_at_any_request_loses_no_version(url, tmp_path):
-    old, new, seen = new_model(), new_model(900), set()
-    el.save(tmp_path / "new", new)
-    for step in range(100):
-        before = publish(old, url, tmp_path / "old", keep=1, full=True)["version"]
-        assert len(objects(url)) == 5
-        arguments = dict(os.environ), step, url, tmp_path / "new"
-        with processes.started(publish_until_killed, *arguments) as process:
-            process.join()
-        is_new = Export(url).version > before
-        assert_serves(Export(url), new if is_new else old)
-        if not process.exitcode:
-            break
-        seen.add(is_new)
-    assert seen == {False, True}
+    publisher = functools.partial(publish_until_killed, dict(os.environ))
+    assert_kills_leave_a_whole_version(url, tmp_path, objects, publisher)
 
 
 def test_a_server_killed_in_mid_write_loses_no_version(url, minio, tmp_path, monkeypatch):

@@ -216,13 +216,14 @@ def killed_at(step, store, path):
     publish_weights(Store(store), Checkpoint(path), CONTENTS, keep=1)
 
 
-def test_a_kill_at_any_step_leaves_the_old_version_or_the_new(tmp_path):
-    old, new, store, seen = new_model(), new_model(900), tmp_path / "store", set()
-    el.save(tmp_path / "new", new)
+def assert_kills_leave_a_whole_version(store, scratch, list_files, publish_until_killed):
+    """`publish_until_killed(step, store, checkpoint)` runs in a new process for each step."""
+    old, new, seen = new_model(), new_model(900), set()
+    el.save(scratch / "new", new)
     for step in range(100):
-        before = publish(old, store, tmp_path / "old", keep=1, full=True)["version"]
-        assert len(files_in(store)) == 5
-        with processes.started(killed_at, step, store, tmp_path / "new") as process:
+        before = publish(old, store, scratch / "old", keep=1, full=True)["version"]
+        assert len(list_files(store)) == 5
+        with processes.started(publish_until_killed, step, store, scratch / "new") as process:
             process.join()
         is_new = Export(store).version > before
         assert_serves(Export(store), new if is_new else old)
@@ -230,6 +231,10 @@ def test_a_kill_at_any_step_leaves_the_old_version_or_the_new(tmp_path):
             break
         seen.add(is_new)
     assert seen == {False, True}
+
+
+def test_a_kill_at_any_step_leaves_the_old_version_or_the_new(tmp_path):
+    assert_kills_leave_a_whole_version(tmp_path / "store", tmp_path, files_in, killed_at)
 
 
 def train_and_publish(folder):

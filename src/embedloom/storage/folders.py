@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from embedloom.storage import files
-from embedloom.storage.files import File, explained
+from embedloom.storage.checksums import File
+from embedloom.storage.files import explained
 
 _STAGING = ".new"
 

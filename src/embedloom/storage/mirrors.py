@@ -15,6 +15,7 @@ import xxhash
 
 from embedloom.errors import InputError
 from embedloom.storage import files
+from embedloom.storage.checksums import is_sealed
 from embedloom.storage.files import explained
 from embedloom.storage.folders import files_under
 from embedloom.storage.s3 import Missing, Object, S3Folder, cache_folder, in_threads
@@ -124,7 +125,7 @@ class Mirror:
         stamps = self._stamps()
         changed = [name for name, stamp in stamps.items() if self._sent.get(name) != stamp]
         with explained(f"write to {self.name}"):
-            manifests = [name for name in changed if files.is_sealed(self.root / name)]
+            manifests = [name for name in changed if is_sealed(self.root / name)]
 
         def upload(name: str) -> None:
             self.remote.upload(self.root / name, name)

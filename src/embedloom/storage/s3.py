@@ -29,7 +29,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from embedloom.errors import InputError
 from embedloom.storage import files
-from embedloom.storage.files import LOCK_FILE, File, explained
+from embedloom.storage.checksums import File
+from embedloom.storage.files import LOCK_FILE, explained
 from embedloom.storage.folders import Folder, files_under, is_transient
 
 log = logging.getLogger(__name__)
