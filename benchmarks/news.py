@@ -8,10 +8,13 @@ settings with --validate, which takes hours 264 to 287. The data is in EMBEDLOOM
 """
 
 import argparse
+import functools
 import logging
+import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -30,16 +33,17 @@ def counted(last_hour, histories):
     after = defaultdict(Counter)
     for before, item in last_hour:
         after[before][item] += 1
-    best, total = popular.most_common(TOP + SEEN), max(1, len(last_hour))
+    shares = {item: count / len(last_hour) for item, count in popular.most_common(TOP + SEEN)}
+
+    @functools.cache
+    def ranked(before):
+        scores, total = Counter(shares), after[before].total() + 10
+        scores.update({item: count / total for item, count in after[before].items()})
+        return [item for item, _ in scores.most_common()]
+
     for history in histories:
-        seen = set(history)
-        scores = Counter({item: count / total for item, count in best if item not in seen})
-        plain = [item for item, _ in scores.most_common(TOP)]
-        followers = after[history[-1]] if history else Counter()
-        scores.update(
-            {i: n / (followers.total() + 10) for i, n in followers.items() if i not in seen}
-        )
-        yield plain, [item for item, _ in scores.most_common(TOP)]
+        lists, seen = (shares, ranked(history[-1]) if history else shares), set(history)
+        yield [list(islice((item for item in own if item not in seen), TOP)) for own in lists]
 
 
 def main():
@@ -58,6 +62,7 @@ def main():
     starts = times.searchsorted(times[0] + HOUR * np.arange(last + 1))
     by_user = np.argsort(users, kind="stable")
     places, firsts = np.argsort(by_user), users[by_user].searchsorted(users)
+    previous = np.where(places > firsts, items[by_user[places - 1]], -1)
 
     def earlier(row):
         return by_user[max(firsts[row], places[row] - SEEN) : places[row]]
@@ -73,28 +78,25 @@ def main():
         for hour in range(first - 6, last):
             if hour >= first:
                 rows = range(starts[hour], starts[hour + 1], options.every)
-                histories = [items[earlier(row)].tolist() for row in rows]
+                pasts = [earlier(row) for row in rows]
+                histories = [items[past].tolist() for past in pasts]
                 found = retrieval.Retriever(run).retrieve_batch(
                     histories,
                     top=TOP,
                     exclude_seen=True,
-                    times=[times[earlier(row)] for row in rows],
+                    times=[times[past].tolist() for past in pasts],
                     now=times[rows],
                 )
-                last_hour = [
-                    (
-                        items[earlier(row)[-1:]].sum() if places[row] > firsts[row] else None,
-                        items[row],
-                    )
-                    for row in range(starts[hour - 1], starts[hour])
-                ]
-                baselines = counted(last_hour, histories)
+                last_hour = slice(starts[hour - 1], starts[hour])
+                pairs = zip(previous[last_hour].tolist(), items[last_hour].tolist(), strict=True)
+                baselines = counted(list(pairs), histories)
                 for item, own, (popular, followed) in zip(
-                    items[rows], found, baselines, strict=True
+                    items[rows].tolist(), found, baselines, strict=True
                 ):
                     lists = {"tree": own.ids, "popularity": popular, "counting": followed}
                     hits.update(name for name, top in lists.items() if item in top)
                 scored += len(rows)
+                print(f"hour {hour}: {hits['tree'] / scored:.4f} so far", file=sys.stderr)
             pq.write_table(clicks[starts[hour] : starts[hour + 1]], stream / f"{hour}.parquet")
             started = time.process_time()
             follow(run, stream, history=before, overrides=["follow.idle_seconds=0.2"])

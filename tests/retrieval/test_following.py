@@ -3,9 +3,13 @@
 import json
 import shutil
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
 from embedloom.retrieval import Retriever
+from embedloom.retrieval.catalogue import Catalogue
+from embedloom.retrieval.recent import RecentEvents
 from tests.retrieval.support import ITEMS, SMALL, sets, write_log
 from tests.retrieval.test_fit import assert_same_bits
 from tests.retrieval.test_runs import NEW_VECTORS, kill
@@ -17,6 +21,10 @@ IDLE = sets("follow.idle_seconds=0.3")
 def folder(tmp_path):
     (tmp_path / "in").mkdir()
     return tmp_path / "in"
+
+
+def kept_events(run):
+    return sum(file["size"] for file in json.loads((run / "stream.json").read_text())["files"]) / 24
 
 
 def news(path, item, users):
@@ -80,7 +88,7 @@ def test_a_round_on_files_keeps_the_position(command, own_run, folder, world):
     steps = command(*training, "--json")["steps"]
     assert (command(*following)["steps"], command(*following)["events"]) == (steps, 60)
 
-    path = own_run / json.loads((own_run / "stream.json").read_text())["file"]["path"]
+    path = own_run / json.loads((own_run / "stream.json").read_text())["files"][0]["path"]
     path.write_bytes(path.read_bytes()[::-1])
     assert path.name in command(*following, status=2)
 
@@ -94,7 +102,41 @@ def test_a_rise_and_a_fall_show_at_once_and_histories_can_be_given(command, own_
         assert Retriever(own_run).retrieve([item, item], top=1, beam=4).ids == [item]
     stored = json.loads((own_run / "stream.json").read_text())
     earlier = len((world / "log.csv").read_text().splitlines()) - 1
-    assert (stored["total"], stored["file"]["size"]) == (3000, 24 * (3000 + earlier))
+    assert (stored["total"], kept_events(own_run)) == (3000, 3000 + earlier)
+
+
+def test_fitted_files_give_histories_and_are_not_learned_again(command, own_run, folder, world):
+    following = "tree", "train", own_run, "--data", folder, "--follow", *IDLE, "--json"
+    earlier = len(shutil.copyfile(world / "log.csv", folder / "0.csv").read_text().splitlines()) - 1
+    news(folder / "1.csv", "fresh", range(5))
+    assert (command(*following)["events"], kept_events(own_run)) == (15, 15 + earlier)
+    written = {path: path.stat().st_mtime_ns for path in (own_run / "recent").iterdir()}
+    news(folder / "2.csv", "fresh", range(5, 6))
+    assert (command(*following)["events"], kept_events(own_run)) == (18, 18 + earlier)
+    assert written == {path: path.stat().st_mtime_ns for path in written}
+    assert sum(path.stat().st_size for path in (own_run / "recent").iterdir()) == 24 * (
+        18 + earlier
+    )
+
+
+def test_the_kept_events_are_those_of_one_long_list(fitted):
+    catalogue, random = Catalogue.load(fitted), np.random.default_rng(0)
+    sizes = [700, 1, 90, 5000, 300, 40, 41, 3]
+    users, leaves = random.integers(30, size=sum(sizes)), random.integers(40, size=sum(sizes))
+    times = np.arange(sum(sizes), dtype=float)
+    events = pa.table({"user": users, "key": catalogue.keys[leaves], "seconds": times})
+    recent = RecentEvents()
+    for stop, size in zip(np.cumsum(sizes), sizes, strict=True):
+        recent = recent.extended(events[stop - size : stop], {})
+    assert 1 < len(recent.segments) < len(sizes)
+    active = recent.active
+    histories = [times[users == user] for user in np.unique(users[-3:])]
+    assert active.events["seconds"].tolist() == np.concatenate(histories).tolist()
+    assert active.events["seconds"][active.new].tolist() == times[-3:].tolist()
+    shares = sum(np.bincount(own := leaves[-(4**n) :]) / len(own) for n in range(5, 11))
+    np.testing.assert_allclose(recent.popularity(catalogue), 4096 * shares)
+    decayed = np.bincount(leaves[::-1][:5000], 0.5 ** (np.arange(5000) / 500))
+    np.testing.assert_allclose(recent.decayed_counts(catalogue), decayed)
 
 
 def test_a_junk_id_does_not_turn_the_served_numbers_into_text(command, folder, tmp_path):

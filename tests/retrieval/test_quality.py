@@ -11,6 +11,7 @@ import pytest
 from embedloom import InputError, retrieval
 from embedloom.retrieval import Retriever
 from embedloom.retrieval.baselines import measure_baselines
+from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.datasets import HeldOutSet
 from tests.retrieval.support import SMALL, sets, split_lists
 from tests.retrieval.test_fit import assert_same_bits
@@ -91,6 +92,22 @@ def test_validation_ends_training_where_there_is_nothing_to_learn(command, tmp_p
     kill("os.mkdir", f"step-{max(scores) + 1:08}", "tree", "fit", *fitting("killed", 1))
     command("tree", "fit", *fitting("killed", 1), "--resume")
     assert_same_bits(tmp_path / "whole", tmp_path / "killed")
+
+
+def test_validation_events_have_no_say_in_the_first_tree_or_the_first_steps(tmp_path):
+    walks = np.random.default_rng(0).integers(100, size=(520, 11))
+    settings = sets(*SMALL[:2], "loss.negatives=8", "model.history=2", "train.batch_size=512")
+    settings += sets("data.holdout=0", "train.log_every=1", "train.checkpoint_every=2")
+
+    def beginning(name, last):
+        lines = (" ".join(map(str, row)) for row in np.column_stack([range(520), walks, last]))
+        (data := tmp_path / f"{name}.txt").write_text("\n".join(lines))
+        run = tmp_path / name
+        kill("os.mkdir", "step-00000002", "tree", "fit", "--data", data, "--out", run, *settings)
+        records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+        return Catalogue.load(run).digest, [record["loss"] for record in records]
+
+    assert beginning("one", walks[:, 0]) == beginning("other", np.zeros(520, int))
 
 
 def test_the_baselines_match_dense_matrices():

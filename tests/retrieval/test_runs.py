@@ -169,6 +169,23 @@ def test_a_killed_round_resumes_to_the_same_model(train, own_run, data, tmp_path
     np.testing.assert_allclose(top(own_run).scores, top(whole).scores, atol=1e-4)
 
 
+def test_a_kill_does_not_log_the_first_evaluation_twice(command, own_run, tmp_path):
+    log = write_log(tmp_path / "later.csv", sequences(seed=1))
+    training = "tree", "train", own_run, "--data", log, *sets("train.steps=4")
+    kill("os.mkdir", "step-00000122", *training)
+    command(*training, "--resume")
+    lines = (own_run / "metrics.jsonl").read_text().splitlines()
+    assert len(set(lines)) == len(lines)
+
+
+def test_resuming_a_finished_round_serves_changed_attributes(train, own_run, world, tmp_path):
+    (tmp_path / "items.csv").write_text((world / "items.csv").read_text().replace("30.5", "99.5"))
+    assert train(own_run, "--resume", "--items", world / "items.csv")["steps"] == 120
+    steps = train(own_run, "--resume", "--items", tmp_path / "items.csv")["steps"]
+    assert sorted(Retriever(own_run).retrieve([], where={"price": 99.5}).ids) == ITEMS[30:]
+    assert train(own_run, "--resume", "--items", tmp_path / "items.csv")["steps"] == steps
+
+
 def test_an_edit_applies_to_a_round_that_was_killed_before_its_export(
     command, train, own_run, data, tmp_path
 ):

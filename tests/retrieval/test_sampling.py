@@ -65,7 +65,7 @@ def test_validation_events_are_left_out_and_reordering_stays_within_a_user():
     events = split_lists(lists, range(400))[0]
     chosen = events.last_events(10, seed=0)
     assert chosen.leaves.tolist() == [lists[user][-1] for user in chosen.users]
-    [rows] = all_rows(TrainingSet(events, 9, 8, reordered=0.5, without=chosen), 1000)
+    [rows] = all_rows(TrainingSet(events.without(chosen), 9, 8, reordered=0.5), 1000)
     assert sorted([*(target for _, target in rows), *chosen.leaves]) == np.ravel(lists).tolist()
     assert all({event // 10 for event in history} <= {target // 10} for history, target in rows)
     assert not any(target in history for history, target in rows)

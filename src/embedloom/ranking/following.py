@@ -21,13 +21,13 @@ from embedloom.ranking.config import RankingConfig, check_model_fits, named_clas
 from embedloom.ranking.crosses import with_crosses
 from embedloom.ranking.defaults import Settings
 from embedloom.ranking.id_texts import KeptTexts
-from embedloom.ranking.learned_files import LearnedFiles
 from embedloom.ranking.report import StreamPage
 from embedloom.ranking.task import RankingTask
 from embedloom.ranking.trained import open_publisher
 from embedloom.storage import PathLike
 from embedloom.training import follower
 from embedloom.training.devices import take_device
+from embedloom.training.learned_files import LearnedFiles
 from embedloom.training.run_folder import SCHEMA_FILE, Resume, RunFolder, SavedModel
 from embedloom.training.settings import Toml
 

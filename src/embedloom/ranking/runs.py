@@ -19,7 +19,6 @@ from embedloom.ranking.config import RankingConfig, check_model_fits, named_clas
 from embedloom.ranking.crosses import with_crosses
 from embedloom.ranking.defaults import Settings
 from embedloom.ranking.id_texts import KeptTexts
-from embedloom.ranking.learned_files import unfinished, unlearned
 from embedloom.ranking.learned_rows import with_new_rows
 from embedloom.ranking.report import write_page
 from embedloom.ranking.report.findings import Measured
@@ -27,6 +26,7 @@ from embedloom.ranking.task import RankingTask
 from embedloom.ranking.trained import open_trained
 from embedloom.training import metrics
 from embedloom.training.devices import Replica, take_device
+from embedloom.training.learned_files import unfinished, unlearned
 from embedloom.training.run_folder import SCHEMA_FILE, Resume, RunFolder, SavedModel
 from embedloom.training.settings import Toml
 from embedloom.training.state import Evaluation

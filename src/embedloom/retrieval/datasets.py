@@ -59,6 +59,16 @@ class TrainingEvents(Sequences):
         stops = self.bounds[users + 1] - 1
         return Targets(users, stops, self.records.read(stops, stops + 1)["leaf"])
 
+    def without(self, last: Targets) -> "TrainingEvents":
+        """Return a copy without some of `last_events`. It keeps the fingerprint."""
+        records, is_shorter = Records(_EVENT), np.zeros(len(self.bounds) - 1, bool)
+        is_shorter[last.users] = True
+        for users, events, bounds in self.blocks():
+            records.append(np.delete(events, bounds[1:][is_shorter[users]] - 1))
+        bounds = self.bounds - np.append(0, is_shorter.cumsum())
+        counts = self.counts - np.bincount(last.leaves, minlength=len(self.counts))
+        return replace(self, records=records, bounds=bounds, counts=counts)
+
 
 def split(
     log: Sequences,
@@ -168,21 +178,12 @@ class TrainingSet(_InteractionSource):
         history: The most events before a target that count.
         piece: The most targets in a piece.
         reordered: The share of pieces whose events are put in a random order.
-        without: Last events to leave out.
     """
 
     def __init__(
-        self,
-        events: TrainingEvents,
-        history: int,
-        piece: int,
-        reordered: float = 0.0,
-        without: Targets | None = None,
+        self, events: TrainingEvents, history: int, piece: int, reordered: float = 0.0
     ) -> None:
-        self._starts, self._stops = events.bounds[:-1], events.bounds[1:].copy()
-        if without is not None:
-            self._stops[without.users] = without.stops
-        super().__init__(events, int((self._stops - self._starts).sum()), events.fingerprint)
+        super().__init__(events, len(events.records), events.fingerprint)
         self._piece, self._context, self._reordered = piece, history - piece + 1, reordered
 
     def _global_batches(
@@ -202,7 +203,7 @@ class TrainingSet(_InteractionSource):
 
     def _pieces(self, random: np.random.Generator) -> tuple[np.ndarray, ...]:
         """Each piece's user, first target and number of targets."""
-        starts, stops, piece = self._starts, self._stops, self._piece
+        starts, stops, piece = self._events.bounds[:-1], self._events.bounds[1:], self._piece
         shifts = random.integers(piece, size=len(starts)) * (stops - starts > piece)
         counts = -(-(stops - starts + shifts) // piece)
         owners = np.repeat(np.arange(len(starts)), counts)

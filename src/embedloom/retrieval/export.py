@@ -134,25 +134,33 @@ def open_tree(path: PathLike) -> TreeExport:
 
 
 @dataclass
-class _OtherTables:
-    """Weights with other tables than were stored."""
+class _Selection:
+    """Weights with other tables than were stored, and the dense ones that have a prefix."""
 
     root: Path
     id: str
     sources: Mapping[str, TableSource]
     stored: Weights
+    prefix: str = ""
 
     def dense(self) -> dict[str, Any]:
-        return self.stored.dense()
+        weights = self.stored.dense().items()
+        return {k.removeprefix(self.prefix): v for k, v in weights if k.startswith(self.prefix)}
 
     def load_into(self, model: nn.Module) -> None:
         assert isinstance(self.stored, Export)
         self.stored.load_into(model, spare=_TABLES)
 
 
+def scoring_weights(whole: Weights) -> Weights:
+    """Return the part of a `TreeModel`'s weights that is its `ScoringModel`'s, to export it."""
+    tables = {name: own for name, own in whole.sources.items() if name.startswith("user.")}
+    return _Selection(whole.root, whole.id, tables, whole, "head.")
+
+
 def _with_tables(weights: Weights, vectors: Mapping[str, TableSource]) -> Weights:
     others = {name: own for name, own in weights.sources.items() if name not in _TABLES}
-    return _OtherTables(weights.root, weights.id, {**others, **vectors}, weights)
+    return _Selection(weights.root, weights.id, {**others, **vectors}, weights)
 
 
 def _source(keys: np.ndarray, vectors: np.ndarray) -> TableSource:

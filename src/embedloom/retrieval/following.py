@@ -18,10 +18,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from embedloom.data import Data, Paths
+from embedloom.data import Data, Paths, open_source
 from embedloom.data.batch import join_tables
-from embedloom.data.feed import open_stream
+from embedloom.data.feed import is_topic, open_stream
 from embedloom.data.formats import Hints
+from embedloom.data.sources.files import FileSource
+from embedloom.data.sources.folder import file_mark, present_files
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.retrieval.catalogue import Catalogue
@@ -54,6 +56,8 @@ from embedloom.signals import Stopped, StopRequest
 from embedloom.storage import PathLike
 from embedloom.training import trainer
 from embedloom.training.devices import take_device
+from embedloom.training.follower import any_signal
+from embedloom.training.learned_files import LearnedFiles, marks_of
 from embedloom.training.reports import open_reports
 from embedloom.training.run_folder import CONFIG_FILE, Resume, SavedModel
 from embedloom.training.settings import to_toml
@@ -88,7 +92,8 @@ def follow(
         source: One or more folders or globs, or `kafka://HOST:PORT/TOPIC`.
         publish: A store, which gets a version after each round.
         history: An earlier log, such as the one that the tree was fitted on. On a first start, the
-            users' histories begin with its latest events. They are not learned again.
+            users' histories begin with its latest events, which are not learned. By default it is
+            the files in `source` that the run has been trained on.
         items: Items and their attributes. It is read again in each round.
         users: Users and their features, likewise.
         overrides: Settings as `KEY=VALUE`.
@@ -109,17 +114,19 @@ def follow(
             raise InputError(f"--follow needs a trained tree: run embedloom tree fit for {path}")
         take_device(config.device)
         follower = _Follower(run, config, overrides, how, start, publish, items, users)
-        if history is not None and STREAM_FILE not in start.texts:
-            follower.recent = RecentEvents.of(read_interactions(history, config.data))
+        if STREAM_FILE not in start.texts:
+            follower.begin_with(source, history)
         if is_of_a_stream(start):  # A stop may have cut its round short.
-            follower.learn(start, Catalogue.load(path))
+            follower.learn(start, Catalogue.load(path), read_users(users, config, start))
         follower.publish()
         numeric = Catalogue.load(path).ids.type == pa.int64()
     with contextlib.ExitStack() as stack:
         feeds: list[EventFeed] = []
 
         def open_feed() -> None:
-            stream = open_stream(source, Hints(config.data), config.follow.since)
+            stream = open_stream(
+                source, Hints(config.data), config.follow.since, follower.learned.earlier
+            )
             stack.callback(stream.close)
             feeds.append(EventFeed(stream, config.data, run.set_aside, numeric))
             if follower.recent.position:
@@ -154,10 +161,9 @@ def _collect(feeds: list[EventFeed], config: RetrievalConfig) -> tuple[pa.Table 
         return is_due or is_full, now - latest >= (config.follow.idle_seconds or math.inf)
 
     with StopRequest() as stop:
-        while not any(ends := world().run_on_first(read)):
-            if signal := int(max(world().all_gather_floats([stop.signal])[0])):
-                raise Stopped(signal)
-    if signal := int(max(world().all_gather_floats([stop.signal])[0])):
+        while not any(ends := world().run_on_first(read)) and not any_signal(stop):
+            pass
+    if signal := any_signal(stop):
         raise Stopped(signal)
     return world().run_on_first(lambda: join_tables(parts) if parts else None), ends[1]
 
@@ -175,9 +181,19 @@ class _Follower:
 
     def __post_init__(self, start: SavedModel) -> None:
         self.recent, self._stored = RecentEvents.load(start), start.texts.get(STREAM_FILE)
+        self.learned = LearnedFiles.so_far(start)
         self._version: int | None = None
         self._totals: dict[str, float] = {}
         self._scored, self._steps = 0, start.state.step
+
+    def begin_with(self, source: Paths, history: Data | None) -> None:
+        """Take the users' histories from a log, or else from the source's learned files."""
+        if history is None and not is_topic(source) and (known := set(self.learned.earlier)):
+            files = [file for file in present_files(source) if file_mark(file) in known]
+            history = FileSource(files, Hints(self.config.data)) if files else None
+        if history is not None:
+            self.learned.earlier += marks_of(open_source(history))
+            self.recent = RecentEvents.of(read_interactions(history, self.config.data))
 
     def take(self, events: pa.Table, position: dict[str, Any]) -> None:
         """Run a round on new events. `position` is the stream's after them."""
@@ -192,18 +208,15 @@ class _Follower:
             keys, firsts = np.unique(events["key"].to_numpy(), return_index=True)
             logged = keys, original_ids(events["id"].take(firsts), keys, are_text)
             described = read_items(self.items, self.config, stored)
-            all_count = self.config.data.model_copy(update={"holdout": 0})
-            settings = self.config.model_copy(update={"data": all_count})
-            catalogue = grown(
-                stored, settings, self.recent.active.sequences(), logged, described, start
-            )
+            sequences = self.recent.active.sequences()
+            catalogue = grown(stored, self.config, sequences, logged, described, start, holdout=0)
             features = read_users(self.users, self.config, start)
             scores = world().run_on_first(lambda: self._score(features))
             world().run_on_first(lambda: self.recent.save(run))
             if catalogue is not stored:
                 world().run_on_first(run.finish_export)
                 world().run_on_first(lambda: run.save_tree(catalogue, self.config))
-            self.learn(start, catalogue)
+            self.learn(start, catalogue, features)
             with open_reports(run, self.config.train, self._steps, None) as report:
                 report({"kind": "eval", "step": self._steps, **scores, "events": self.recent.total})
             for name, value in scores.items():
@@ -211,15 +224,16 @@ class _Follower:
             self._scored += scores["rows"]
             self.publish()
 
-    def learn(self, start: SavedModel, catalogue: Catalogue) -> None:
+    def learn(self, start: SavedModel, catalogue: Catalogue, users: FeatureTable | None) -> None:
         """Train on what is left of the latest round's events."""
         config, recent, active = self.config, self.recent, self.recent.active
-        users = read_users(self.users, config, start)
         schema = users.schema if users else NO_COLUMNS
         features = feature_batch(users.rows_for(active.keys), schema) if users else None
         timed = bool(config.model.times)
         events = split(active.sequences(), catalogue.keys, 0, features, timed=timed)[0]
-        events = replace(events, counts=recent.popularity(catalogue), fingerprint=recent.file.xxh3)
+        events = replace(
+            events, counts=recent.popularity(catalogue), fingerprint=recent.fingerprint
+        )
         is_known = catalogue.index.find(active.events["key"]) >= 0
         places = np.where(is_known, is_known.cumsum() - 1, -1)[active.new]
         targets = places[places >= 0]
@@ -249,7 +263,7 @@ class _Follower:
             LatestEvents(events, places, scorer.history, scorer.targets_per_history, _BATCH_SIZE),
             None,
             self.run,
-            files=files | {STREAM_FILE: recent.to_json()},
+            files=files | self.learned.texts() | {STREAM_FILE: recent.to_json()},
             resume=self.how,
             prepare=prepare,
             saving=follow_trends,

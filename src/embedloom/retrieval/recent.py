@@ -1,8 +1,13 @@
-"""The latest events of a stream, which a following tree keeps as its users' histories."""
+"""The latest events of a stream, which a following tree keeps as its users' histories.
+
+They are kept in segments, each with its own file and index. A round adds one and merges the small
+ones, so that its work follows its own events and not the number that are kept.
+"""
 
 import functools
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +16,7 @@ import xxhash
 
 from embedloom import storage
 from embedloom.retrieval.catalogue import Catalogue
+from embedloom.retrieval.histories import concat_ranges
 from embedloom.retrieval.inputs.interactions import EVENT, Interactions, as_records
 from embedloom.retrieval.sequences import Records, Sequences
 from embedloom.training.run_folder import RunFolder, SavedModel
@@ -18,18 +24,55 @@ from embedloom.training.run_folder import RunFolder, SavedModel
 STREAM_FILE = "stream.json"
 VERSION = 1
 _FOLDER = "recent"
-_MOST_EVENTS = 1 << 21
+_MOST_EVENTS, _SEGMENT_EVENTS = 1 << 21, 1 << 18
 _RECORD = np.dtype([("user", "<i8"), ("key", "<i8"), ("seconds", "<f8")])
 _HORIZONS = 4 ** np.arange(5, 11)
 _EVENTS_PER_HORIZON = 4096
 _LEAST_HALF_LIFE = 500
 
 
+@dataclass(frozen=True, eq=False)
+class _Segment:
+    """Some consecutive events, which never change."""
+
+    events: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.events)
+
+    @functools.cached_property
+    def file(self) -> storage.File:
+        checksum = xxhash.xxh3_64_hexdigest(self.events.view(np.uint8).data)
+        return storage.File(f"{_FOLDER}/{checksum}.bin", self.events.nbytes, checksum)
+
+    @functools.cached_property
+    def _by_user(self) -> tuple[np.ndarray, np.ndarray]:
+        order = np.argsort(self.events["user"], kind="stable")
+        return self.events["user"][order], order.astype(np.int32)
+
+    @functools.cached_property
+    def _item_counts(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.unique(self.events["key"], return_counts=True)
+
+    def of_users(self, keys: np.ndarray) -> np.ndarray:
+        """The events of some distinct users, in order."""
+        users, order = self._by_user
+        starts = users.searchsorted(keys)
+        places = order[concat_ranges(starts, users.searchsorted(keys, "right") - starts)[0]]
+        return self.events[np.sort(places)]
+
+    def item_counts(self, latest: int) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct items of the `latest` events, and how many of those each has."""
+        if latest >= len(self):
+            return self._item_counts
+        return np.unique(self.events["key"][-latest:], return_counts=True)
+
+
 @dataclass(frozen=True)
 class RecentEvents:
     """Events in order of time, of which the last `new` belong to the latest round."""
 
-    events: np.ndarray = field(default_factory=lambda: np.empty(0, _RECORD))
+    segments: tuple[_Segment, ...] = ()
     new: int = 0
     total: int = 0
     """The events since the stream's beginning."""
@@ -37,21 +80,21 @@ class RecentEvents:
     """The stream's, after these events."""
 
     @functools.cached_property
-    def file(self) -> storage.File:
-        """Where in a run the events are. The name changes with each round."""
-        checksum = xxhash.xxh3_64_hexdigest(self.events.view(np.uint8).data)
-        return storage.File(f"{_FOLDER}/{self.total}-{checksum}.bin", self.events.nbytes, checksum)
+    def fingerprint(self) -> str:
+        """A hash that changes with each round."""
+        checksums = [segment.file.xxh3 for segment in self.segments]
+        return xxhash.xxh3_64_hexdigest(repr((self.total, checksums)).encode())
 
     @classmethod
     def load(cls, saved: SavedModel) -> "RecentEvents":
-        """Return those of a checkpoint. Raises `InputError` if their file is damaged."""
+        """Return those of a checkpoint. Raises `InputError` if one of their files is damaged."""
         if STREAM_FILE not in saved.texts:
             return cls()
         about, root = json.loads(saved.texts[STREAM_FILE]), saved.folder.path
         storage.refuse_newer(root / STREAM_FILE, about["version"], VERSION)
-        storage.verify_checksums(root, [file := storage.File(**about["file"])])
-        events = np.fromfile(root / file.path, _RECORD)
-        return cls(events, about["new"], about["total"], about["position"])
+        storage.verify_checksums(root, files := [storage.File(**own) for own in about["files"]])
+        segments = tuple(_Segment(np.fromfile(root / file.path, _RECORD)) for file in files)
+        return cls(segments, about["new"], about["total"], about["position"])
 
     @classmethod
     def of(cls, log: Interactions) -> "RecentEvents":
@@ -63,41 +106,49 @@ class RecentEvents:
             events["key"], events["seconds"] = block["key"], block["seconds"]
             kept = np.append(kept, events)
             kept = kept[np.argsort(kept["seconds"], kind="stable")[-_MOST_EVENTS:]]
-        return cls(kept)
+        starts = range(0, len(kept), _SEGMENT_EVENTS)
+        return cls(tuple(_Segment(kept[at : at + _SEGMENT_EVENTS].copy()) for at in starts))
 
     def to_json(self) -> str:
         """Return the text that a checkpoint carries as `STREAM_FILE`."""
-        counts = {"new": self.new, "total": self.total, "position": self.position}
-        return json.dumps({"version": VERSION, "file": asdict(self.file), **counts})
+        files = [asdict(segment.file) for segment in self.segments]
+        about = {"version": VERSION, "fingerprint": self.fingerprint, "files": files}
+        return json.dumps(about | {"new": self.new, "total": self.total, "position": self.position})
 
     def save(self, run: RunFolder) -> None:
+        """Write the segments that the run lacks."""
         storage.make_folder(run.path / _FOLDER)
-        storage.write_bytes(run.path / self.file.path, self.events.tobytes())
+        for segment in self.segments:
+            if not (path := run.path / segment.file.path).exists():
+                storage.write_bytes(path, segment.events.tobytes())
 
     @staticmethod
     def prune(run: RunFolder) -> None:
         """Remove the files that no kept checkpoint names."""
         index = run.index()
         texts = (SavedModel(run, index.path(name)).texts.get(STREAM_FILE) for name in index.kept())
-        needed = {run.path / json.loads(text)["file"]["path"] for text in texts if text}
+        lists = (json.loads(text)["files"] for text in texts if text)
+        needed = {run.path / file["path"] for files in lists for file in files}
         for path in set((run.path / _FOLDER).iterdir()) - needed:
             storage.remove(path)
 
     def extended(self, rows: pa.Table, position: dict[str, Any]) -> "RecentEvents":
         """Return these with a new round's events after them, and without the oldest."""
         new = as_records(rows, _RECORD)
-        events = np.append(self.events, new[np.argsort(new["seconds"], kind="stable")])
-        kept = events[-max(_MOST_EVENTS, len(new)) :]
-        return RecentEvents(kept, len(new), self.total + len(new), position)
+        earlier, last = list(self.segments), new[np.argsort(new["seconds"], kind="stable")]
+        while earlier and len(earlier[-1]) <= min(2 * len(last), _SEGMENT_EVENTS - len(last)):
+            last = np.append(earlier.pop().events, last)
+        while earlier and sum(map(len, earlier[1:])) + len(last) >= _MOST_EVENTS:
+            del earlier[0]
+        return RecentEvents((*earlier, _Segment(last)), len(new), self.total + len(new), position)
 
     @functools.cached_property
     def active(self) -> "ActiveUsers":
         """The users who have a new event."""
-        first_new = len(self.events) - self.new
-        user_keys = np.unique(self.events["user"][first_new:])
-        chosen = np.flatnonzero(np.isin(self.events["user"], user_keys))
-        order = np.argsort(self.events["user"][chosen], kind="stable")
-        grouped = self.events[chosen[order]]
+        user_keys = np.unique(self.segments[-1].events["user"][-self.new :])
+        events = np.concatenate([segment.of_users(user_keys) for segment in self.segments])
+        order = np.argsort(events["user"], kind="stable")
+        grouped = events[order]
         bounds = np.append(grouped["user"].searchsorted(user_keys), len(grouped))
         places = np.argsort(order)[-self.new :]
         return ActiveUsers(user_keys, bounds, as_records(grouped, EVENT), places)
@@ -105,7 +156,8 @@ class RecentEvents:
     def decayed_counts(self, catalogue: Catalogue) -> np.ndarray:
         """Count each leaf's events, with weights that halve within a quarter of the round."""
         half_life = max(self.new / 4, _LEAST_HALF_LIFE)
-        leaves = catalogue.index.find(self.events["key"][-int(10 * half_life) :][::-1])
+        keys = [own.events["key"][::-1][:count] for own, count in self._latest(int(10 * half_life))]
+        leaves = catalogue.index.find(np.concatenate(keys))
         weights = 0.5 ** (np.arange(len(leaves)) / half_life)
         return np.bincount(leaves[leaves >= 0], weights[leaves >= 0], len(catalogue.keys))
 
@@ -114,17 +166,26 @@ class RecentEvents:
 
         Negatives are drawn by this, so that an item whose time is over keeps being pushed down.
         """
-        leaves, counts = catalogue.index.find(self.events["key"]), np.zeros(len(catalogue.keys))
+        shares, kept = np.zeros(len(catalogue.keys)), sum(map(len, self.segments))
         for horizon in _HORIZONS:
-            own = leaves[-horizon:]
-            counts += np.bincount(own[own >= 0], minlength=len(counts)) / len(own)
-        return counts * max(_EVENTS_PER_HORIZON, len(counts))
+            for segment, latest in self._latest(horizon):
+                keys, counts = segment.item_counts(latest)
+                leaves = catalogue.index.find(keys)
+                shares[leaves[leaves >= 0]] += counts[leaves >= 0] / min(horizon, kept)
+        return shares * max(_EVENTS_PER_HORIZON, len(shares))
+
+    def _latest(self, count: int) -> Iterator[tuple[_Segment, int]]:
+        """The segments of the last `count` events, newest first, and how many each has of them."""
+        for segment in reversed(self.segments):
+            if count > 0:
+                yield segment, min(count, len(segment))
+            count -= len(segment)
 
 
 def is_of_a_stream(saved: SavedModel) -> bool:
     """Whether a checkpoint was saved in a round of `--follow`."""
     text = saved.texts.get(STREAM_FILE)
-    return text is not None and json.loads(text)["file"]["xxh3"] == saved.state.train_data
+    return text is not None and json.loads(text)["fingerprint"] == saved.state.train_data
 
 
 class ActiveUsers(NamedTuple):

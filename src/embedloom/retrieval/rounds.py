@@ -12,6 +12,7 @@ from embedloom.retrieval import baselines
 from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.datasets import HeldOutSet, Targets, TrainingSet, split
+from embedloom.retrieval.defaults import fixed_steps, plan_validation
 from embedloom.retrieval.export import USERS_FILE
 from embedloom.retrieval.inputs import NO_COLUMNS, FeatureTable, Interactions
 from embedloom.retrieval.metrics import METRICS, by_cutoff
@@ -29,13 +30,7 @@ log = logging.getLogger(__name__)
 
 _ROUND_FILE = "round.json"
 """Where the latest round ends, so that `--resume` can tell whether it is over."""
-_EPOCHS = {"hstu": 6, "recurrent": 6, "window": 1}
-_FEWEST_STEPS = 300
 _WARMUP_SHARE, _PLATEAU_END = 0.03, 0.3
-
-_MOST_EVENTS, _MOST_EPOCHS = 16_000_000, 48
-"""Validation may make training this long."""
-_FEWEST_VALIDATED, _MOST_VALIDATED = 500, 4096
 _VALIDATIONS, _PATIENCE = 6, 2
 
 
@@ -49,6 +44,7 @@ class Rounds:
         events: The log.
         users: The users' features, if the model has any.
         start: The checkpoint that training goes on from.
+        texts: Further texts for each checkpoint to carry.
 
     Attributes:
         ends: The last step of each planned round. `validate` may shorten them.
@@ -62,6 +58,7 @@ class Rounds:
         events: Interactions,
         users: FeatureTable | None,
         start: SavedModel | None,
+        texts: dict[str, str],
     ) -> None:
         self._run, self._config, self._catalogue = run, config, catalogue
         self._schema = users.schema if users else NO_COLUMNS
@@ -80,22 +77,22 @@ class Rounds:
         text = run.index().texts.get(_ROUND_FILE) if start else None
         # A follower must find its position in whichever checkpoint is the newest.
         self._carried = {k: v for k, v in start.texts.items() if k == STREAM_FILE} if start else {}
+        self._carried |= texts
         self._latest: dict[str, Any] = json.loads(text) if text else {}
         if not (config.train.steps or config.train.epochs):
             self._plan_by_validation(start)
 
     def _plan_by_validation(self, start: SavedModel | None) -> None:
-        config, count = self._config, len(self._events.records)
+        config = self._config
         if start and self._latest.get("validated"):
             planned = self._latest["planned"]
             if start.state.step < planned[-1] or start.state.train_data == self._events.fingerprint:
                 self.ends, self._validated = planned, True
-        elif (not start or self._latest.get("validating")) and config.model.scorer != "window":
-            epochs = min(_MOST_EPOCHS, _MOST_EVENTS // count)
-            longest = epochs * math.ceil(count / config.train.batch_size)
-            chosen = self._events.last_events(min(_MOST_VALIDATED, count // 10), config.seed)
-            if longest > self.ends[-1] and len(chosen.users) >= _FEWEST_VALIDATED:
-                self.ends, self._validation = _even_ends(longest, config.tree.rounds), chosen
+        elif (not start or self._latest.get("validating")) and (
+            plan := plan_validation(config, self._events)
+        ):
+            self.ends = _even_ends(plan.most_steps, config.tree.rounds)
+            self._validation = plan.targets
 
     def validate(self, how: Resume) -> int | None:
         """Start a new model, and plan its rounds, unless their length is set or already known.
@@ -135,10 +132,10 @@ class Rounds:
         return next_end(ends, step, resume=True)
 
     def _has(self, start: SavedModel) -> bool:
-        """Whether the checkpoint is of this tree, but for edits that its export has."""
-        export = self._run.export
-        if export.exists() and Catalogue.load(export).digest == self._catalogue.digest:
-            return True
+        """Whether the checkpoint is of this tree and its attributes, but for the export's edits."""
+        export, own = self._run.export, self._catalogue
+        if export.exists() and (served := Catalogue.load(export)).digest == own.digest:
+            return served.attributes == own.attributes or not self._run.has_exported(start)
         return trained_tree(start) == self._catalogue.digest
 
     def train(self, end: int, how: Resume) -> dict[str, Any]:
@@ -155,8 +152,9 @@ class Rounds:
     ) -> dict[str, Any]:
         export, events = self._run.export, self._events
         earlier = Catalogue.load(export) if export.exists() else None
+        learned = events.without(validation) if validation else events
         task = TreeTask(
-            self._config, self._catalogue, self._schema, events, validating=bool(validation)
+            self._config, self._catalogue, self._schema, learned, validating=bool(validation)
         )
         scorer, reordered = task.model.head.scorer, config.train.reordered or 0
         targets, name = (validation, "validation") if validation else (self._tested, "")
@@ -164,7 +162,7 @@ class Rounds:
         return trainer.fit(
             task,
             config,
-            TrainingSet(events, scorer.history, scorer.targets_per_history, reordered, validation),
+            TrainingSet(learned, scorer.history, scorer.targets_per_history, reordered),
             held_out if len(targets.users) else None,
             self._run,
             files={
@@ -199,11 +197,7 @@ class Rounds:
 
 def round_ends(config: RetrievalConfig, events: int) -> list[int]:
     """The last step of each round, where no validation decides it."""
-    train = config.train
-    per_epoch = math.ceil(events / train.batch_size)
-    limits = [limit for limit in (train.steps, (train.epochs or 0) * per_epoch) if limit]
-    total = min(limits, default=max(_FEWEST_STEPS, _EPOCHS[config.model.scorer] * per_epoch))
-    return _even_ends(total, config.tree.rounds)
+    return _even_ends(fixed_steps(config, events), config.tree.rounds)
 
 
 def _even_ends(total: int, rounds: int, after: int = 0) -> list[int]:

@@ -10,19 +10,24 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from torch import nn
 
 from embedloom import storage
-from embedloom.checkpoint.export import Checkpoint, Export, Weights, is_export
+from embedloom.checkpoint.export import Checkpoint, Export, is_export
 from embedloom.data import Schema
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.retrieval.catalogue import TREE_FILE, Catalogue
 from embedloom.retrieval.config import RetrievalConfig
-from embedloom.retrieval.export import EXPORT_FOLDER, USERS_FILE, TreeExport, check_is_tree
+from embedloom.retrieval.export import (
+    EXPORT_FOLDER,
+    USERS_FILE,
+    TreeExport,
+    check_is_tree,
+    scoring_weights,
+)
 from embedloom.retrieval.model import TreeModel
 from embedloom.training.run_folder import CONFIG_FILE, RunFolder, SavedModel, open_model
 from embedloom.training.settings import Toml, config_values, load_config, to_toml
@@ -98,6 +103,14 @@ class TreeRun(RunFolder):
         if self.export.exists() and self.index().good:
             self.export_good_model(Catalogue.load(self.path), required=False)
 
+    def has_exported(self, saved: SavedModel) -> bool:
+        """Whether the export is there, whole, and was made from that checkpoint."""
+        weights = Checkpoint(saved.checkpoint)
+        try:
+            return Export(self.export).id == weights.id
+        except InputError:
+            return False
+
     def export_good_model(self, catalogue: Catalogue, *, required: bool = True) -> None:
         """Replace the export by the run's good model, unless it was made from that one.
 
@@ -105,10 +118,8 @@ class TreeRun(RunFolder):
             InputError: If `required`, and that model was trained on another tree.
         """
         saved = open_model(self.path)
-        weights = Checkpoint(saved.checkpoint)
-        with contextlib.suppress(InputError):  # The export is missing or damaged.
-            if Export(self.export).id == weights.id:
-                return
+        if self.has_exported(saved):
+            return
         if trained_tree(saved) == catalogue.digest:
             model = load_model(saved, catalogue)
             export = TreeExport(
@@ -116,7 +127,7 @@ class TreeRun(RunFolder):
                 catalogue,
                 users_schema(saved),
                 *model.served_vectors(),
-                _ScoringWeights(weights),
+                scoring_weights(Checkpoint(saved.checkpoint)),
             )
             with storage.atomic_folder(self.export, replace=True, wait=True) as staged:
                 export.write(staged)
@@ -174,18 +185,3 @@ def users_schema(saved: SavedModel) -> Schema:
 
 def _with_edits(catalogue: Catalogue, export: Path) -> Catalogue:
     return catalogue.with_edits_of(Catalogue.load(export)) if export.exists() else catalogue
-
-
-class _ScoringWeights:
-    """The part of a `TreeModel`'s weights that belongs to its `ScoringModel`."""
-
-    def __init__(self, whole: Weights) -> None:
-        self.root, self.id, self._whole = whole.root, whole.id, whole
-        self.sources: Any = {k: v for k, v in whole.sources.items() if k.startswith("user.")}
-
-    def dense(self) -> dict[str, Any]:
-        weights = self._whole.dense().items()
-        return {k.removeprefix("head."): v for k, v in weights if k.startswith("head.")}
-
-    def load_into(self, model: nn.Module) -> None:
-        raise TypeError("these weights are only for writing an export")

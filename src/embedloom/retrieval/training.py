@@ -30,8 +30,10 @@ from embedloom.retrieval.sequences import Sequences
 from embedloom.retrieval.tdm.building import first_tree
 from embedloom.retrieval.tdm.clustering import cluster
 from embedloom.retrieval.tdm.joining import with_attributes, with_new_items
+from embedloom.retrieval.tdm.torcheasyrec import categories_first
 from embedloom.storage import PathLike
 from embedloom.training.devices import reproducibly, take_device
+from embedloom.training.learned_files import unlearned
 from embedloom.training.run_folder import Resume, SavedModel
 from embedloom.training.settings import load_config
 
@@ -92,12 +94,13 @@ def fit(
                 catalogue = Catalogue.load(run.path)
             else:
                 config = with_defaults(config, events)
-                first = first_tree(config, events, items, tree)
+                described = _first_items(items, config)
+                first = first_tree(config, events, described, tree)
                 catalogue = grown(first, config, events.events, events.items, None, None)
-                if catalogue is not first and items is not None:  # The given tree lacked items.
-                    described = read_feature_table(items, "item", config.data, first.schema)
+                if catalogue is not first and described:  # The given tree lacked items.
                     catalogue = with_attributes(catalogue, described)
-            rounds = Rounds(run, config, catalogue, events, features, start)
+            texts = unlearned(data, start, skip=False)[1].texts()
+            rounds = Rounds(run, config, catalogue, events, features, start, texts)
             if not start:
                 _save_first_tree(run, config, catalogue)
             if validated := rounds.validate(how):
@@ -108,7 +111,8 @@ def fit(
             for end in ends:
                 if step in rounds.ends and step < end:
                     catalogue = _recluster(run, config, how)
-                    rounds = Rounds(run, config, catalogue, events, features, start_of(run, how))
+                    start = start_of(run, how)
+                    rounds = Rounds(run, config, catalogue, events, features, start, texts)
                 summary, step, how = rounds.train(end, how), end, replace(how, from_step=None)
             world().run_on_first(lambda: run.export_good_model(catalogue))
             result = rounds.result(summary)
@@ -131,7 +135,7 @@ def init(
         config = _new_config(config_file, overrides)
         with _threads_for(config):
             events = None if data is None else read_interactions(data, config.data)
-            catalogue = first_tree(config, events, items, tree)
+            catalogue = first_tree(config, events, _first_items(items, config), tree)
         _save_first_tree(run, config, catalogue)
     return catalogue.describe()
 
@@ -153,7 +157,7 @@ def train(
     New items join the tree first, and `items` gives attributes to new and to known ones.
     `publish` is a store that gets the result as a version.
     With `resume`, it finishes the latest round. It starts another only if that one is over and
-    the events, the tree or the planned steps have changed since.
+    the events, the tree, the attributes or the planned steps have changed since.
     """
     how = Resume(
         new_data=True,
@@ -172,7 +176,8 @@ def train(
             described = read_items(items, config, stored)
             catalogue = grown(stored, config, events.events, events.items, described, start)
             features = read_users(users, config, start)
-            rounds = Rounds(run, config, catalogue, events, features, start)
+            texts = unlearned(data, start, skip=False)[1].texts()
+            rounds = Rounds(run, config, catalogue, events, features, start, texts)
             if catalogue is not stored:
                 world().run_on_first(run.finish_export)
             if catalogue is not stored or config.tree != run.read_config().tree:
@@ -217,17 +222,20 @@ def grown(
     logged: tuple[np.ndarray, pa.Array],
     described: FeatureTable | None,
     start: SavedModel | None,
+    holdout: int | None = None,
 ) -> Catalogue:
     """Return the tree with a log's new items and the newer attributes, or itself if there are none.
 
     The arguments are those of `with_new_items`, and the checkpoint that training goes on from.
+    `holdout` is the config's by default.
     """
     longer, left_out = catalogue, int((catalogue.index.find(logged[0]) < 0).sum())
     if config.tree.new_items and (left_out or described):
         # An item that has a row and no leaf was removed, even if a tree of 0.1 does not list it.
         # But a warm start brings the rows of another run's items.
         trained = trained_items(start) if start and not config.train.warm_start else catalogue.keys
-        removed, holdout = np.append(catalogue.removed_keys, trained), config.data.holdout
+        removed = np.append(catalogue.removed_keys, trained)
+        holdout = config.data.holdout if holdout is None else holdout
         longer = with_new_items(catalogue, events, logged, described, holdout, removed)
         left_out = int((longer.index.find(logged[0]) < 0).sum())
     if new := len(longer.keys) - len(catalogue.keys):
@@ -246,6 +254,10 @@ def start_of(run: TreeRun, how: Resume) -> SavedModel | None:
     """Return the checkpoint that training goes on from, if the run has one."""
     path = run.resume_point(how)
     return SavedModel(run, path) if path else None
+
+
+def _first_items(data: Data | None, config: RetrievalConfig) -> FeatureTable | None:
+    return None if data is None else categories_first(read_feature_table(data, "item", config.data))
 
 
 def read_items(data: Data | None, config: RetrievalConfig, tree: Catalogue) -> FeatureTable | None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from embedloom.distributed.collectives import world
 from embedloom.errors import Diverged, InputError
-from embedloom.signals import Stopped
+from embedloom.signals import Stopped, StopRequest
 from embedloom.training.config import FollowConfig, RunConfig
 from embedloom.training.learner import Learner
 from embedloom.training.metrics import gathered, id_counts
@@ -102,6 +102,11 @@ def follow(
         return follower.run(open_publisher() if open_publisher else None)
 
 
+def any_signal(stop: StopRequest) -> int:
+    """Return the stop signal that any rank has had, or 0. It is collective."""
+    return int(max(world().all_gather_floats([stop.signal])[0]))
+
+
 class _Round(NamedTuple):
     """What the first rank tells the others."""
 
@@ -146,7 +151,7 @@ class Follower(Learner):
     def run(self, publish: Publish | None) -> dict[str, Any]:
         """Follow the stream, and return the figures that `follow` does."""
         while True:
-            signal = int(max(world().all_gather_floats([self.stop.signal])[0]))
+            signal = any_signal(self.stop)
             round = world().run_on_first(lambda: self._read(bool(signal)))  # noqa: B023
             self._unsaved |= round.bad_events != self._bad_events
             self._bad_events, self._lost_events = round.bad_events, round.lost_events

@@ -75,11 +75,14 @@ class _Sink(Protocol):
 
 
 class _MetricsFile:
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("a", encoding="utf-8", buffering=1)
+    def __init__(self, folder: RunFolder, step: int) -> None:
+        self._last = folder.rewind_metrics(step)
+        self._file = folder.metrics.open("a", encoding="utf-8", buffering=1)
 
     def write(self, record: Record) -> None:
-        self._file.write(json.dumps(record) + "\n")
+        # The evaluation that a run starts with is made again if a kill came before any checkpoint.
+        if (line := json.dumps(record) + "\n").encode() != self._last:
+            self._file.write(line)
 
     def close(self) -> None:
         self._file.close()
@@ -142,8 +145,7 @@ def open_reports(
 
     try:
         if world().rank == 0:
-            folder.rewind_metrics(step)
-            sinks.append(_MetricsFile(folder.metrics))
+            sinks.append(_MetricsFile(folder, step))
             if config.tensorboard:
                 sinks.append(_TensorBoard(folder.tensorboard, step))
             sinks.append(_Terminal(last_step))

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import logging
+import mmap
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -225,19 +227,26 @@ class RunFolder:
             index.previous_texts = {}
             index.write()
 
-    def rewind_metrics(self, step: int) -> None:
-        """Drop what was logged after `step`: those steps are about to be taken again."""
+    def rewind_metrics(self, step: int) -> bytes:
+        """Drop what was logged after `step`, which is about to be done again.
+
+        It reads from the end, since a stream's file keeps growing, and returns the last record.
+        """
         with self.metrics.open("ab+") as file:
-            file.seek(0)
-            kept = 0
-            for line in file:
-                try:
-                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                        break
-                except (ValueError, KeyError, TypeError):
-                    pass  # not our line, so not ours to drop
-                kept += len(line)
+            kept = end = file.seek(0, os.SEEK_END)
+            if not end:
+                return b""
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+                while line := text[text.rfind(b"\n", 0, max(end - 1, 0)) + 1 : end]:
+                    end -= len(line)
+                    try:
+                        if line.endswith(b"\n") and json.loads(line)["step"] <= step:
+                            break
+                        kept = end
+                    except (ValueError, KeyError, TypeError):
+                        pass  # not our line, so not ours to drop
             file.truncate(kept)
+        return line
 
 
 def _replace_link(path: Path) -> None:

@@ -51,6 +51,19 @@ def file_mark(file: InputFile, size: int | None = None) -> str:
     return digest.hexdigest()
 
 
+def present_files(paths: Paths) -> list[InputFile]:
+    """Returns the files that a stream would read now, which may be none.
+
+    Raises:
+        InputError: A folder does not exist.
+    """
+    files: dict[str, InputFile] = {}
+    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        with contextlib.suppress(NoFiles):
+            files |= {file.path: file for file in find_files(path)}
+    return [file for file in files.values() if not _UNFINISHED.fullmatch(file.path)]
+
+
 def finished_marks(state: Mapping[str, Any]) -> list[str]:
     """Returns the marks of the files that a stream's `state_dict` has read to their end."""
     files = (_Progress(*own) for own in state.get("files", {}).values())
@@ -92,7 +105,7 @@ class FolderStream(Stream):
         since: datetime | None = None,
         learned: Collection[str] = (),
     ) -> None:
-        self._paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+        self._paths = paths
         self._learned = set(learned)
         self._progress: dict[str, _Progress] = {}
         self._waiting: collections.deque[InputFile] = collections.deque()
@@ -102,7 +115,7 @@ class FolderStream(Stream):
         self._most_rows = self._sampled_rows = 0
         self._next_listing = 0.0
         super().__init__("the folder", hints, since)
-        self._list()
+        present_files(self._paths)
 
     def poll(self, rows: int, seconds: float) -> Events | BadEvent | None:
         deadline, self._most_rows = time.monotonic() + seconds, rows
@@ -143,18 +156,11 @@ class FolderStream(Stream):
         if self._reading:
             self._reading.close()
 
-    def _list(self) -> list[InputFile]:
-        files: dict[str, InputFile] = {}
-        for path in self._paths:
-            with contextlib.suppress(NoFiles):
-                files |= {file.path: file for file in find_files(path)}
-        return [file for file in files.values() if not _UNFINISHED.fullmatch(file.path)]
-
     def _look(self) -> None:
         """Queues the files that have rows left."""
         started, files = time.monotonic(), []
         try:
-            self._recognize(files := self._list())
+            self._recognize(files := present_files(self._paths))
         except InputError as error:
             self._warn(error)
         else:

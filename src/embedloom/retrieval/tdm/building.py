@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedloom.data import Data
 from embedloom.errors import InputError
 from embedloom.retrieval.catalogue import Catalogue, concat_ids, forward_fill
 from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.datasets import split
-from embedloom.retrieval.inputs import NO_COLUMNS, FeatureTable, Interactions, read_feature_table
+from embedloom.retrieval.defaults import plan_validation
+from embedloom.retrieval.inputs import NO_COLUMNS, FeatureTable, Interactions
 from embedloom.retrieval.tdm import torcheasyrec
 from embedloom.retrieval.tdm.clustering import cluster, cooccurrence_vectors
 from embedloom.retrieval.tdm.tree import Tree
@@ -22,22 +22,22 @@ log = logging.getLogger(__name__)
 
 
 def first_tree(
-    config: RetrievalConfig, events: Interactions | None, items: Data | None, given: Path | None
+    config: RetrievalConfig,
+    events: Interactions | None,
+    described: FeatureTable | None,
+    given: Path | None,
 ) -> Catalogue:
     """Take the given tree, or cluster the items that occur together, or else sort by category.
 
     Args:
         config: The run's config.
         events: The log, if there is one.
-        items: A file of items and their attributes.
+        described: Items and their attributes.
         given: A folder of TorchEasyRec's tree files.
 
     Raises:
         InputError: If none of the three is given, or one cannot be read.
     """
-    described = None
-    if items is not None:
-        described = torcheasyrec.categories_first(read_feature_table(items, "item", config.data))
     if given is not None:
         tree, keys, ids = torcheasyrec.read_tree(given)
         described = described or torcheasyrec.read_node_features(given, config.data)
@@ -60,6 +60,8 @@ def first_tree(
         return catalogue
 
     users = split(events.events, catalogue.keys, config.data.holdout)[0]
+    if validation := plan_validation(config, users):
+        users = users.without(validation.targets)
     vectors = cooccurrence_vectors(users, users.counts, config.tables.dim, config.seed)
     if catalogue.attributes:
         # An item without events goes with the one before it, which has its categories if any has.

@@ -57,11 +57,11 @@ def with_new_items(
 
 
 def with_attributes(catalogue: Catalogue, described: FeatureTable) -> Catalogue:
-    """Give the listed items their attributes. The others keep theirs."""
+    """Give the listed items their attributes. With no change, it returns `catalogue` itself."""
     is_listed = np.isin(catalogue.keys, described.keys)
     newer = described.rows_for(catalogue.keys)
     merged = {k: pc.if_else(is_listed, newer[k], old) for k, old in catalogue.attributes.items()}
-    return replace(catalogue, attributes=merged)
+    return catalogue if merged == catalogue.attributes else replace(catalogue, attributes=merged)
 
 
 def _companions(

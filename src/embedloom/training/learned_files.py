@@ -1,4 +1,4 @@
-"""The files that a run has learned from, so that no later command counts their labels again."""
+"""The files that a run has learned from, so that no later command counts them again."""
 
 import json
 import logging
@@ -9,6 +9,7 @@ from typing import Any
 from embedloom.data import Data
 from embedloom.data.formats import InputFile
 from embedloom.data.sources import open_source
+from embedloom.data.sources.base import DataSource
 from embedloom.data.sources.files import FileSource
 from embedloom.data.sources.folder import file_mark, finished_marks
 from embedloom.distributed.collectives import world
@@ -84,7 +85,7 @@ def unlearned(data: Data, saved: SavedModel | None, skip: bool) -> tuple[Data, L
     source, record = open_source(data), LearnedFiles.read(saved)
     if not isinstance(source, FileSource):
         return source, LearnedFiles.so_far(saved)
-    marks = _marks(source)
+    marks = marks_of(source)
     if (
         set(marks).difference(record.earlier if skip else ()) != set(record.present)
         or not record.present
@@ -115,14 +116,17 @@ def unfinished(data: Data, saved: SavedModel) -> FileSource | None:
         return None
     if not isinstance(source := open_source(data), FileSource):
         return None
-    marks, present = _marks(source), set(record.present)
+    marks, present = marks_of(source), set(record.present)
     if not present < set(marks).difference(record.earlier):
         return None
     begun = [file for file, mark in zip(source.files, marks, strict=True) if mark in present]
     return FileSource(begun, source.hints)
 
 
-def _marks(source: FileSource) -> list[str]:
+def marks_of(source: DataSource) -> list[str]:
+    """Return the mark of each of a source's files, if it has files. It is collective."""
+    if not isinstance(source, FileSource):
+        return []
     marks = world().run_on_first(lambda: [file_mark(file) for file in source.files])
     if len(marks) != len(source.files):
         raise InputError("its data files differ from rank 0's. Every rank needs all of them")
