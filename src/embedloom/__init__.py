@@ -16,6 +16,7 @@ _HOMES = {
     "LabelCounts": "nn",
     "Predictor": "serving.predictor",
     "Ranker": "estimator",
+    "async_save": "checkpoint",
     "clip_grad_norm_": "optim.clipping",
     "convert": "nn.conversion",
     "load": "checkpoint",
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from embedloom import init as init
     from embedloom import nn as nn
     from embedloom import optim as optim
+    from embedloom.checkpoint import async_save as async_save
     from embedloom.checkpoint import load as load
     from embedloom.checkpoint import save as save
     from embedloom.checkpoint import warm_start as warm_start

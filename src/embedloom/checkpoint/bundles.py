@@ -16,15 +16,31 @@ from embedloom.errors import InputError
 from embedloom.storage import verify_checksums
 
 
-def write_bundle(root: Path, path: str, value: Any) -> Bundle:
-    """Write the tensors in `value` to the new file `root / path`, and return the rest as JSON.
+class PackedBundle:
+    """A value that is ready to be written, as JSON and tensors.
+
+    Args:
+        title: What messages call the value.
+        value: Nested values.
+        copy: Copy the tensors to the host, so that `value` may change before it is written.
 
     Raises:
         InputError: `value` holds something that only pickle could store.
     """
-    encoder = _Encoder(Path(path).stem)
-    plain = encoder.encode(value, ())
-    return Bundle(plain, write_tensors(root, path, encoder.tensors) if encoder.tensors else None)
+
+    def __init__(self, title: str, value: Any, *, copy: bool = False) -> None:
+        encoder = _Encoder(title, copy)
+        self._plain, self._tensors = encoder.encode(value, ()), encoder.tensors
+
+    def write(self, root: Path, path: str) -> Bundle:
+        """Write the tensors to the new file `root / path`, and return the rest as JSON."""
+        tensors, self._tensors = self._tensors, {}
+        return Bundle(self._plain, write_tensors(root, path, tensors) if tensors else None)
+
+
+def write_bundle(root: Path, path: str, value: Any) -> Bundle:
+    """Pack `value` and write it, as `PackedBundle` does."""
+    return PackedBundle(Path(path).stem, value).write(root, path)
 
 
 def read_bundle(root: Path, bundle: Bundle) -> Any:
@@ -63,8 +79,8 @@ def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, 
 class _Encoder:
     """Encodes a type that JSON lacks as an object with one key, which starts with `$`."""
 
-    def __init__(self, title: str) -> None:
-        self.title = title
+    def __init__(self, title: str, copy: bool) -> None:
+        self.title, self._copy = title, copy
         self.tensors: dict[str, StreamedTensor] = {}
 
     def encode(self, value: Any, path: tuple[Any, ...]) -> Any:
@@ -106,6 +122,8 @@ class _Encoder:
         name = ".".join(map(str, path))
         while name in self.tensors or name == "__metadata__":
             name += "_"
+        if self._copy:
+            tensor = tensor.detach().to("cpu", copy=True)
         self.tensors[name] = StreamedTensor.of(tensor)
         return name
 

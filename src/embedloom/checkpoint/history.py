@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from embedloom import storage
+from embedloom.checkpoint.background import pending_save, wait_for_save
 from embedloom.checkpoint.delta import chain_of, link
 from embedloom.checkpoint.format import MANIFEST, read_manifest
 from embedloom.checkpoint.writer import deltas_on, remove_checkpoint
@@ -57,6 +58,7 @@ class History:
 
     def base_for(self, step: int, max_deltas: int) -> Path | None:
         """Return the `since` for saving `step`, so that `max_deltas` deltas follow a full save."""
+        wait_for_save()  # As the save that follows would.
         newest = self.newest()
         if newest is None or parse_name(newest.name)[0] >= step:
             return None
@@ -65,7 +67,10 @@ class History:
     def prune(
         self, keep_last: int, keep_steps: Iterable[int] = (), every_hours: float | None = None
     ) -> None:
-        """Remove the other checkpoints, and what killed saves left. Call it between saves.
+        """Remove the other checkpoints, and what killed saves left.
+
+        A checkpoint that this process is writing in the background is left alone, and does not
+        count yet. No other process may be saving here.
 
         Whatever a remaining delta rests on is kept too. So are the good and the newest checkpoint
         of a run that a training command wrote.
@@ -80,12 +85,15 @@ class History:
         """
         if keep_last < 1:
             raise InputError(f"at least the last checkpoint must be kept, not {keep_last}")
+        save = pending_save()
+        in_use = {save.path, save.base} if save else set()
+        spared = [name for name in self._begun() if (self.folder / name).resolve() in in_use]
         names, steps = self._saved(), set(keep_steps)
-        chosen = [name for name in names if parse_name(name)[0] in steps]
+        chosen = [name for name in names if parse_name(name)[0] in steps or name in spared]
         if self.folder.name == CHECKPOINTS and (self.folder.parent / RUN_INDEX).exists():
             index = RunIndex.read(self.folder.parent)
             chosen += filter(None, [index.good, *index.accepted()[-1:]])
-        self._keep_only(names, [*names[-keep_last:], *chosen], every_hours)
+        self._keep_only(names, [*names[-keep_last:], *chosen], every_hours, spared)
 
     def _begun(self) -> list[str]:
         folders = (path for path in self.folder.glob("step-*") if path.is_dir())
@@ -94,7 +102,13 @@ class History:
     def _saved(self) -> list[str]:
         return [name for name in self._begun() if (self.folder / name / MANIFEST).exists()]
 
-    def _keep_only(self, names: list[str], kept: list[str], every_hours: float | None) -> set[str]:
+    def _keep_only(
+        self,
+        names: list[str],
+        kept: list[str],
+        every_hours: float | None,
+        spared: Iterable[str] = (),
+    ) -> set[str]:
         """`names` are all the saved ones, oldest first. Returns those that are left."""
         if every_hours is not None:
             kept = [*kept, *self._spaced(names, timedelta(hours=every_hours))]
@@ -105,7 +119,7 @@ class History:
                 if name not in needed and deltas_on(self.folder / name) - going:
                     needed.add(name)
                     going.discard((self.folder / name).resolve())
-            unfinished = set(self._begun()).difference(names)
+            unfinished = set(self._begun()).difference(names, spared)
             # Newest first, so that a kill leaves no delta without its base.
             for name in [*unfinished, *reversed(names)]:
                 if name not in needed and (self.folder / name).exists():
@@ -314,7 +328,12 @@ def find_altered_copies(index: RunIndex) -> list[str]:
 
 
 def fetched_run(path: PathLike, *, beside: Path | None = None) -> Path:
-    """As `storage.fetched`. For a folder in a run's checkpoints, the whole run is fetched."""
+    """As `storage.fetched`. For a folder in a run's checkpoints, the whole run is fetched.
+
+    It first waits for a background save that may change what `path` holds.
+    """
+    folder = Path(path).parent if Path(path).name == MANIFEST else Path(path)
+    wait_for_save(None if storage.is_url(path) else folder)
     run, inside = storage.split_url(path, CHECKPOINTS)
     return storage.fetched(run, beside=beside) / inside
 

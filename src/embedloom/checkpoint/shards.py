@@ -37,7 +37,7 @@ _OFFSETS = "bucket_offsets"
 
 def in_threads(work: Callable[[Any], T], items: Iterable[Any], threads: int = 0) -> list[T]:
     """Map in order. By default with more threads than cores, as each often waits for the disk."""
-    if len(items := list(items)) < 2:  # Most tables are one shard: spare them a thread's start.
+    if len(items := list(items)) < 2 or threads == 1:  # Most tables are one shard.
         return list(map(work, items))
     pool = ThreadPoolExecutor(
         threads or min(16, 2 * torch.get_num_threads()), initializer=work_alone
@@ -64,7 +64,7 @@ def split_buckets(buckets: range, offsets: np.ndarray, limit: int) -> Iterator[r
 def write_shard(
     root: Path, stem: str, buckets: range, sizes: np.ndarray, columns: Mapping[str, StreamedTensor]
 ) -> Shard:
-    """Write one shard's files, and return its entry for the manifest.
+    """Write one shard's files, and return its entry for the manifest. The commit syncs them.
 
     Args:
         root: The checkpoint's folder.
@@ -81,8 +81,8 @@ def write_shard(
     return Shard(
         buckets,
         int(offsets[-1]),
-        write_tensors(root, f"{prefix}-rows.safetensors", rows),
-        write_tensors(root, f"{prefix}-slots.safetensors", slots) if slots else None,
+        write_tensors(root, f"{prefix}-rows.safetensors", rows, sync=False),
+        write_tensors(root, f"{prefix}-slots.safetensors", slots, sync=False) if slots else None,
     )
 
 

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from embedloom.checkpoint import shards
-from embedloom.checkpoint.delta import RowChanges
-from embedloom.checkpoint.format import Delta, Shard, StoredColumns
+from embedloom.checkpoint.format import Shard
 from embedloom.checkpoint.shards import Columns, TableReader, in_threads, split_buckets, write_shard
 from embedloom.checkpoint.tensors import StreamedTensor, TensorFile, TensorSpec
 from embedloom.kernels import CPU
@@ -20,6 +19,7 @@ from embedloom.kernels.layout import NO_ROW
 from embedloom.kernels.plans import lengths_to_offsets
 from embedloom.storage import CHUNK_BYTES
 from embedloom.tables import NUM_BUCKETS, HashTable, PagedColumn, Table, eviction
+from embedloom.tables.snapshots import Column
 
 # So many row numbers are held at once. A larger table has its keys read once for each such batch.
 _SORT_ROWS = 16 << 20
@@ -36,29 +36,39 @@ class _ShardRows(NamedTuple):
     rows: np.ndarray
 
 
-def spec_of(column: PagedColumn) -> TensorSpec:
+class RowsToSave(NamedTuple):
+    """A hash table's rows, as they are or in a snapshot.
+
+    Attributes:
+        columns: Their values, optimizer slots included.
+        size: The number of rows.
+        chosen: A mask of the only rows to write.
+        release: Called with the numbers of rows that have been written.
+    """
+
+    columns: Mapping[str, Column]
+    size: int
+    chosen: np.ndarray | None = None
+    release: Callable[[np.ndarray], None] = lambda rows: None
+
+
+def spec_of(column: Column) -> TensorSpec:
     return TensorSpec(column.dtype, tuple(column.shape))
 
 
-def save_store(
-    root: Path,
-    stem: str,
-    store: HashTable,
-    columns: Mapping[str, PagedColumn],
-    buckets: range,
-    changes: RowChanges | None = None,
-) -> StoredColumns:
-    """Write a hash table's rows as shards, and return their entry for the manifest.
+def save_rows(
+    root: Path, stem: str, rows: RowsToSave, buckets: range, threads: int = 0
+) -> list[Shard]:
+    """Write rows as shards, and return their entries for the manifest.
 
     Args:
         root: The checkpoint's folder.
         stem: What the files' paths start with, relative to `root`.
-        store: The hash table.
-        columns: Its columns, optimizer slots included.
+        rows: What to write.
         buckets: The buckets that this rank owns.
-        changes: For a delta, the only rows to write and the keys that were removed.
+        threads: How many shards to write at once, as for `in_threads`.
     """
-    specs = {name: spec_of(column) for name, column in columns.items()}
+    columns = rows.columns
 
     def write(shard: _ShardRows) -> Shard:
         tensors = {
@@ -69,29 +79,31 @@ def save_store(
             )
             for name, column in columns.items()
         }
-        return write_shard(root, stem, shard.buckets, shard.sizes, tensors)
+        written = write_shard(root, stem, shard.buckets, shard.sizes, tensors)
+        rows.release(shard.rows)
+        return written
 
-    row_bytes = sum(spec.nbytes for spec in specs.values())
-    chosen = changes.changed if changes else None
-    batches = _plan_shards(columns["key"].read, len(store), buckets, row_bytes, chosen)
-    written = [shard for batch in batches for shard in in_threads(write, batch)]
-    if changes is None:
-        return StoredColumns(specs, written)
-    removed = _save_keys(root, f"{stem}-removed", changes.removed, buckets)
-    return StoredColumns(specs, written, delta=Delta(removed, len(store)))
+    def keys_of(numbers: np.ndarray) -> np.ndarray:
+        return columns["key"].gather(torch.from_numpy(numbers)).numpy()
+
+    row_bytes = sum(spec_of(column).nbytes for column in columns.values())
+    batches = _plan_shards(keys_of, rows.size, buckets, row_bytes, rows.chosen)
+    return [shard for batch in batches for shard in in_threads(write, batch, threads)]
 
 
-def _save_keys(root: Path, stem: str, keys: Tensor, buckets: range) -> list[Shard]:
+def save_keys(root: Path, stem: str, keys: Tensor, buckets: range) -> list[Shard]:
+    """As `save_rows`, for shards that hold only keys."""
+
     def write(shard: _ShardRows) -> Shard:
         ordered = StreamedTensor.of(torch.from_numpy(keys.numpy()[shard.rows]))
         return write_shard(root, stem, shard.buckets, shard.sizes, {"key": ordered})
 
-    batches = _plan_shards(lambda start, stop: keys[start:stop], len(keys), buckets, keys.itemsize)
+    batches = _plan_shards(keys.numpy().take, len(keys), buckets, keys.itemsize)
     return [write(shard) for batch in batches for shard in batch]
 
 
 def _plan_shards(
-    read_keys: Callable[[int, int], Tensor],
+    keys_of: Callable[[np.ndarray], np.ndarray],
     num_keys: int,
     buckets: range,
     row_bytes: int,
@@ -102,8 +114,9 @@ def _plan_shards(
     def scan() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for start in range(0, num_keys, _SCAN_ROWS):
             stop = min(start + _SCAN_ROWS, num_keys)
-            taken = slice(None) if chosen is None else chosen[start:stop]
-            yield read_keys(start, stop).cpu().numpy()[taken], np.arange(start, stop)[taken]
+            numbers = np.arange(start, stop)
+            if len(numbers := numbers if chosen is None else numbers[chosen[start:stop]]):
+                yield keys_of(numbers), numbers
 
     sizes = np.zeros(NUM_BUCKETS, np.int64)
     for keys, _ in scan():
@@ -126,7 +139,7 @@ def _plan_shards(
         ]
 
 
-def _gather(column: PagedColumn, rows: np.ndarray) -> Iterator[Tensor]:
+def _gather(column: Column, rows: np.ndarray) -> Iterator[Tensor]:
     buffer = _buffer(spec_of(column), column.device, len(rows))
     for start in range(0, len(rows), len(buffer)):
         chunk = torch.from_numpy(rows[start : start + len(buffer)].astype(np.int64))

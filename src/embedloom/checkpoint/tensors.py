@@ -112,8 +112,10 @@ def can_store(tensor: Tensor) -> bool:
     return tensor.dtype in DTYPE_CODES and tensor.layout == torch.strided and not tensor.is_meta
 
 
-def write_tensors(root: Path, path: str, tensors: Mapping[str, StreamedTensor]) -> storage.File:
-    """Stream tensors to the new file `root / path`, and return its entry for a manifest."""
+def write_tensors(
+    root: Path, path: str, tensors: Mapping[str, StreamedTensor], *, sync: bool = True
+) -> storage.File:
+    """Stream tensors to the new file `root / path`, as `storage.write_file` does buffers."""
     header = SafetensorsHeader({name: TensorSpec(t.dtype, t.shape) for name, t in tensors.items()})
 
     def chunks() -> Iterator[Any]:
@@ -123,7 +125,7 @@ def write_tensors(root: Path, path: str, tensors: Mapping[str, StreamedTensor]) 
                 if piece.numel():
                     yield _bytes_of(piece.detach().cpu().contiguous())
 
-    return storage.write_file(root, path, chunks())
+    return storage.write_file(root, path, chunks(), sync=sync)
 
 
 class TensorFile:

@@ -55,8 +55,13 @@ class CheckpointWriter:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def commit(self, manifest: Manifest) -> None:
-        """Make the folder hold this checkpoint, whose files must all be written."""
+    def commit(self, manifest: Manifest, *, sync: bool = True) -> None:
+        """Make the folder hold this checkpoint, whose files must all be written.
+
+        Without `sync` they must be on the disk too. Only a file's own host can see to that.
+        """
+        for path in (self.root / self.data).iterdir() if sync else ():
+            storage.sync(path)
         staged = f"{self.data}/staged.json"
         storage.write_file(self.root, staged, [encode_manifest(manifest)])
         old = _readable_manifest(self.root / MANIFEST)

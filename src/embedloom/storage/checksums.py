@@ -32,15 +32,22 @@ class File:
     xxh3: str
 
 
-def write_file(root: Path, path: str, chunks: Iterable[Any]) -> File:
-    """Write buffers to a new file, and return its manifest entry once they are on the disk."""
+def write_file(root: Path, path: str, chunks: Iterable[Any], *, sync: bool = True) -> File:
+    """Write buffers to a new file, and return its manifest entry once they are on the disk.
+
+    Without `sync` they are only on their way there, and the caller must `sync` the file later.
+    That is much faster for many files, since the disk works on them all at once.
+    """
     digest = xxhash.xxh3_64()
     with (root / path).open("xb") as stream:
         for chunk in chunks:
             digest.update(chunk)
             stream.write(chunk)
         stream.flush()
-        os.fsync(stream.fileno())
+        if sync:
+            os.fsync(stream.fileno())
+        elif hasattr(os, "posix_fadvise"):  # Linux starts to write the pages, and keeps them.
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return File(path, stream.tell(), digest.hexdigest())
 
 

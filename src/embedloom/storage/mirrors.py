@@ -6,6 +6,7 @@ The objects are the folder's files under the same names, so `aws s3 sync` moves 
 import contextlib
 import json
 import os
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,6 +41,7 @@ class Mirror:
         self.bucket_root = tree / "files" / remote.bucket_id
         self.root = self.bucket_root / remote.prefix
         self._sent: dict[str, tuple[int, ...]] = {}
+        self._pushing = threading.Lock()
 
     @classmethod
     def of(cls, remote: S3Folder, writing: bool) -> Self:
@@ -122,6 +124,10 @@ class Mirror:
         Files go first, then the manifests that list them from the innermost out, and then what was
         removed: its manifests first, the newest of them first.
         """
+        with self._pushing:  # A save in the background pushes too.
+            self._push()
+
+    def _push(self) -> None:
         stamps = self._stamps()
         changed = [name for name, stamp in stamps.items() if self._sent.get(name) != stamp]
         with explained(f"write to {self.name}"):

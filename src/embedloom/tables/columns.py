@@ -1,8 +1,10 @@
 """Per-key values, kept in pages so that a table grows without moving its rows."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -57,6 +59,13 @@ class Pages:
         for target, source in zip(copy.views(0, rows), self.views(0, rows), strict=True):
             target.copy_(source)
         return copy
+
+    def pinned(self) -> "Pages":
+        """Return the present pages under an address that growth, moves and `clear` leave alone."""
+        pages = copy.copy(self)
+        pages._header = self._header.clone()
+        pages.address = pages._header.data_ptr()
+        return pages
 
     def become(self, copy: "Pages") -> None:
         """Take over a copy's memory and address, for all the columns that share these pages."""
@@ -116,6 +125,11 @@ class PagedColumn:
     @property
     def device(self) -> torch.device:
         return self.pages.device
+
+    @property
+    def value_bytes(self) -> int:
+        """The size of one row's value."""
+        return self._size
 
     def gather(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
         """Return the values of these rows, on the device that `rows` is on."""
@@ -203,16 +217,28 @@ class ChangeTracker:
 
 
 class ChangeTrackers(dict[str, ChangeTracker]):
-    """A hash table's trackers, by purpose: checkpoints and a store each keep their own mark."""
+    """A hash table's trackers, by purpose: checkpoints and a store each keep their own mark.
+
+    A snapshot copies rows when it hears of them, so each note must come before the weights or
+    slots change. Counts and times may change first.
+    """
+
+    def watch(self, snapshot: Any) -> None:
+        """Give the notes to a `Snapshot` too."""
+        self["snapshot"] = snapshot
+
+    def unwatch(self) -> None:
+        """Undo `watch`. Any thread may call it, which is why the notes go over a copy."""
+        self.pop("snapshot", None)
 
     def note_changed(self, rows: Tensor) -> None:
-        for tracker in self.values():
+        for tracker in [*self.values()]:
             tracker.note_changed(rows)
 
     def note_all_changed(self) -> None:
-        for tracker in self.values():
+        for tracker in [*self.values()]:
             tracker.note_all_changed()
 
     def note_leaving(self, rows: Tensor) -> None:
-        for tracker in self.values():
+        for tracker in [*self.values()]:
             tracker.note_leaving(rows)

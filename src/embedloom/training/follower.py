@@ -157,10 +157,11 @@ class Follower(Learner):
             self._bad_events, self._lost_events = round.bad_events, round.lost_events
             if round.rows is not None:
                 self._learn(round.rows)
+            self._check_save()
             if round.publishes or round.saves:
                 self._check()
             if round.saves:
-                self._save_position()
+                self._save_position(wait=round.ends)
             if round.publishes:
                 self._publish(publish, must=round.ends)
                 self._next_publication = time.monotonic() + self.timers.publish_seconds
@@ -262,9 +263,13 @@ class Follower(Learner):
         self._log_if_due(False)
         self.report({"kind": "eval", "step": self.state.step, **self._reported, **self._counts()})
 
-    def _save_position(self) -> None:
+    def _save_position(self, wait: bool) -> None:
         state, started = self.state, time.monotonic()
         self._saved_step = state.step
+
+        def saved() -> None:
+            self._next_save = started + _PATIENCE * (time.monotonic() - started)
+
         if self._unsaved and state.step:
             self.stream.position = world().run_on_first(self.feed.state_dict)
             # The next files are judged against these, and a few events would say little.
@@ -273,8 +278,9 @@ class Follower(Learner):
                 windows[-1].metrics if windows else self._reported
             )
             state.good.checkpoint = state.sound = self._index.name_for(state.step)
-            self._save()
-            self._next_save = started + _PATIENCE * (time.monotonic() - started)
+            self._wait_for_save()
+            self._next_save = math.inf
+            self._save(wait=wait, saved=saved)
         self._unsaved = False
 
     def _publish(self, publish: Publish | None, must: bool) -> None:

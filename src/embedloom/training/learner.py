@@ -14,6 +14,7 @@ from typing import Any, NoReturn, Self
 
 from embedloom import checkpoint, compare
 from embedloom.checkpoint.history import can_be_base, parse_name
+from embedloom.checkpoint.saving import Save
 from embedloom.distributed.collectives import world
 from embedloom.errors import Diverged, InputError
 from embedloom.nn import tables_of
@@ -65,6 +66,7 @@ class Learner:
         self._unsaved = self.resume.from_step is not None
         self._unproven = self.last_saved
         self._last_batch: Rows | None = None
+        self._pending: checkpoint.PendingSave | None = None
 
     @classmethod
     @contextlib.contextmanager
@@ -143,9 +145,10 @@ class Learner:
                 **own,
             )
             try:
-                yield learner
+                with learner._finishing_saves():
+                    yield learner
             except Stopped:
-                learner._save()
+                learner._save(wait=True)
                 log.info("Stopped and saved at step %d. Go on with --resume", state.step)
                 raise
             except Diverged as error:
@@ -192,6 +195,7 @@ class Learner:
 
     def _log_if_due(self, evaluating: bool) -> None:
         state = self.state
+        self._check_save()
         with_tables = evaluating or self._every(_STEPS_BETWEEN_TABLE_RECORDS)
         if not state.unlogged_rows or not (with_tables or self._every(self.config.train.log_every)):
             return
@@ -211,34 +215,75 @@ class Learner:
             tables = table_statistics(self.task.model)
             self.report({"kind": "tables", "step": state.step, "tables": tables})
 
-    def _save(self) -> None:
-        """Write a new checkpoint, if anything has happened since the last, and prune."""
+    def _save(self, *, wait: bool = False, saved: Callable[[], None] | None = None) -> None:
+        """Write a new checkpoint, if anything has happened since the last, and prune.
+
+        That goes on beside training, unless `wait` is set or training has ended. The first rank
+        then calls `saved`.
+        """
         if not self._unsaved:
             return
+        self._wait_for_save()
         train, state, index, base = self.config.train, self.state, self._index, self.last_saved
-        path = index.path(index.name_for(state.step))
+        path, keep = index.path(index.name_for(state.step)), self._needed_checkpoints()
         if self.saving is not None:
             self.saving()
-        checkpoint.save(
+        index.add(path.name)  # It is written only once the checkpoint is whole.
+        index.good = state.good.checkpoint if state.good else None
+        if state.rejected:
+            index.reject_after(state.sound)
+
+        def prune() -> None:
+            index.prune(train.keep_last, keep, train.keep_every_hours)
+            if saved is not None:
+                saved()
+
+        save = Save(
             path,
             self.task.model,
             self.optimizers.both,
             state=state.stored(self.texts),
             rng=False,  # Every step is seeded, so there is no random state worth keeping.
             since=base if base and can_be_base(base, train.checkpoint_deltas) else None,
+            deltas_follow=train.checkpoint_deltas > 0,
+            then=prune,
         )
+        if wait or state.concluded:
+            save.run()
+        else:
+            self._pending = save.start()
         self.last_saved, self._unproven, self._unsaved = path, path, False
-        index.add(path.name)
-        index.good = state.good.checkpoint if state.good else None
-        if state.rejected:
-            index.reject_after(state.sound)
-        self._prune()
+
+    def _check_save(self) -> None:
+        """A save that has failed ends the run now, and not only when the next is due."""
+        if self._pending and self._pending.done():
+            self._wait_for_save()
+
+    def _wait_for_save(self) -> None:
+        if self._pending:
+            self._pending.wait()
+            self._pending = None
+
+    @contextlib.contextmanager
+    def _finishing_saves(self) -> Iterator[None]:
+        """However the block ends, a save that is under way ends before the folder is given up."""
+        try:
+            try:
+                yield
+            except Exception:
+                self._wait_for_save()
+                raise
+            self._wait_for_save()
+        finally:
+            if self._pending:  # After a second Ctrl-C.
+                self._pending.cancel()
 
     def _needed_checkpoints(self) -> list[str | None]:
         """What pruning must keep, beside the good and the newest ones."""
         return [self.state.sound, self.state.trial_start]
 
     def _prune(self) -> None:
+        self._wait_for_save()
         train, keep = self.config.train, self._needed_checkpoints()
         world().run_on_first(
             lambda: self._index.prune(train.keep_last, keep, train.keep_every_hours)
@@ -246,6 +291,7 @@ class Learner:
 
     def _reject(self, cause: str) -> NoReturn:
         """No collective is called, since only some ranks may have seen the divergence."""
+        self._wait_for_save()
         if world().rank == 0:
             self.folder.reject_after(self.state.sound)
         good, sound = self.state.good, self.state.sound

@@ -346,7 +346,7 @@ class Trainer(Learner):
             replica = self.train_step.replica
             metrics = evaluate(self.task, replica, self.eval_data, self.config, self.stop)
         except UnreadableData as error:
-            self._save()
+            self._save(wait=True)
             raise InputError(
                 f"{error}. Step {self.state.step} is saved: go on with --resume"
             ) from None
