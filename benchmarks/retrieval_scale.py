@@ -6,6 +6,7 @@
 
 The items are synthetic clumps, the scorer's weights are random, and an inner node is the mean of
 its leaves. Our time includes reading each history. FAISS is given the users' vectors.
+With --keep FOLDER, the tree and FAISS's index are built once and used again.
 """
 
 import argparse
@@ -32,8 +33,9 @@ TOP, USERS = 20, 256
 def catalogue(folder, count):
     """A retriever, some histories, the items' vectors by id, and the users' vectors."""
     vectors = synthetic_vectors(count, 64)
-    export(folder, RetrievalConfig(), *cluster(vectors, 2, seed=0), vectors)
-    retriever = Retriever(folder)
+    if not (path := folder / f"tree-{count}").exists():
+        export(path, RetrievalConfig(), *cluster(vectors, 2, seed=0), vectors)
+    retriever = Retriever(path)
     histories = np.random.default_rng(0).integers(count, size=(USERS, 10)).tolist()
     return retriever, histories, vectors, retriever.user_vectors(histories)
 
@@ -79,16 +81,19 @@ def faiss(folder, count):
     exact = exact_top(vectors, users, histories, np.arange(count))
     for beam in 50, 100, 200, 400, 800, 1600:
         show(f"Embedloom, beam {beam}", *ours(retriever, histories, beam=beam), exact, histories)
-    index, started = faiss.IndexHNSWFlat(64, 32, faiss.METRIC_INNER_PRODUCT), time.perf_counter()
-    index.add(vectors)
-    print(f"HNSW with 32 links took {time.perf_counter() - started:.0f} s to build")
+    if not (path := folder / f"hnsw-{count}").exists():
+        index, started = faiss.IndexHNSWFlat(64, 32, faiss.METRIC_INNER_PRODUCT), time.process_time()
+        index.add(vectors)
+        print(f"HNSW with 32 links took {time.process_time() - started:.0f} CPU seconds to build")
+        faiss.write_index(index, str(path))
+    index = faiss.read_index(str(path))
     for index.hnsw.efSearch in 32, 64, 128, 256, 512, 1024, 2048:
         found = timed(lambda: index.search(users, TOP + 2)[1].tolist())
         show(f"HNSW, efSearch {index.hnsw.efSearch}", *found, exact, histories)
 
 
 def memory(folder, _):
-    folder.mkdir()
+    folder = Path(tempfile.mkdtemp(dir=folder))
     random = np.random.default_rng(0)
     for millions in 1, 10:
         log = folder / f"log-{millions}"
@@ -111,9 +116,10 @@ def main():
     parts = {part.__name__: part for part in (filters, faiss, memory)}
     parser.add_argument("part", choices=parts)
     parser.add_argument("--items", type=int, default=1_000_000)
+    parser.add_argument("--keep", type=Path, metavar="FOLDER")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        parts[options.part](Path(folder) / "export", options.items)
+        parts[options.part](options.keep or Path(folder), options.items)
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ def test_scorers_in_training(device, kind):
 
     def run(scorer, events, features, own, shared):
         level = Candidates(1, own, shared, own.new_ones(3, 7))
-        (scores,) = scorer(scorer.encode(events, histories, features), [level])
+        (scores,) = scorer(events, histories, features, [level])
         return output_and_gradients(scorer, scores)
 
     moved = copy.deepcopy(scorer).to(device), *(tensor.to(device) for tensor in inputs)

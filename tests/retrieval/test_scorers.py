@@ -43,6 +43,10 @@ def encode(scorer, vectors, histories, features):
     return scorer.encode(vectors[histories.leaves.copy()], histories, features)
 
 
+def train_scores(scorer, vectors, histories, features, levels):
+    return scorer(vectors[histories.leaves.copy()], histories, features, levels)
+
+
 def test_scan_and_its_gradients_match_a_loop():
     gates, values = (torch.rand(9, 11, requires_grad=True) for _ in range(2))
     bounds, states = np.array([0, 1, 6, 9]), []
@@ -96,6 +100,7 @@ def test_window_attention_is_the_formula(attention):
     scorer = random_scorer("window", attention)
     vectors, features = torch.randn(40, WIDTH), torch.randn(len(LISTS), FEATURES)
     nodes = torch.randint(40, (len(LISTS), 19))
+    nodes[:, 2:12], nodes[:, 14:] = nodes[0, 2:12].clone(), nodes[0, 14:].clone()
     expected = torch.stack(
         [
             window_scores(scorer, vectors[history[::-1]], vectors[own], row)
@@ -104,7 +109,11 @@ def test_window_attention_is_the_formula(attention):
     )
     users = encode(scorer, vectors, histories_of(LISTS), features)
     visited = torch.zeros(nodes.shape)
-    (trained,) = scorer(users, [Candidates(0, vectors[nodes], vectors[:0], visited)])
+    levels = [
+        Candidates(0, vectors[own[:, :2]], vectors[own[0, 2:]], visited)
+        for own in nodes.split(12, 1)
+    ]
+    trained = torch.cat(train_scores(scorer, vectors, histories_of(LISTS), features, levels), 1)
     torch.testing.assert_close(trained, expected, rtol=1e-4, atol=1e-4)
     weights = list(scorer.parameters())
     gradients = (torch.autograd.grad(scores.sum(), weights) for scores in (trained, expected))
@@ -121,7 +130,8 @@ def test_search_gives_the_scores_of_training(scorer, height):
     own, shared = torch.randint(40, (len(LISTS), 2)), torch.randint(40, (33,))
     visited = (torch.rand(len(LISTS), 35) < 0.3).float()
     users = encode(scorer, vectors, histories_of(LISTS), features)
-    (expected,) = scorer(users, [Candidates(height, vectors[own], vectors[shared], visited)])
+    level = Candidates(height, vectors[own], vectors[shared], visited)
+    (expected,) = train_scores(scorer, vectors, histories_of(LISTS), features, [level])
     nodes = torch.cat([own, shared.expand(len(LISTS), -1)], 1)
     found = scorer.for_search(users, vectors)(height, nodes, visited)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
@@ -137,3 +147,15 @@ def test_a_row_sees_neither_later_events_nor_other_users(scorer):
     for row, (start, stop) in enumerate(zip(starts, stops, strict=True)):
         alone = encode(scorer, vectors, histories_of([leaves[start:stop]]), features[row : row + 1])
         torch.testing.assert_close(together[row], alone[0], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("longest", [0, 2, 8])
+@torch.no_grad()
+def test_rows_that_share_their_events_get_the_scores_of_a_search(scorer, longest):
+    vectors, stops = torch.randn(10, WIDTH), np.arange(longest + 1)
+    histories = Histories(np.arange(longest), 0 * stops, stops)
+    features, nodes = torch.randn(len(stops), FEATURES), torch.arange(3).repeat(len(stops), 1)
+    level = Candidates(0, vectors[nodes[:, :1]], vectors[1:3], torch.zeros(nodes.shape))
+    (trained,) = train_scores(scorer, vectors, histories, features, [level])
+    score = scorer.for_search(encode(scorer, vectors, histories, features), vectors)
+    torch.testing.assert_close(trained, score(0, nodes, level.visited), rtol=1e-4, atol=1e-4)

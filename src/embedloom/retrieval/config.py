@@ -29,7 +29,7 @@ Widths = Annotated[list[Width], Field(min_length=1)]
 # Window attention costs hundreds of times more per target, so it gets fewer of them.
 _WINDOW_DEFAULTS: dict[str, dict[str, Any]] = {
     "tables": {"dim": 16},
-    "train": {"batch_size": 128},
+    "train": {"batch_size": 256},
     "loss": {"negatives": [12, 6]},
 }
 

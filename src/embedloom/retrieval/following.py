@@ -260,7 +260,9 @@ class _Follower:
         self._steps = trainer.fit(
             task,
             _one_pass(config),
-            LatestEvents(events, places, scorer.history, scorer.targets_per_history, _BATCH_SIZE),
+            LatestEvents(
+                events, places, scorer.training_history, scorer.targets_per_history, _BATCH_SIZE
+            ),
             None,
             self.run,
             files=files | self.learned.texts() | {STREAM_FILE: recent.to_json()},

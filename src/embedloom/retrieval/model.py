@@ -96,7 +96,7 @@ class TreeModel(nn.Module):
             )
             for draw, own, shared in zip(draws, parts[::2], parts[1::2], strict=True)
         ]
-        return self.head.scorer(self.head.scorer.encode(events, histories, features), levels)
+        return self.head.scorer(events, histories, features, levels)
 
     def all_vectors(self, *, only_leaves: bool = False) -> Tensor:
         """Every node's vector as the scorer sees it, with its attributes, in order of node."""

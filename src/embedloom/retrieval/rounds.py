@@ -162,7 +162,7 @@ class Rounds:
         return trainer.fit(
             task,
             config,
-            TrainingSet(learned, scorer.history, scorer.targets_per_history, reordered),
+            TrainingSet(learned, scorer.training_history, scorer.targets_per_history, reordered),
             held_out if len(targets.users) else None,
             self._run,
             files={

@@ -35,6 +35,8 @@ class Scorer(nn.Module, ABC):
     """How many of a user's latest events count."""
     targets_per_history: int
     """How many consecutive targets it can learn from while it reads a history once."""
+    training_history: int
+    """How many events it reads for those targets."""
     users_per_search: int
     """The number of users per search at which it is fastest on the CPU."""
     items_per_searched_node: int = 1
@@ -53,8 +55,14 @@ class Scorer(nn.Module, ABC):
         """Make a row per user from the vectors of `histories.leaves` and the user's features."""
 
     @abstractmethod
-    def forward(self, users: Tensor, levels: Sequence[Candidates]) -> list[Tensor]:
-        """Scores [users, columns] for each level."""
+    def forward(
+        self,
+        events: Tensor,
+        histories: Histories,
+        features: Tensor | None,
+        levels: Sequence[Candidates],
+    ) -> list[Tensor]:
+        """Scores [users, columns] for each level. The other arguments are those of `encode`."""
 
     @abstractmethod
     def for_search(self, users: Tensor, vectors: Tensor) -> ScoreLevel:

@@ -32,7 +32,7 @@ class DotProductScorer(Scorer):
     def __init__(self, config: ScorerConfig, dim: int, attributes: int, features: int) -> None:
         super().__init__()
         self.width, self.history, self._dropout = dim, config.history, config.dropout or 0
-        self._hidden = config.hidden
+        self._hidden, self.training_history = config.hidden, config.history
         self.targets_per_history = max(1, config.history * 9 // 10)
         self.attributes = nn.Linear(attributes, dim, bias=False) if attributes else None
         self.features = _two_layers(features, config.hidden, dim) if features else None
@@ -79,7 +79,14 @@ class DotProductScorer(Scorer):
         users = torch.cat([self.no_history, states]).index_select(0, send(last, states.device))
         return self.last_norm(users if self.features is None else users + self.features(features))
 
-    def forward(self, users: Tensor, levels: Sequence[Candidates]) -> list[Tensor]:
+    def forward(
+        self,
+        events: Tensor,
+        histories: Histories,
+        features: Tensor | None,
+        levels: Sequence[Candidates],
+    ) -> list[Tensor]:
+        users = self.encode(events, histories, features)
         visits, scores = self._visits(users), []
         for height, own, shared, visited in levels:
             products = torch.cat([(own * users[:, None]).sum(2), users @ shared.T], 1)

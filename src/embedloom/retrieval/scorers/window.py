@@ -5,6 +5,9 @@ are averaged in windows, and an MLP takes [windows, q, user's features].
 
 For a given user, the attention's first layer is linear in q, and the MLP's first layer is linear in
 the weights and q. So each becomes one matrix per user, and [h, h*q, q] is never formed.
+
+A weight depends on the event and the node alone. So in training, where consecutive targets share
+their events and a batch shares its negatives, each such pair is weighed once.
 """
 
 import itertools
@@ -25,12 +28,13 @@ from embedloom.retrieval.scorers.base import Candidates, ScoreLevel, Scorer
 class WindowScorer(Scorer):
     """The scorer of the TDM paper."""
 
-    targets_per_history = 1
+    targets_per_history = 16
     users_per_search = 8
 
     def __init__(self, config: ScorerConfig, dim: int, attributes: int, features: int) -> None:
         super().__init__()
         self.windows, self.history = list(config.windows), sum(config.windows)
+        self.training_history = self.history + self.targets_per_history - 1
         self.width = width = dim + attributes
         self._input_sizes = [len(self.windows) * width, width, features]
         self.hidden, self.hidden_slope = nn.Linear(3 * width, config.attention), nn.PReLU()
@@ -50,21 +54,33 @@ class WindowScorer(Scorer):
 
     def encode(self, events: Tensor, histories: Histories, features: Tensor | None) -> Tensor:
         """Side by side: the events, newest first; each one's share of its window; the features."""
-        places = histories.stops[:, None] - np.arange(self.history)
-        present = places > histories.starts[:, None]
-        in_window = np.add.reduceat(present, np.cumsum([0, *self.windows[:-1]]), 1, np.float32)
-        shares = present / np.repeat(in_window.clip(min=1), self.windows, 1)
-        padded = torch.cat([events.new_zeros(1, self.width), events])
-        newest_first = nn.functional.embedding(send(places * present, events.device), padded)
-        parts = [newest_first.flatten(1), send(shares, events.device)]
+        places, shares = self._places(histories, events.device)
+        parts = [_rows_at(places, events).flatten(1), shares]
         return torch.cat(parts if features is None else [*parts, features], 1)
 
-    def forward(self, users: Tensor, levels: Sequence[Candidates]) -> list[Tensor]:
+    def forward(
+        self,
+        events: Tensor,
+        histories: Histories,
+        features: Tensor | None,
+        levels: Sequence[Candidates],
+    ) -> list[Tensor]:
         """All levels go through BatchNorm together, so that its statistics suit each of them."""
-        parts = [(level.own, level.shared.expand(len(users), -1, -1)) for level in levels]
-        nodes = torch.cat([part for pair in parts for part in pair], 1)
-        scores = self._score(nodes, *self._fold(users))
-        return list(scores.split([level.visited.shape[1] for level in levels], 1))
+        own = torch.cat([level.own for level in levels], 1)
+        shared = torch.cat([level.shared for level in levels])
+        longest = int((histories.stops - histories.starts).max(initial=1))
+        places, shares = (part[:, :longest] for part in self._places(histories, events.device))
+        recent = _rows_at(places, events)
+        of_shared = _rows_at(places, self._weights(events[None], shared[None])[0])
+        weights = torch.cat([self._weights(recent, own), of_shared], 2) * shares[..., None]
+
+        on_node, constant, on_weights = self._first_layer(recent, features)
+        of_nodes = own @ on_node, (shared @ on_node).expand(len(own), -1, -1)
+        values = torch.cat(of_nodes, 1) if constant is None else torch.cat(of_nodes, 1) + constant
+        scores = self._top(torch.baddbmm(values, weights.mT, on_weights))
+        sizes = [level.own.shape[1] for level in levels] + [len(level.shared) for level in levels]
+        parts = scores.split(sizes, 1)
+        return [torch.cat(parts[level :: len(levels)], 1) for level in range(len(levels))]
 
     def for_search(self, users: Tensor, vectors: Tensor) -> ScoreLevel:
         in_float32 = torch.autocast(users.device.type, enabled=False)
@@ -95,13 +111,55 @@ class WindowScorer(Scorer):
 
     def _score(self, nodes: Tensor, to_attention: Tensor, to_top: Tensor) -> Tensor:
         """From [users, nodes, width] and the users' matrices."""
-        nodes = torch.cat([nodes, nodes.new_ones(*nodes.shape[:2], 1)], 2)
+        nodes = _with_ones(nodes)
         hidden = (nodes @ to_attention.flatten(2)).unflatten(2, to_attention.shape[2:])
         weights = self.weight_slope(self.weight(self.hidden_slope(hidden)))[..., 0]
-        values = self.norms[0]((torch.cat([nodes, weights], 2) @ to_top).flatten(0, 1)).relu()
+        return self._top(torch.cat([nodes, weights], 2) @ to_top)
+
+    def _top(self, first: Tensor) -> Tensor:
+        """The MLP, from its first layer's [users, nodes, units]."""
+        values = self.norms[0](first.flatten(0, 1)).relu_()
         for layer, norm in zip(self.layers[1:], self.norms[1:], strict=True):
-            values = norm(layer(values)).relu()
-        return self.output(values).view(nodes.shape[:2])
+            values = norm(layer(values)).relu_()
+        return self.output(values).view(first.shape[:2])
+
+    def _places(self, histories: Histories, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Each user's events, newest first: their numbers from 1, and shares of their windows."""
+        places = histories.stops[:, None] - np.arange(self.history)
+        present = places > histories.starts[:, None]
+        in_window = np.add.reduceat(present, np.cumsum([0, *self.windows[:-1]]), 1, np.float32)
+        shares = present / np.repeat(in_window.clip(min=1), self.windows, 1)
+        return send(places * present, device), send(shares, device)
+
+    def _weights(self, events: Tensor, nodes: Tensor) -> Tensor:
+        """The attention's [users, events, nodes], by a matrix for each of a few nodes."""
+        # PReLU is a ReLU plus a linear part, and two more ReLU units carry the sum of those parts.
+        slope, outputs = self.hidden_slope.weight, self.weight.weight[0]
+        units = torch.cat([self.hidden.weight.T, self.hidden.bias[None]])
+        linear = units @ (slope * outputs)[:, None]
+        on_event, on_product, on_node, bias = torch.cat([units, linear, -linear], 1).split(
+            self.width
+        )
+        ones = outputs.new_ones(1)
+        outputs = torch.cat([(1 - slope) * outputs, ones, -ones])
+
+        slopes = torch.addcmul(on_event[:, None], nodes.mT[..., None], on_product[:, None])
+        matrix = torch.cat([slopes, (nodes @ on_node + bias)[:, None]], 1)
+        hidden = (_with_ones(events) @ matrix.flatten(2)).relu_().unflatten(2, matrix.shape[2:])
+        return self.weight_slope(hidden @ outputs + self.weight.bias)
+
+    def _first_layer(
+        self, events: Tensor, features: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Its matrix for the node, what the features add, and each user's matrix for the weights.
+
+        `events` may lack the oldest places.
+        """
+        on_windows, on_node, on_features = self.layers[0].weight.T.split(self._input_sizes)
+        cuts = [cut for cut in itertools.accumulate(self.windows) if cut < events.shape[1]]
+        parts = map(torch.matmul, events.tensor_split(cuts, 1), on_windows.split(self.width))
+        constant = None if features is None else (features @ on_features)[:, None]
+        return on_node, constant, torch.cat([*parts], 1)
 
     def _split(self, users: Tensor) -> Sequence[Tensor]:
         return users.split([self.history * self.width, self.history, self._input_sizes[2]], 1)
@@ -118,13 +176,21 @@ class WindowScorer(Scorer):
         slopes = torch.addcmul(on_node[:, None], events.mT[..., None], on_product[:, None])
         to_attention = torch.cat([slopes, (events @ on_event + self.hidden.bias)[:, None]], 1)
 
-        on_windows, on_node, on_features = self.layers[0].weight.T.split(self._input_sizes)
-        windows = (events * shares[..., None]).split(self.windows, 1)
-        on_weights = map(torch.matmul, windows, on_windows.split(self.width))
-        constant = (features @ on_features)[:, None]
+        on_node, constant, on_weights = self._first_layer(events * shares[..., None], features)
+        assert constant is not None
         return to_attention, torch.cat(
-            [on_node.expand(len(users), -1, -1), constant, *on_weights], 1
+            [on_node.expand(len(users), -1, -1), constant, on_weights], 1
         )
+
+
+def _rows_at(places: Tensor, rows: Tensor) -> Tensor:
+    """The rows by their numbers from 1, and zeros for 0."""
+    padded = nn.functional.pad(rows, (0, 0, 1, 0))
+    return padded.index_select(0, places.flatten()).unflatten(0, places.shape)
+
+
+def _with_ones(values: Tensor) -> Tensor:
+    return nn.functional.pad(values, (0, 1), value=1)
 
 
 def _as_affine(norm: Any) -> tuple[Tensor, Tensor]:
