@@ -82,7 +82,10 @@ def faiss(folder, count):
     for beam in 50, 100, 200, 400, 800, 1600:
         show(f"Embedloom, beam {beam}", *ours(retriever, histories, beam=beam), exact, histories)
     if not (path := folder / f"hnsw-{count}").exists():
-        index, started = faiss.IndexHNSWFlat(64, 32, faiss.METRIC_INNER_PRODUCT), time.process_time()
+        index, started = (
+            faiss.IndexHNSWFlat(64, 32, faiss.METRIC_INNER_PRODUCT),
+            time.process_time(),
+        )
         index.add(vectors)
         print(f"HNSW with 32 links took {time.process_time() - started:.0f} CPU seconds to build")
         faiss.write_index(index, str(path))

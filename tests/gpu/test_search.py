@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from embedloom.retrieval import search as searching
 from embedloom.retrieval.search import search
 from embedloom.retrieval.tdm.beam_search import beam_search
+from embedloom.retrieval.tdm.scanning import LeafScan
 from embedloom.retrieval.tdm.tree import LeafSubset, Tree
 from tests.gpu.simulator import watch
 from tests.retrieval.support import histories_of
@@ -19,8 +20,8 @@ from tests.retrieval.test_search import cases
 
 
 @settings(max_examples=20)
-@given(case=cases(), exclude=st.booleans(), top=st.integers(1, 6), extra=st.integers(0, 3))
-def test_gaps_ties_and_exclusions(device, case, exclude, top, extra):
+@given(case=cases(), exclude=st.booleans(), top=st.integers(1, 6), height=st.integers(0, 3))
+def test_gaps_ties_and_exclusions(device, case, exclude, top, height):
     tree, seen, scores = case
     histories = histories_of(seen)
 
@@ -31,7 +32,9 @@ def test_gaps_ties_and_exclusions(device, case, exclude, top, extra):
             return table.gather(1, nodes.clamp(min=0)) + 7 * visited
 
         excluded = histories if exclude else None
-        return beam_search(tree, score, histories, excluded, top, top + extra, table.device)
+        items = torch.from_numpy(scores[:, tree.first_leaf :].T)
+        scan = LeafScan(height, torch.eye(3), torch.full((3,), 7.0), items) if height else None
+        return beam_search(tree, score, histories, excluded, top, top + 1, table.device, None, scan)
 
     np.testing.assert_equal(run(device), run("cpu"))
 

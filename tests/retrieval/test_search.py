@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embedloom.retrieval.tdm.beam_search import beam_search, first_level
-from embedloom.retrieval.tdm.tree import Tree
+from embedloom.retrieval.tdm.scanning import LeafScan
+from embedloom.retrieval.tdm.tree import LeafSubset, Tree
 from tests.retrieval.support import histories_of, leaves_under
 
 
@@ -22,12 +23,14 @@ def cases(draw):
     return tree, seen, scores.astype(np.float32)
 
 
-def run(tree, seen, scores, exclude, top, beam):
+def run(tree, seen, scores, exclude, top, beam, **options):
     def score(height, nodes, visited):
         return torch.from_numpy(scores).gather(1, nodes.clamp(min=0)) + 7 * visited
 
     histories = histories_of(seen)
-    found = beam_search(tree, score, histories, histories if exclude else None, top, beam)
+    found = beam_search(
+        tree, score, histories, histories if exclude else None, top, beam, **options
+    )
     return [
         [(leaf, value) for leaf, value in zip(*row, strict=True) if leaf >= 0]
         for row in zip(*found, strict=True)
@@ -69,6 +72,29 @@ def test_a_beam_as_wide_as_the_tree_scores_every_item(case, exclude, top):
     for found, seen, scores in zip(results, *case[1:], strict=True):
         expected = best(tree, range(tree.first_leaf, tree.num_nodes), seen, scores, exclude, top)
         assert found == [(node - tree.first_leaf, score) for node, score in expected]
+
+
+@given(case=cases(), exclude=st.booleans(), top=st.integers(1, 6), height=st.integers(1, 3))
+def test_a_scan_scores_every_leaf_under_the_beam(case, exclude, top, height):
+    tree, _, table = case
+    passing = np.flatnonzero(table[0, tree.first_leaf :] % 3) if top % 2 else None
+    items = torch.from_numpy(table[:, tree.first_leaf :].T.copy())
+    scan = LeafScan(height, torch.eye(3), torch.full((3,), 7.0), items)
+    allowed = None if passing is None else LeafSubset(tree, passing)
+    results, level = (
+        run(*case, exclude, top, top, scan=scan, allowed=allowed),
+        first_level(tree, top),
+    )
+    for found, seen, scores in zip(results, *case[1:], strict=True):
+        usable = {*(range(tree.num_leaves) if passing is None else passing)} - {*seen * exclude}
+        nodes = range(*tree.bounds[level : level + 2])
+        for above in range(tree.depth - level, -1, -1):
+            nodes = [node for node in nodes if usable & {*leaves_under(tree, node)}]
+            ranked = best(tree, nodes, seen, scores, False, None)
+            if above:
+                kept = ranked[:top] if above >= min(height, tree.depth - level) else ranked
+                nodes = [n for node, _ in kept for n in range(*tree.child_starts[node : node + 2])]
+        assert found == [(node - tree.first_leaf, score) for node, score in ranked[:top]]
 
 
 @pytest.mark.parametrize(

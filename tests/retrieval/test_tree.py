@@ -55,6 +55,14 @@ def test_clustering_finds_planted_groups(children, level):
         assert len(set(labels[order[leaves_under(tree, node)]])) == 1
 
 
+def test_a_large_catalogue_keeps_its_clumps_together():
+    random, count = np.random.default_rng(0), 2**16
+    labels = random.integers(200, size=count)
+    vectors = random.standard_normal((200, 48))[labels] + random.standard_normal((count, 48))
+    nodes = np.sort(labels[cluster(vectors, 2, seed=0)[1]].reshape(-1, 32))
+    assert (nodes == nodes[:, 16:17]).mean() > 0.9
+
+
 def test_clustering_follows_the_seed_and_not_the_threads():
     vectors, threads = np.random.default_rng(0).standard_normal((500, 8)), torch.get_num_threads()
     try:

@@ -9,7 +9,9 @@ from torch import Tensor
 from embedloom.kernels.transfers import request, send
 from embedloom.retrieval.histories import Histories
 from embedloom.retrieval.scorers.base import Scorer
+from embedloom.retrieval.scorers.dot_product import DotProductScorer
 from embedloom.retrieval.tdm.beam_search import TopK, beam_search, first_level, widest_level
+from embedloom.retrieval.tdm.scanning import LeafScan, scan_height
 from embedloom.retrieval.tdm.tree import LeafSubset, Tree
 
 _MIN_DEFAULT_BEAM = 400
@@ -48,13 +50,14 @@ def search(
         nothing = np.empty((len(histories), 0), np.int64)
         return TopK.padded(nothing, nothing.astype(np.float32), top)
     beam = beam or _default_beam(scorer, tree, top, count)
-    items = None
+    items, all_items = None, vectors[tree.first_leaf : tree.num_nodes]
     if beam >= count:
-        items = vectors[tree.first_leaf : tree.num_nodes]
+        items = all_items
         items = items if allowed is None else items.index_select(0, send(allowed.leaves, device))
+    height = scan_height(tree, beam) if isinstance(scorer, DotProductScorer) else 1
     at_once = scorer.users_per_search
     if device.type != "cpu":
-        widest = widest_level(tree, beam, device) if items is None else count
+        widest = widest_level(tree, beam, height, device) if items is None else count
         at_once = _GPU_FLOATS_AT_ONCE // scorer.floats_per_user(widest)
     elif items is not None:
         at_once = min(at_once, _CPU_SCORES_AT_ONCE // count)
@@ -63,8 +66,12 @@ def search(
     for rows, recent, users in encode(scorer, tree, vectors, histories, features, max(1, at_once)):
         left_out = None if excluded is None else excluded[rows]
         if items is None:
-            score = scorer.for_search(users, vectors)
-            parts.append(beam_search(tree, score, recent, left_out, top, beam, device, allowed))
+            score, scan = scorer.for_search(users, vectors), None
+            if isinstance(scorer, DotProductScorer):
+                scan = LeafScan(height, users.float(), scorer.item_visits(users), all_items)
+            parts.append(
+                beam_search(tree, score, recent, left_out, top, beam, device, allowed, scan)
+            )
         else:
             leaves = None if allowed is None else allowed.leaves
             parts.append(_exact_search(scorer, users, items, leaves, recent, left_out, top))

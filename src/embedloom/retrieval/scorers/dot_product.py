@@ -103,11 +103,15 @@ class DotProductScorer(Scorer):
         return score
 
     def score_items(self, users: Tensor, items: Tensor, visited: tuple[Tensor, Tensor]) -> Tensor:
-        visits = self.visits(users)[:, 0].float()
+        visits = self.item_visits(users)
         with torch.autocast(users.device.type, enabled=False):
             scores = users.float() @ items.T
         scores[visited] += visits[visited[0]]
         return scores
+
+    def item_visits(self, users: Tensor) -> Tensor:
+        """Return what each user adds to the score of an item in their history."""
+        return self.visits(users)[:, 0].float()
 
     def _visits(self, users: Tensor) -> Sequence[Tensor]:
         return self.visits(users).split(1, dim=1)

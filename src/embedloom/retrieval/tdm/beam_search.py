@@ -12,6 +12,7 @@ from embedloom.kernels.cpu.jit import kernel
 from embedloom.kernels.transfers import request, send
 from embedloom.retrieval.histories import Histories
 from embedloom.retrieval.scorers.base import ScoreLevel
+from embedloom.retrieval.tdm.scanning import LeafScan, best_leaves
 from embedloom.retrieval.tdm.tree import LeafSubset, Tree, levels_for
 
 
@@ -35,9 +36,9 @@ class TopK(NamedTuple):
         )
 
 
-def widest_level(tree: Tree, beam: int, device: torch.device) -> int:
+def widest_level(tree: Tree, beam: int, last_height: int, device: torch.device) -> int:
     """The most nodes that a search on a GPU scores at once for one user."""
-    return max(_device_tree(tree, device).widths(first_level(tree, beam), beam))
+    return max(_device_tree(tree, device).widths(first_level(tree, beam), beam, last_height))
 
 
 def first_level(tree: Tree, beam: int) -> int:
@@ -54,20 +55,23 @@ def beam_search(
     beam: int,
     device: torch.device | None = None,
     allowed: LeafSubset | None = None,
+    scan: LeafScan | None = None,
 ) -> TopK:
     """Find each user's `top` leaves by `score`, keeping `beam` nodes on each level.
 
     `score` is told which nodes have one of the user's `visited` leaves under them. A node whose
-    leaves are all `excluded` or not `allowed` takes no place in the beam.
+    leaves are all `excluded` or not `allowed` takes no place in the beam. With `scan`, the beam
+    ends at that height, and every leaf under it is scored.
     """
     start = first_level(tree, beam)
+    last_height = min(scan.height, tree.depth - start) if scan else 1
     visits = _LeafSets(tree, visited)
     exclusions = None if excluded is None else _LeafSets(tree, excluded, allowed)
     sizes = None if allowed is None else allowed.sizes
     if device is not None and device.type != "cpu":
         left_out = exclusions.pairs if exclusions else None
         found = _device_tree(tree, device).search(
-            score, len(visited), visits.pairs, left_out, sizes, start, top, beam
+            score, len(visited), visits.pairs, left_out, sizes, start, top, beam, last_height
         )
         receive_leaves, receive_scores = map(request, found)
         scores = receive_scores().numpy()  # The later copy first, so that there is one wait.
@@ -84,6 +88,11 @@ def beam_search(
         elif exclusions is not None:
             usable &= taken < (tree.leaf_stops[nodes] - tree.leaf_starts[nodes] if height else 1)
         nodes, scores = _best(nodes, scores, usable, beam if height else top)
+        if scan and 0 < height == last_height:
+            nothing = np.empty(0, np.int64), np.zeros(len(nodes) + 1, np.int64)
+            lists = visits.lists, exclusions.lists if exclusions else nothing
+            passing = np.empty(0, np.int32) if sizes is None else sizes[tree.first_leaf :]
+            return TopK(*best_leaves(tree, scan, nodes, *lists, passing, top))
         if height:
             nodes = _children(tree, nodes)
     order = np.argsort(-scores, axis=1, kind="stable")
@@ -101,11 +110,11 @@ class _LeafSets:
         pairs = np.sort((firsts[users] + leaves)[kept])
         pairs = pairs[np.diff(pairs, prepend=-1) > 0]
         self._tree, self.pairs = tree, pairs
-        self._leaves, self._bounds = pairs % tree.num_leaves, pairs.searchsorted(firsts)
+        self.lists = pairs % tree.num_leaves, pairs.searchsorted(firsts)
 
     def count_under(self, nodes: np.ndarray) -> Tensor:
         counts, tree = np.zeros(nodes.shape, np.float32), self._tree
-        _count_under(nodes, tree.leaf_starts, tree.leaf_stops, self._leaves, self._bounds, counts)
+        _count_under(nodes, tree.leaf_starts, tree.leaf_stops, *self.lists, counts)
         return torch.from_numpy(counts)
 
 
@@ -205,10 +214,13 @@ class _DeviceTree:
             np.sort(children[tree.level(level)])[::-1].cumsum() for level in range(tree.depth)
         ]
 
-    def widths(self, start: int, beam: int) -> list[int]:
+    def widths(self, start: int, beam: int, last_height: int) -> list[int]:
         """The most nodes that are scored for one user on each level, from `start` down."""
-        below = (int(most[:beam][-1]) for most in self._most_children[start:])
-        return [self._bounds[start + 1] - self._bounds[start], *below]
+        widths = [self._bounds[start + 1] - self._bounds[start]]
+        for level, most in enumerate(self._most_children[start:], start):
+            is_pruned = len(self._most_children) - level >= last_height
+            widths.append(int(most[: beam if is_pruned else widths[-1]][-1]))
+        return widths
 
     def search(
         self,
@@ -220,6 +232,7 @@ class _DeviceTree:
         start: int,
         top: int,
         beam: int,
+        last_height: int,
     ) -> tuple[Tensor, Tensor]:
         """As `beam_search`, but on the device and without padding to `top`.
 
@@ -231,8 +244,11 @@ class _DeviceTree:
         sizes = None if allowed is None else send(allowed, self.device)
         firsts = torch.arange(users, device=self.device)[:, None] * self._leaves
         nodes = torch.arange(*self._bounds[start : start + 2], device=self.device).repeat(users, 1)
-        _, *widths = self.widths(start, beam)
+        _, *widths = self.widths(start, beam, last_height)
         for height in range(len(widths), -1, -1):
+            if 0 < height < last_height:
+                nodes = self._children(nodes, widths[-height])
+                continue
             real = nodes.clamp(min=0)
             low, high = firsts + self._leaf_starts[real], firsts + self._leaf_stops[real]
             scores = score(height, nodes, (_count_between(visits, low, high) > 0).float())

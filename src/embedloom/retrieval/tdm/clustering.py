@@ -1,9 +1,11 @@
 """Balanced clustering of item vectors into a tree, and first vectors from co-occurrence."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from embedloom.errors import InputError
 from embedloom.kernels.cpu import lanes
@@ -14,18 +16,21 @@ from embedloom.retrieval.histories import Histories
 from embedloom.retrieval.scorers.recurrent_kernels import dot
 from embedloom.retrieval.tdm.tree import Tree
 
-_ITERATIONS = 10
 _AHEAD = 8
 _WINDOW = 5
 _ITERATIONS = 6
 _SPARE_COLUMNS = 8
+_GROUPED_FROM = 1 << 16
+"""A smaller catalogue is searched by scoring every item."""
+_SAMPLES_A_GROUP, _ROWS_AT_ONCE, _OWN_SHARE = 32, 512, 1 / 64
 
 
 def cluster(vectors: np.ndarray, children: int, seed: int) -> tuple[Tree, np.ndarray]:
     """Arrange vectors in a balanced tree.
 
     Each range of leaves is cut in two by 2-means, with the sizes of both sides fixed by the tree.
-    More than two children take several such cuts. The thread count does not change the result.
+    More than two children take several such cuts.
+    A large catalogue is first gathered into groups, which the cuts then leave whole.
 
     Returns:
         The tree, and the row of `vectors` that each of its leaves holds.
@@ -39,6 +44,8 @@ def cluster(vectors: np.ndarray, children: int, seed: int) -> tuple[Tree, np.nda
     tree, order = Tree.even(len(vectors), children), np.arange(len(vectors))
     projections = np.empty(len(vectors), np.float32)
     random = np.random.default_rng(seed)
+    if len(vectors) >= _GROUPED_FROM:
+        vectors = _gathered(torch.from_numpy(vectors), random).numpy()
     cuts = _cuts(tree, np.array([0]), np.array([len(vectors)]))
     while len(cuts):
         starts, middles, stops = cuts.T
@@ -47,6 +54,29 @@ def cluster(vectors: np.ndarray, children: int, seed: int) -> tuple[Tree, np.nda
         _bisect(len(cuts), cuts, *seeds, vectors, directions, order, projections)
         cuts = _cuts(tree, np.append(starts, middles), np.append(middles, stops))
     return tree, order
+
+
+def _gathered(vectors: Tensor, random: np.random.Generator) -> Tensor:
+    """Move each vector nearly onto its centre, by k-means on a sample.
+
+    In many dimensions, a cut at the median goes through most clumps. Ten such cuts would scatter
+    each one among strangers, where a search does not look for it.
+    """
+    count = 2 * math.isqrt(len(vectors))
+    sample = vectors[random.choice(len(vectors), _SAMPLES_A_GROUP * count, replace=False)]
+    centres = sample[:count]
+    for _ in range(_ITERATIONS):
+        nearest = _nearest(sample, centres)
+        sizes = nearest.bincount(minlength=count)[:, None]
+        means = torch.zeros_like(centres).index_add_(0, nearest, sample) / sizes
+        centres = means.where(sizes > 0, centres)
+    return centres[_nearest(vectors, centres)].lerp_(vectors, _OWN_SHARE)
+
+
+def _nearest(vectors: Tensor, centres: Tensor) -> Tensor:
+    offsets = centres.square().sum(1) / -2
+    scores = (torch.addmm(offsets, part, centres.T) for part in vectors.split(_ROWS_AT_ONCE))
+    return torch.from_numpy(np.concatenate([part.numpy().argmax(1) for part in scores]))
 
 
 def _cuts(tree: Tree, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
