@@ -56,7 +56,7 @@ def call_everything(shapes):
         header, feature = np.zeros(1, layout.STORE), np.zeros(1, layout.FEATURE)
         header[["dim", "encoding"]] = feature[["dim", "encoding"]] = dim, encoding
         stores, dims, is_odd = np.array([header.ctypes.data]), np.array([dim]), dim % 2 == 1
-        ops.append(stores, one, keys, ops.select(mask, bounds), ids, True)
+        ops.append(stores, keys, ops.select(mask, bounds), ids, True)
         for feature["offsets"] in 0, 1:
             ops.read_bags(feature, plan, ids, True)
         ops.sum_gradients(feature, plan, dims, scaled=is_odd)
@@ -70,7 +70,7 @@ def call_everything(shapes):
     timed = KeySet(ids, ids, bounds, times=ids)
     ops.find(stores, timed)
     ops.screen(stores, one, timed, ids)
-    ops.append(stores, one, timed, ops.select(mask, bounds), ids, True)
+    ops.append(stores, timed, ops.select(mask, bounds), ids, True)
     queue = np.zeros(1, layout.QUEUE)
     ops.take_candidates(queue, cpu)
     ops.add_up_repeats(ids, ids, bounds)

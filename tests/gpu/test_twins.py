@@ -1,6 +1,7 @@
 """Tables on the GPU against the same on the CPU. On a real GPU, many threads race in these."""
 
 import copy
+import dataclasses
 import gc
 
 import pytest
@@ -73,7 +74,7 @@ def test_mixed_tables_keep_the_cpus_bits(device, rule, options):
         for ids in batches:
             model(ids.to(device)).backward()
             optimizer.step()
-        stats = [vars_of(table.stats) for table in model.tables.tables.values()]
+        stats = [dataclasses.astuple(table.stats) for table in model.tables.tables.values()]
         return by_key(model, optimizer), stats
 
     assert_same_bits(*on_both(device, run))
@@ -92,10 +93,6 @@ def test_shuffled_times_evict_the_keys_that_they_do_on_the_cpu(device):
         return by_key(table)
 
     assert_same_bits(*on_both(device, run))
-
-
-def vars_of(stats):
-    return [getattr(stats, name) for name in stats.__slots__]
 
 
 @pytest.mark.parametrize("when_full", ["lru", "lfu"])

@@ -1,7 +1,8 @@
 """The protocol of a device's kernels. The modules `cpu/ops.py` and `cuda/ops.py` implement it.
 
 `stores` holds the host addresses of `STORE` records, and `bounds` cuts the keys into one segment
-for each. Callers have checked every size and index. No function waits for a GPU unless it says so.
+for each. Tensors are contiguous, and callers have checked every size and index. No function waits
+for a GPU unless it says so.
 """
 
 from typing import Protocol
@@ -27,11 +28,11 @@ class Kernels(Protocol):
     def has_row(self, rows: Tensor) -> Tensor:
         """Return the mask `rows != NO_ROW`."""
 
-    def wants_row(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """Return the mask of the keys that have a count and no row."""
-
     def select(self, mask: Tensor, bounds: np.ndarray) -> Selection:
         """Find where the mask is true, in each segment."""
+
+    def select_new(self, wanted: KeySet, rows: Tensor) -> Selection:
+        """Find the keys that have a count and no row."""
 
     def segmented_arange(
         self, firsts: np.ndarray, steps: np.ndarray | int, sizes: np.ndarray, device: torch.device
@@ -81,15 +82,9 @@ class Kernels(Protocol):
         """Find and count the keys without a row in the waiting stores. A store of 0 is none."""
 
     def append(
-        self,
-        stores: np.ndarray,
-        sizes: np.ndarray,
-        source: KeySet,
-        new: Selection,
-        rows: Tensor,
-        draw_weights: bool,
+        self, stores: np.ndarray, source: KeySet, new: Selection, rows: Tensor, draw_weights: bool
     ) -> None:
-        """Give the `new` keys the rows from `sizes` on, fill those in, and note them in `rows`."""
+        """Give the `new` keys the rows from each store's `size` on, and note them in `rows`."""
 
     def enter(self, store: int, size: int, device: torch.device) -> None:
         """Insert the first `size` rows into an empty index."""

@@ -45,6 +45,8 @@ ENTRY = _record(key="i8", count="i8", last_seen="i8")
 STORE = _record(
     index="i8",
     index_slots="i8",
+    size="i8",  # the number of rows
+    room="i8",  # how many rows fit before anything must grow
     entries="i8",  # address of a PAGES, as is `weights`
     weights="i8",
     extras="i8",  # address of an array of PAGES addresses: optimizer slots and the like
@@ -54,6 +56,7 @@ STORE = _record(
     tiered="i8",  # `weights` holds frames, not rows
     dim="i8",
     encoding="i8",
+    steps="i8",  # those that its table has taken
     now="i8",
     seed="u8",
     distribution="i8",
@@ -77,6 +80,18 @@ FEATURE = _record(
     padded="i8",
     padding_key="i8",
 )
+
+STATS = _record(
+    train_ids="i8",
+    train_unknown="i8",
+    eval_ids="i8",
+    eval_unknown="i8",
+    admitted="i8",
+    evicted="i8",
+)
+
+GRADIENT = _record(keys="i8", rows="i8", values="i8", size="i8")
+"""One table's gradient: the addresses of its keys, their rows and their vectors, and how many."""
 
 UPDATE = _record(
     store="i8",

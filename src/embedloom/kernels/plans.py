@@ -1,7 +1,7 @@
 """Keys of several tables in one array, and the plan that maps a batch's ids onto them.
 
-Per-key and per-id values are tensors on the tables' device. Per-table values are NumPy arrays,
-which the host can read without waiting for a GPU.
+Per-key and per-id values are contiguous tensors on the tables' device. Per-table values are NumPy
+arrays, which the host can read without waiting for a GPU.
 """
 
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ def offsets_to_lengths(offsets: np.ndarray) -> np.ndarray:
     return offsets[1:] - offsets[:-1]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class KeySet:
     """Table `t` has `keys[bounds[t]:bounds[t + 1]]`. Those that have a count are distinct."""
 
@@ -48,7 +48,7 @@ class KeySet:
         return offsets_to_lengths(self.bounds).tolist()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Plan:
     """How ids relate to their distinct keys. It depends on the ids alone, not on any table."""
 
@@ -63,19 +63,20 @@ class Plan:
     """Key `k` occurs at `positions[starts[k]:starts[k + 1]]`, in rising order."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Selection:
     """The indices where a mask is true, by table. On a GPU, the host learns their number later."""
 
     places: Tensor
     """In rising order. Whatever follows the last table's is padding."""
-    bounds: Tensor
+    bounds: Tensor | None
+    """On a GPU, for its kernels."""
     known_bounds: Download
     most: np.ndarray
     """No table has more places than this."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Screening:
     """The admission decision for each key of a `KeySet`. All masks are false if it has a row."""
 

@@ -51,7 +51,7 @@ class CopiedTable:
     def __init__(self, table: Table, original: Original) -> None:
         table.anchor.__class__ = _CopiedAnchor
         self.table, self.original = table, original
-        self.version, self.progress = table.anchor._version, (table.steps, table.assignments)
+        self.version, self.progress = table.anchor._version, (table.clock, table.assignments)
 
     def check(self) -> None:
         """Raise `InputError` if its parameter was changed, and only its original's rows were."""
@@ -59,9 +59,9 @@ class CopiedTable:
         if table.anchor._version == self.version or table.optimizers:
             return
         original = self.original()
-        if original is None or original.steps == table.steps or not original.anchor.requires_grad:
+        if original is None or original.clock == table.clock or not original.anchor.requires_grad:
             return
-        if (table.steps, table.assignments) == self.progress:
+        if (table.clock, table.assignments) == self.progress:
             raise InputError(
                 f"table {table.name!r} is a copy whose rows are not in parameters(), so copying or "
                 f"averaging those has skipped them. {HOW_TO_AVERAGE}"

@@ -338,7 +338,7 @@ class EmbeddingCollection(TableModule):
                 f"ids must have shape [batch, {len(self.features)}], a column for each feature, "
                 f"not {list(ids.shape)}"
             )
-        if len(set(layout.dims)) > 1:
+        if not layout.has_one_dim:
             raise InputError("the features differ in dim, so pass them by name, not as a matrix")
         return MatrixRequest(layout, ids)
 
@@ -374,7 +374,7 @@ class EmbeddingCollection(TableModule):
         first, later = self.features[: ids.shape[1]], self._in_order(others)
         if later and later[0] in first:
             raise InputError(f"feature {later[0]!r} is in the matrix, and is named too")
-        if is_traced() or len(first) < _FEWEST_IN_MATRIX or len(set(self._layout(first).dims)) > 1:
+        if is_traced() or len(first) < _FEWEST_IN_MATRIX or not self._layout(first).has_one_dim:
             return self({**dict(zip(first, ids.unbind(1), strict=True)), **others}, clicks=clicks)
         request: Any = MatrixRequest(self._layout(first), ids)
         if later:

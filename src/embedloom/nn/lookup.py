@@ -93,7 +93,8 @@ class Lookup:
         outputs = request.new_outputs()
         self._shapes = [output.shape for output in outputs]
         request.point_at(outputs)
-        request.features["encoding"] = np.array(self.rows.encodings)[request.layout.table_numbers]
+        if any(encodings := self.rows.encodings):  # Records start with that of float32, which is 0.
+            request.features["encoding"] = np.array(encodings)[request.layout.table_numbers]
         request.ops.read_bags(request.features, plan, self.rows.addresses, self.rows.copy is None)
         return outputs
 
@@ -115,7 +116,7 @@ class Lookup:
         _alive = request.point_at(cast(Sequence[Tensor], given))
         matrix = None
         if any(learning) and destination is not Destination.NOWHERE:
-            dims = np.array(request.layout.dims)
+            dims = request.layout.group.stores.dim_array
             sums = request.ops.sum_gradients(request.features, plan, dims, request.scaled)
             if destination is Destination.TABLE:
                 self._collect(sums, learning)
@@ -182,13 +183,20 @@ class _LookupFunction(torch.autograd.Function):
         return tuple(lookup.forward())
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *output_gradients: Tensor | None) -> Any:
-        _ = ctx.saved_tensors  # Raises if the weights were changed in place.
-        lookup, destination = ctx.lookup, Destination.TABLE
-        if ctx.needs_input_grad[1]:
-            destination = destination_of(ctx.next_functions[0][0], lookup.tables[0])
-        return None, *lookup.backward(output_gradients, ctx.needs_input_grad[2:], destination)
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        # Only `create_graph` turns grad mode on here, and only then is there work for the wrapper.
+        return (_backward_once if torch.is_grad_enabled() else _backward)(ctx, *gradients)
+
+
+def _backward(ctx: Any, *gradients: Tensor | None) -> Any:
+    _ = ctx.saved_tensors  # Raises if the weights were changed in place.
+    lookup, destination, needs_gradient = ctx.lookup, Destination.TABLE, ctx.needs_input_grad
+    if needs_gradient[1]:
+        destination = destination_of(ctx.next_functions[0][0], lookup.tables[0])
+    return None, *lookup.backward(gradients, needs_gradient[2:], destination)
+
+
+_backward_once = torch.autograd.function.once_differentiable(_backward)
 
 
 def read_rows(table: Table, keys: Tensor) -> Tensor:
@@ -272,7 +280,7 @@ def _fetch_with_fallbacks(
     tables, fallbacks = layout.tables, layout.fallbacks
     extended = _with_key_zero(wanted, offsets_to_lengths(id_bounds)[list(fallbacks)])
     if wanted.times is not None:
-        steps = send(np.array([table.steps for table in fallbacks.values()]), wanted.keys.device)
+        steps = send(np.array([table.clock for table in fallbacks.values()]), wanted.keys.device)
         extended = replace(extended, times=torch.cat([wanted.times, steps]))
     rows = tables[0].backend.fetch(layout.group_with_fallbacks, extended)
 

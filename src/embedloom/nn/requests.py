@@ -12,7 +12,7 @@ from torch import Tensor
 
 from embedloom import kernels
 from embedloom.errors import InputError
-from embedloom.kernels import layout, memory
+from embedloom.kernels import layout, memory, records
 from embedloom.kernels.plans import Plan, lengths_to_offsets
 from embedloom.tables import Table, TableGroup
 from embedloom.tables.keys import checked_ids
@@ -149,6 +149,8 @@ class FeatureLayout:
         table_numbers = np.array([numbers[table] for table in feature_tables], np.int64)
         self.order = table_numbers.argsort(kind="stable")
         """For each sorted feature, its place among those given."""
+        self.places = self.order.argsort()
+        """For each feature as given, its place among the sorted."""
         self.table_numbers = table_numbers[self.order]
         self.first_features = self.table_numbers.searchsorted(np.arange(len(self.tables) + 1))
         self.template = np.zeros(len(feature_tables), layout.FEATURE)
@@ -156,6 +158,18 @@ class FeatureLayout:
             table = self.tables[number]
             feature["dim"], feature["padded"] = table.dim, table.padding_idx is not None
             feature["padding_key"] = table.padding_idx or 0
+        self.has_one_dim = len(set(self.dims)) == 1
+        self._matrix = 0, self.template, 0 * self.first_features
+
+    def for_matrix(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return new records for a matrix of so many rows, and the bounds of its tables' ids."""
+        last_rows, features, bounds = self._matrix
+        if rows != last_rows:
+            features, bounds = self.template.copy(), self.first_features * rows
+            features["first_id"] = np.arange(len(features)) * rows
+            features["num_ids"] = features["num_bags"] = rows
+            self._matrix = rows, features, bounds
+        return np.frombuffer(bytearray(features.tobytes()), layout.FEATURE), bounds
 
 
 class Request(abc.ABC):
@@ -219,12 +233,9 @@ class MatrixRequest(Request):
     def __init__(self, features: FeatureLayout, ids: Tensor) -> None:
         super().__init__(features)
         self._check_device(ids, "ids")
-        self._batch, self.weights, columns = len(ids), {}, len(features.order)
+        self._batch, self.weights = ids.shape[0], {}
         self.ids = self.ops.lay_out_columns(ids.long().contiguous(), features.order)
-        self.id_bounds = features.first_features * self._batch
-        self.features = records = features.template.copy()
-        records["first_id"] = np.arange(columns) * self._batch
-        records["num_ids"] = records["num_bags"] = self._batch
+        self.features, self.id_bounds = features.for_matrix(self._batch)
 
     def new_outputs(self) -> list[Tensor]:
         shape = self._batch, len(self.features), self.layout.dims[0]
@@ -232,8 +243,8 @@ class MatrixRequest(Request):
 
     def point_at(self, vectors: Sequence[Tensor]) -> Sequence[Tensor]:
         tensor = _with_dense_rows(vectors[0])
-        self.features["vectors"] = tensor.data_ptr() + 4 * tensor.stride(1) * self.layout.order
-        self.features["stride"] = 4 * tensor.stride(0)
+        row, column, _ = tensor.stride()
+        records.aim_at_columns(self.features, self.layout.order, tensor.data_ptr(), row, column)
         return [tensor]
 
     def per_id(self, values: Tensor, default: int | None = None) -> Tensor:
@@ -259,16 +270,16 @@ class BagsRequest(Request):
         self.weights = {n: b.weights for n, b in enumerate(self._sorted) if b.weights is not None}
         self.scaled = bool(self.weights) or any(part.mean for part in bags)
 
-        self.features = records = features.template.copy()
-        records["first_id"], records["num_ids"] = bounds[:-1], lengths
-        records["num_bags"] = [len(part) for part in self._sorted]
+        self.features = own = features.template.copy()
+        own["first_id"], own["num_ids"] = bounds[:-1], lengths
+        own["num_bags"] = [len(part) for part in self._sorted]
         self._faulty = None
         if any(part.offsets is not None for part in bags):
-            records["offsets"] = [_address(part.offsets) for part in self._sorted]
-            records["closed"] = [part.closed for part in self._sorted]
-            records["weights"] = [_address(part.weights) for part in self._sorted]
-            records["mean"] = [part.mean for part in self._sorted]
-            self._faulty = self.ops.check_offsets(records, self.device)
+            own["offsets"] = [_address(part.offsets) for part in self._sorted]
+            own["closed"] = [part.closed for part in self._sorted]
+            own["weights"] = [_address(part.weights) for part in self._sorted]
+            own["mean"] = [part.mean for part in self._sorted]
+            self._faulty = self.ops.check_offsets(own, self.device)
 
     def check(self) -> None:
         if self._faulty is not None and self._faulty.get().any():
@@ -303,11 +314,11 @@ class MixedRequest(Request):
     def __init__(self, features: FeatureLayout, matrix: MatrixRequest, bags: BagsRequest) -> None:
         super().__init__(features)
         self._matrix, self._bags, columns = matrix, bags, len(matrix.features)
-        places = features.order.argsort()
+        places = features.places
         self._places = places[matrix.layout.order], places[columns + bags.layout.order]
-        self.features = records = features.template.copy()
-        records[self._places[0]], records[self._places[1]] = matrix.features, bags.features
-        self.weights = {int(self._places[1][n]): own for n, own in bags.weights.items()}
+        self.features = own = features.template.copy()
+        own[self._places[0]], own[self._places[1]] = matrix.features, bags.features
+        self.weights = {int(self._places[1][n]): part for n, part in bags.weights.items()}
         self.scaled = bags.scaled
 
         # The matrix's ids keep their order, and each bag's go in after those of its table.
@@ -319,8 +330,8 @@ class MixedRequest(Request):
             start = stop
         self._cuts.append((0, start, len(matrix.ids)))
         self.ids = self._merged(matrix.ids, bags.ids)
-        bounds = lengths_to_offsets(records["num_ids"])
-        records["first_id"], self.id_bounds = bounds[:-1], bounds[features.first_features]
+        bounds = lengths_to_offsets(own["num_ids"])
+        own["first_id"], self.id_bounds = bounds[:-1], bounds[features.first_features]
 
     def _merged(self, *by_id: Tensor) -> Tensor:
         size = len(by_id[0]) + len(by_id[1])

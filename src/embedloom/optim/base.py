@@ -1,14 +1,13 @@
 """The base of the optimizers for tables, and how tables sit in their parameter groups."""
 
 import abc
-import contextlib
 import copy
 import inspect
 import math
 import operator
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -20,14 +19,14 @@ from embedloom.nn import table_behind, tables_of
 from embedloom.nn.anchors import RowGradient, ShowsGradient
 from embedloom.nn.eager import eager
 from embedloom.tables import PagedColumn, Table, TableGroup, eviction, ready_gradients
-from embedloom.tables.group import Update
+from embedloom.tables.lock import Lock
+from embedloom.tables.updates import Updater, packed
 
 ParamGroup = dict[str, Any]
 SlotSpecs = dict[str, tuple[tuple[int, ...], float]]
 """Each slot's shape for one key, and the value that it starts at."""
 
-_PAGES_ADDRESS = operator.attrgetter("pages.address")
-_ADD = -1.0, 0.0
+_ADD = packed(-1.0, 0.0)
 """The rate and the decay at which SGD's kernel adds a gradient to its row."""
 
 
@@ -53,7 +52,7 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
     def __init__(self, params: Any, defaults: ParamGroup) -> None:
         self.tables: dict[str, Table] = {}
         self.slots: dict[str, dict[str, PagedColumn]] = {}
-        self._steps: dict[str, int] = {}
+        self._steps: list[int] = []
         items = [params] if isinstance(params, Module | Table | dict) else list(params)
         groups: Any = items if items and isinstance(items[0], dict) else [{"params": items}]
         super().__init__(groups, defaults)
@@ -81,14 +80,29 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         inspect.unwrap(torch.optim.Optimizer.add_param_group)(self, group)
         for table in tables:
             self._adopt(table, group)
-        self._table_group = TableGroup(list(self.tables.values()))
+        self._steps += [0] * len(tables)
+        self._regroup()
 
     def _adopt(self, table: Table, group: ParamGroup) -> None:
         specs = {} if table.counting else self._slot_specs(group, table.dim)
         with table.lock:
             self.slots[table.name] = {slot: table.store.attach(*s) for slot, s in specs.items()}
-        self.tables[table.name], self._steps[table.name] = table, 0
+        self.tables[table.name] = table
         table.optimizers.add(weakref.ref(self, table.optimizers.discard))
+
+    def _regroup(self) -> None:
+        """Make the records that serve every step, once the tables or their slots have changed."""
+        tables, groups = list(self.tables.values()), enumerate(self.param_groups)
+        rules = ["sgd" if table.counting else self._rule for table in tables]
+        self._table_group = TableGroup(tables)
+        self._updater = Updater(tables, rules, self.slots)
+        self._group_numbers = [
+            None if handle.table.counting else number
+            for number, group in groups
+            for handle in group["params"]
+        ]
+        self._limited = [table for table in tables if table.limits.drops_keys]
+        self._converted = [table for table in tables if table.anchor.dim() == 2]
 
     def _grouped_tables(self) -> list[tuple[ParamGroup, Table]]:
         return [(group, handle.table) for group in self.param_groups for handle in group["params"]]
@@ -107,48 +121,42 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        tables = list(self.tables.values())
+        tables = self._table_group.tables
         with delivered(tables):
             if not getattr(self, "found_inf", False):
                 self._update(tables, getattr(self, "grad_scale", None))
                 try:
-                    eviction.end_step(tables)
+                    eviction.end_step(self._limited)
                 finally:
                     self._table_group.count_step()
             self.zero_grad()
         return loss
 
     def _update(self, tables: list[Table], loss_scale: Tensor | None) -> None:
-        updates: list[Update] = []
-        counts: list[Update] = []
-        steps, settings = dict(self._steps), dict[tuple[int, int], tuple[float, ...]]()
-        for (group, table), gradient in zip(
-            self._grouped_tables(), ready_gradients(tables), strict=True
-        ):
-            if gradient is None:
-                continue
-            step = steps[table.name] = steps[table.name] + 1
-            if table.counting:
-                counts.append((table, gradient, (), _ADD))
-                continue
-            if (id(group), step) not in settings:
-                settings[id(group), step] = self._settings(group, step)
-            slots = map(_PAGES_ADDRESS, self.slots[table.name].values())
-            updates.append((table, gradient, slots, settings[id(group), step]))
-        factor = None if loss_scale is None else loss_scale.double().reciprocal().float()
-        self._table_group.update(self._rule, updates, factor)
-        if counts:
-            self._table_group.update("sgd", counts)
+        gradients = ready_gradients(tables)
+        if loss_scale is not None:
+            factor = loss_scale.double().reciprocal().float()
+            for table, gradient in zip(tables, gradients, strict=True):
+                if gradient and not table.counting:
+                    gradient.values.mul_(factor.to(table.device))
+        steps = list(map(operator.add, self._steps, map(bool, gradients)))
+        cases = list(zip(self._group_numbers, steps, strict=True))
+        settings = {case: self._packed_settings(*case) for case in set(cases)}
+        self._updater.apply(gradients, b"".join(map(settings.__getitem__, cases)))
         self._steps = steps
-        # A graph that has kept a converted table's `weight` for backward must notice the change.
-        if weights := [table.anchor for table in tables if table.anchor.dim() == 2]:
-            torch.autograd.graph.increment_version(weights)
-        if not any(self._steps.values()) and any(t.anchor.requires_grad for t in tables):
+        if self._converted:  # A graph that has kept a `weight` for backward must notice the change.
+            torch.autograd.graph.increment_version([table.anchor for table in self._converted])
+        if not any(steps) and any(table.anchor.requires_grad for table in tables):
             warnings.warn(
                 f"{type(self).__name__}.step() found no gradient for any table: call backward() "
                 "first, with the model in training mode and no zero_grad() in between",
                 stacklevel=5,
             )
+
+    def _packed_settings(self, group: int | None, step: int) -> bytes:
+        if group is None:
+            return _ADD
+        return packed(*self._settings(self.param_groups[group], max(step, 1)))
 
     def settings_dict(self) -> dict[str, Any]:
         """Return all of the state but the slots, as plain data, with tables by name."""
@@ -156,7 +164,7 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
             {**_plain(group), "params": [handle.table.name for handle in group["params"]]}
             for group in self.param_groups
         ]
-        return {"param_groups": groups, "steps": dict(self._steps)}
+        return {"param_groups": groups, "steps": dict(zip(self.tables, self._steps, strict=True))}
 
     def check_settings_dict(self, settings: dict[str, Any]) -> None:
         """Raise `InputError` unless `load_settings_dict` would take these."""
@@ -177,7 +185,7 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
             for name, value in saved.items():
                 if name != "params":
                     group[name] = tuple(value) if name == "betas" else copy.deepcopy(value)
-        self._steps = {name: int(settings["steps"][name]) for name in self.tables}
+        self._steps = [int(settings["steps"][name]) for name in self.tables]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state as torch does, with tables by name and keys beside the slots."""
@@ -186,7 +194,7 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         for name, table in self.tables.items():
             with table.lock:
                 slots = {slot: c.read(0, table.num_keys) for slot, c in self.slots[name].items()}
-                state[name] = {"step": self._steps[name], **slots}
+                state[name] = {"step": settings["steps"][name], **slots}
                 if slots:
                     state[name]["key"] = table.keys().cpu()
         return {"state": state, "param_groups": settings["param_groups"]}
@@ -201,10 +209,10 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
             _check_slots(name, slots, state[name])
         self.load_settings_dict(settings)
         for group, table in self._grouped_tables():
-            steps_taken, saved = self._steps[table.name], state[table.name]
             self._adopt(table, group)  # Keys that the state lacks start afresh.
-            self._steps[table.name] = steps_taken
-            if "key" in saved:
+        self._regroup()
+        for table in self.tables.values():
+            if "key" in (saved := state[table.name]):
                 mine = table.owns(saved["key"])
                 with table.lock:
                     rows = table.store.find_or_append(saved["key"][mine])
@@ -218,10 +226,10 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         saved = state.pop("_saved")
         super().__setstate__(state)
         self.defaults.pop("differentiable", None)
-        self.tables, self.slots, self._steps = {}, {}, {}
+        self.tables, self.slots = {}, {}
         for group, table in self._grouped_tables():
             self._adopt(table, group)
-        self._table_group = TableGroup(list(self.tables.values()))
+        self._steps = [0] * len(self.tables)
         self.load_state_dict(saved)
 
 
@@ -280,15 +288,27 @@ def _find_tables(source: Any) -> list[Table]:
     raise InputError(f"expected a model, a table or a list of them, not {type(source).__name__}")
 
 
-@contextlib.contextmanager
-def delivered(tables: Sequence[Table]) -> Iterator[None]:
-    """Hold the tables' locks, with every gradient at the rank that owns its key."""
-    with contextlib.ExitStack() as stack:
-        for lock in sorted({table.lock for table in tables}, key=id):
-            stack.enter_context(lock)
-        for backend in {table.backend: None for table in tables if not table.is_local}:
-            backend.deliver_gradients()
-        yield
+class delivered:
+    """Holds the tables' locks, with every gradient at the rank that owns its key."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self._tables = tables
+
+    def __enter__(self) -> None:
+        self._held: list[Lock] = []
+        try:
+            for lock in sorted({table.lock for table in self._tables}, key=id):
+                lock.__enter__()
+                self._held.append(lock)
+            for backend in {table.backend: None for table in self._tables if not table.is_local}:
+                backend.deliver_gradients()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        for lock in self._held:
+            lock.__exit__()
 
 
 def _plain(group: ParamGroup) -> ParamGroup:

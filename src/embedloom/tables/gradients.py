@@ -1,6 +1,5 @@
 """Sparse gradients between `backward()` and `step()`: one vector per distinct key."""
 
-import operator
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import repeat
@@ -11,7 +10,8 @@ import torch
 from torch import Tensor
 
 from embedloom import kernels
-from embedloom.kernels.layout import NO_ROW
+from embedloom.kernels import records
+from embedloom.kernels.layout import GRADIENT, NO_ROW
 from embedloom.kernels.plans import NO_COUNTS, KeySet, lengths_to_offsets, offsets_to_lengths
 from embedloom.tables.hash_table import HashTable, HashTables
 from embedloom.tables.keys import make_plan
@@ -28,6 +28,10 @@ class GroupGradient:
         rows: Each key's row number, or -1 if it takes no update.
         values: `dim` float32 values for each key, flat.
         versions: The versions of `stores` that `rows` hold for, or None if they must be found.
+
+    Attributes:
+        parts: A `GRADIENT` record for each table. A step needs these, and no views.
+        address: That of the first record.
     """
 
     def __init__(
@@ -40,29 +44,20 @@ class GroupGradient:
         versions: list[int] | None = None,
     ) -> None:
         self.stores, self.keys, self.bounds, self.values = stores, keys, bounds, values
-        self.rows, self._versions = rows, versions
-        self.sizes: list[int] = offsets_to_lengths(bounds).tolist()
+        self.parts, self._versions = np.empty(len(bounds) - 1, GRADIENT), versions
+        self.replace_rows(rows)
 
     def split(self) -> list["Gradient"]:
         """Return each table's part."""
-        return list(map(Gradient, zip(repeat(self), range(len(self.sizes)))))
-
-    @cached_property
-    def addresses(self) -> list[tuple[int, int, int]]:
-        """The address of each table's keys, rows and values. A step needs these, and no views."""
-        keys, rows, values = self.keys.data_ptr(), self.rows.data_ptr(), self.values.data_ptr()
-        addresses = []
-        for size, dim in zip(self.sizes, self.stores.dims, strict=True):
-            addresses.append((keys, rows, values))
-            keys, rows, values = keys + 8 * size, rows + 8 * size, values + 4 * dim * size
-        return addresses
+        return list(map(Gradient, zip(repeat(self), range(len(self.parts)))))
 
     @cached_property
     def views(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Each table's keys, rows and values."""
-        keys, rows = (part.split_with_sizes(self.sizes) for part in (self.keys, self.rows))
-        lengths = list(map(operator.mul, self.sizes, self.stores.dims))
-        return list(zip(keys, rows, self.values.split_with_sizes(lengths), strict=True))
+        sizes = offsets_to_lengths(self.bounds)
+        keys, rows = (part.split_with_sizes(sizes.tolist()) for part in (self.keys, self.rows))
+        values = self.values.split_with_sizes((sizes * self.stores.dim_array).tolist())
+        return list(zip(keys, rows, values, strict=True))
 
     def refresh_rows(self) -> None:
         """Find the keys again if their row numbers may have changed."""
@@ -74,7 +69,9 @@ class GroupGradient:
     def replace_rows(self, rows: Tensor) -> None:
         """Use another tensor of row numbers. The old one may be shared with a lookup."""
         self.rows = rows
-        vars(self).pop("addresses", None)
+        tensors = self.keys.data_ptr(), rows.data_ptr(), self.values.data_ptr()
+        dims = self.stores.dim_array
+        self.address = records.describe_gradients(self.parts, self.bounds, dims, *tensors)
         vars(self).pop("views", None)
 
 
@@ -129,8 +126,8 @@ def live_vectors(
 ) -> tuple[Tensor, Tensor, np.ndarray]:
     """Return the keys that take an update, their vectors' addresses, and each list's bounds."""
     gradients = [gradient for parts in lists for gradient in parts]
-    described = [(g.addresses[n][2], g.sizes[n], g.stores.dims[n]) for g, n in gradients]
-    starts, sizes, dims = np.array(described, np.int64).reshape(-1, 3).T
+    described = [(*g.parts.item(n), g.stores.dims[n]) for g, n in gradients]
+    *_, starts, sizes, dims = np.array(described, np.int64).reshape(-1, 5).T
     addresses = addresses_in(starts, sizes, dims, device)
     if gradients and gradients == (whole := gradients[0][0]).split():
         keys, rows = whole.keys, whole.rows
@@ -153,7 +150,7 @@ def sum_by_key(
 ) -> list[Gradient]:
     """Add up the vectors of each table's equal keys, in the order given, times its scale."""
     plan = make_plan(keys, bounds)
-    sums = kernels.on(keys.device).sum_vectors(plan, np.array(stores.dims), addresses, scales)
+    sums = kernels.on(keys.device).sum_vectors(plan, stores.dim_array, addresses, scales)
     keys, bounds = plan.distinct.keys, plan.distinct.bounds
     return GroupGradient(stores, keys, bounds, torch.zeros_like(keys), sums).split()
 
@@ -174,7 +171,9 @@ def merge(stores: Sequence[HashTable], lists: Sequence[list[Gradient]]) -> None:
 def ready_gradients(tables: Sequence[HasGradients]) -> list[Gradient | None]:
     """Return each table's summed gradient for this rank's keys, with their present row numbers."""
     lists = [table.pending if table.is_local else table.delivered for table in tables]
-    merge([table.store for table in tables], lists)
-    for whole in {parts[0][0] for parts in lists if parts}:
+    if max(map(len, lists), default=0) > 1:
+        merge([table.store for table in tables], lists)
+    gradients = [parts[0] if parts else None for parts in lists]
+    for whole in {gradient[0] for gradient in gradients if gradient}:
         whole.refresh_rows()
-    return [parts[0] if parts else None for parts in lists]
+    return gradients

@@ -1,25 +1,18 @@
 """The tables of a lookup or an optimizer as one record, which one kernel call serves."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from embedloom import kernels
-from embedloom.kernels import layout
-from embedloom.kernels.plans import KeySet, Plan, lengths_to_offsets, offsets_to_lengths
-from embedloom.tables.gradients import Gradient
+from embedloom.kernels import records
+from embedloom.kernels.plans import KeySet, Plan, offsets_to_lengths
 from embedloom.tables.hash_table import HashTables
 from embedloom.tables.rows import FetchedRows
-from embedloom.tables.state import TableState
-
-_MOST_SETTINGS = 5
-
-Update = tuple[TableState, Gradient, Iterable[int], tuple[float, ...]]
-"""A table, its gradient, the addresses of its optimizer slots' pages, and the rule's settings."""
+from embedloom.tables.state import Stats, TableState
 
 
 class TableGroup:
@@ -42,29 +35,26 @@ class TableGroup:
         self.dims = self.stores.dims
         self._waiting = HashTables([table.waiting for table in tables])
         self._thresholds = np.array([table.limits.admit_after for table in tables], np.int64)
-        self._totals = [table.totals for table in tables]
+        self._stats = _GroupStats([table.totals for table in tables])
         self._is_tiered = any(table.store.is_tiered for table in tables)
         self.has_admission = any(table.waiting is not None for table in tables)
         self.timed = {n: table for n, table in enumerate(tables) if table.limits.ttl_seconds}
-
-    @cached_property
-    def _step_stamps(self) -> list[tuple[TableState, np.void]]:
-        counting = [table for table in self.tables if not table.limits.ttl_seconds]
-        return [(table, store.header) for table in counting for store in table.stores]
+        clocks = [(s.address, not t.limits.ttl_seconds) for t in tables for s in t.stores]
+        self._clocks = tuple(np.array(clocks, np.int64).reshape(-1, 2).T.copy())
 
     def look_up(self, wanted: KeySet) -> FetchedRows:
         """Find keys among this rank's rows. Keys with a count are counted, and may be admitted."""
         stores, ops = self.stores, kernels.on(wanted.keys.device)
         places = numbers = stores.find(wanted)
         known = ops.has_row(numbers)
-        if len(wanted.counts):
+        if wanted.counts.numel():
             self._admit(wanted, numbers)
             self._note_late_keys(wanted)
         if self._is_tiered:
             parts = zip(self.tables, numbers.split(wanted.sizes), strict=True)
             places = torch.cat([table.store.resident(part) for table, part in parts])
         addresses = ops.locate(stores.addresses, places, wanted.bounds)
-        encodings = [table.store.encoding for table in self.tables]
+        encodings = stores.encodings()
         return FetchedRows(addresses, encodings, numbers, stores.versions(), known)
 
     def present_times(self, bounds: np.ndarray, device: torch.device) -> Tensor:
@@ -83,21 +73,15 @@ class TableGroup:
 
     def _admit(self, wanted: KeySet, rows: Tensor) -> None:
         """Count the keys whose `rows` are -1, and fill in the rows of those that get one."""
-        ops, totals = kernels.on(rows.device), self._totals
+        ops, stats = kernels.on(rows.device), self._stats
         if self.has_admission:
             wanted, ready = self._count_waiting(wanted, rows)
+            new = ops.select(ready, wanted.bounds)
         else:
-            ready = ops.wants_row(rows, wanted.counts)
-        new = ops.select(ready, wanted.bounds)
-        if not new.most.any():
-            return
-
-        def count(_: HashTables, bounds: np.ndarray) -> None:
-            for stats, size in zip(totals, offsets_to_lengths(bounds).tolist(), strict=True):
-                stats.admitted += size
-
-        self.stores.append(wanted, new, rows)
-        self.stores.defer(new.known_bounds, count)
+            new = ops.select_new(wanted, rows)
+        if any(new.most.tolist()):
+            self.stores.append(wanted, new, rows)
+            self.stores.defer(new.known_bounds, lambda _, ends: stats.count_admitted(ends))
 
     def _count_waiting(self, wanted: KeySet, rows: Tensor) -> tuple[KeySet, Tensor]:
         """Return the keys with their total counts, and which have reached `admit_after`."""
@@ -115,58 +99,31 @@ class TableGroup:
 
     def count_lookup(self, plan: Plan, known: Tensor, training: bool) -> None:
         """Add a lookup to the tables' statistics. `known` says which distinct keys had a row."""
-        totals, sizes = self._totals, offsets_to_lengths(plan.id_bounds).tolist()
-
-        def count(_: HashTables, unknown: np.ndarray) -> None:
-            for stats, ids, misses in zip(totals, sizes, unknown.tolist(), strict=True):
-                if training:
-                    stats.train_ids += ids
-                    stats.train_unknown += misses
-                else:
-                    stats.eval_ids += ids
-                    stats.eval_unknown += misses
-
-        self.stores.defer(kernels.on(known.device).count_unknown(plan.distinct, known), count)
-
-    def update(self, rule: str, updates: Sequence[Update], factor: Tensor | None = None) -> None:
-        """Apply gradients to the rows, in one kernel call for each device.
-
-        Args:
-            rule: The name of the optimizer's kernel.
-            updates: What to apply, for each of the group's tables that has a gradient.
-            factor: What to multiply the gradients by first.
-        """
-        # First, since a full disk must stop the step before it has changed anything.
-        cached = {t: t.store.resident(g.rows) for t, g, _, _ in updates if t.store.is_tiered}
-        launches: dict[torch.device, tuple[list[tuple[float, ...]], list[int]]] = {}
-        for table, gradient, slots, settings in updates:
-            store, (whole, number) = table.store, gradient
-            if factor is not None:
-                gradient.values.mul_(factor.to(store.device))
-            if store.changes:
-                store.changes.note_changed(gradient.rows)
-            keys, rows, values = whole.addresses[number]
-            if store.is_tiered:
-                rows = cached[table].data_ptr()
-            first, second, *_ = *slots, 0, 0
-            padding = (0,) * (_MOST_SETTINGS - len(settings))
-            records, sizes = launches.setdefault(store.device, ([], []))
-            records.append(
-                (store.address, keys, rows, values, first, second, table.steps, *settings, *padding)
-            )
-            sizes.append(whole.sizes[number])
-        for device, (records, sizes) in launches.items():
-            array = np.array(records, layout.UPDATE)
-            kernels.on(device).update(rule, array, lengths_to_offsets(sizes), device)
+        stats, bounds = self._stats, plan.id_bounds
+        unknown = kernels.on(known.device).count_unknown(plan.distinct, known)
+        self.stores.defer(unknown, lambda _, sums: stats.count_ids(bounds, sums, training))
 
     def count_step(self) -> None:
         """Move every table's step clock on by one, and forget the batch's times."""
-        for table in self.tables:
-            table.steps, table.batch_times = table.steps + 1, None
-        for table, header in self._step_stamps:
-            header["now"] = table.steps
+        records.count_step(*self._clocks)
+        for table in self.timed.values():
+            table.batch_times = None
 
     def discard_gradients(self) -> None:
         """Drop every table's gradients."""
         for table in self.tables:
-            table.pending, table.delivered = [], []
+            table.pending.clear()
+            table.delivered.clear()
+
+
+class _GroupStats:
+    """The statistics of several tables. It keeps them alive for a GPU's deferred bookkeeping."""
+
+    def __init__(self, stats: list[Stats]) -> None:
+        self._stats, self._addresses = stats, np.array([own.address for own in stats], np.int64)
+
+    def count_admitted(self, bounds: np.ndarray) -> None:
+        records.count_admitted(self._addresses, bounds)
+
+    def count_ids(self, bounds: np.ndarray, unknown: np.ndarray, training: bool) -> None:
+        records.count_ids(self._addresses, bounds, unknown, training)

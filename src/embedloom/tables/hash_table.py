@@ -2,16 +2,17 @@
 
 import collections
 import contextlib
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from embedloom import kernels
-from embedloom.kernels import CPU, layout, memory
+from embedloom.kernels import CPU, layout, memory, records
 from embedloom.kernels.layout import NO_ROW
 from embedloom.kernels.plans import NO_COUNTS, KeySet, Screening, Selection, offsets_to_lengths
 from embedloom.kernels.transfers import Download, send
@@ -28,6 +29,7 @@ _MAX_SLOTS = (1 << 32) - 1
 _ROOMY_SLOTS = 1 << 22
 _BLOCK = 1 << 16
 _ZEROS = Constant().draw(1)
+_CHANGES = operator.attrgetter("changes")
 
 
 class HashTable:
@@ -43,9 +45,8 @@ class HashTable:
         draw: The distribution of those weights.
 
     Attributes:
-        size: The number of rows, not counting `deferred` work. `len()` is exact.
-        room: How many rows fit before anything must grow.
         version: Rises whenever a row number may have become another key's.
+        moves: How often it has moved, which gives its columns other addresses.
         queues: Eviction candidates. Any change but a lookup or a removal must clear them.
         deferred: Bookkeeping that waits for numbers from a GPU.
         changes: What has changed since `track_changes`, until the table is cleared.
@@ -61,7 +62,7 @@ class HashTable:
         draw: Distribution = _ZEROS,
     ) -> None:
         self.dim, self._seed, self.device = dim, seed, CPU
-        self.version = 0
+        self.version = self.moves = 0
         self.queues: dict[bool, Any] = {}
         self.deferred: collections.deque[Callable[[], None]] = collections.deque()
         self._memory = np.zeros(1, layout.STORE)
@@ -85,6 +86,11 @@ class HashTable:
         if self.deferred:
             self.synchronize()
         return self.size
+
+    @property
+    def size(self) -> int:
+        """The number of rows, not counting `deferred` work. `len()` is exact."""
+        return int(self.header["size"])
 
     def set_draw(self, draw: Distribution) -> None:
         """Draw the weights of later rows from this distribution."""
@@ -144,8 +150,8 @@ class HashTable:
 
     def note_removed(self, count: int) -> None:
         """Account for `count` rows that a kernel has removed."""
-        self.header["clean_from"] = max(self.header["clean_from"], self.size)
-        self.size -= count
+        header, size = self.header, self.size
+        header["clean_from"], header["size"] = max(header["clean_from"], size), size - count
         self.version += 1
         if kernels.on(self.device).LEAVES_TOMBSTONES:
             self._tombstones += count
@@ -155,7 +161,7 @@ class HashTable:
     def clear(self) -> None:
         """Remove every key."""
         self.synchronize()
-        self.size = self.room = self.header["clean_from"] = 0
+        self.header["size"] = self.header["room"] = self.header["clean_from"] = 0
         self.queues.clear()
         self.changes = ChangeTrackers()
         self.version += 1
@@ -189,14 +195,14 @@ class HashTable:
         self._default_row = memory.zeroed(len(self._default_row), device)
         for pages, copy in copies.items():
             pages.become(copy)
-        self.device, self.room = device, 0
+        self.device, self.moves = device, self.moves + 1
         self.queues.clear()
         self._link()
         self._use_index(index)
 
     def reserve(self, num_keys: int) -> None:
         """Make room for this many keys in all."""
-        if num_keys <= self.room:
+        if num_keys <= self.header["room"]:
             return
         if any(column() is None for column, _ in self._extras):
             self._link()
@@ -209,7 +215,8 @@ class HashTable:
             self._use_index(memory.zeroed(8 * slots, self.device))
         for pages in self._row_pages():
             pages.reserve(num_keys)
-        self.room = min(_keys_held_by(slots), *(pages.capacity for pages in self._row_pages()))
+        capacities = (pages.capacity for pages in self._row_pages())
+        self.header["room"] = min(_keys_held_by(slots), *capacities)
 
     def attach(self, shape: tuple[int, ...], fill: float) -> PagedColumn:
         """Add a float32 column that starts at `fill`, for as long as the caller keeps it."""
@@ -238,7 +245,6 @@ class HashTable:
             memory.touch(block)
         self._extras.append((weakref.ref(column), column.pages))
         self._link()
-        self.room = 0
         return column
 
     def convert(self, dtype: torch.dtype) -> None:
@@ -250,7 +256,6 @@ class HashTable:
         self.columns["weight"] = new
         self._link()
         self.note_all_changed()
-        self.room = 0
 
     def read(self) -> dict[str, Tensor]:
         """Return a copy of every column but the attached ones, on the CPU."""
@@ -303,7 +308,7 @@ class HashTable:
         addresses = np.array([pages.address for _, pages in extras], np.int64)
         self._extra_addresses, self._extras = send(addresses, self.device), extras
         header["extras"], header["num_extras"] = self._extra_addresses.data_ptr(), len(extras)
-        header["entries"] = self._entries.address
+        header["entries"], header["room"] = self._entries.address, 0  # `reserve` finds it anew.
         header["default_row"] = self._default_row.data_ptr()
         if self.dim:
             weights = self.columns["weight"]
@@ -339,15 +344,22 @@ class HashTables:
         self._numbered = [(n, store) for n, store in enumerate(stores) if store is not None]
         self.addresses = np.array([0 if s is None else s.address for s in stores], np.int64)
         self.dims = [0 if store is None else store.dim for store in stores]
+        self.dim_array = np.array(self.dims, np.int64)
+        self._present = [store for _, store in self._numbered]
+        self._deferred = [store.deferred for store in self._present]
 
     def versions(self) -> list[int]:
         """Return each hash table's `version`."""
-        return [store.version for _, store in self._numbered]
+        return [store.version for store in self._present]
+
+    def encodings(self) -> list[int]:
+        """Return how each hash table's weights are encoded."""
+        return [store.encoding for store in self._present]
 
     def synchronize(self) -> None:
         """Do all deferred bookkeeping."""
-        for _, store in self._numbered:
-            if store.deferred:
+        if any(self._deferred):
+            for store in self._present:
                 store.synchronize()
 
     def defer(self, numbers: Download, work: Bookkeeping) -> None:
@@ -366,7 +378,7 @@ class HashTables:
         """Return each key's row, or -1. Keys that are found are counted."""
         self.synchronize()
         rows = kernels.on(wanted.keys.device).find(self.addresses, wanted)
-        if len(wanted.counts) and self._are_tracked():
+        if wanted.counts.numel() and self._are_tracked():
             self._note_changed(rows.masked_fill(wanted.counts == 0, NO_ROW), wanted.bounds)
         return rows
 
@@ -383,12 +395,12 @@ class HashTables:
         self, source: KeySet, new: Selection, rows: Tensor, *, draw_weights: bool = True
     ) -> None:
         """Give the next rows to the `new` keys, which must have none, and write them to `rows`."""
-        sizes = self._sizes()
-        needed = (sizes + new.most).tolist()
-        for number, store in self._numbered:
-            if needed[number] > store.room:
-                store.reserve(needed[number])
-        kernels.on(rows.device).append(self.addresses, sizes, source, new, rows, draw_weights)
+        self.synchronize()
+        number = -1
+        while (number := records.first_without_room(self.addresses, new.most, number + 1)) >= 0:
+            store = cast(HashTable, self._stores[number])
+            store.reserve(store.size + int(new.most[number]))
+        kernels.on(rows.device).append(self.addresses, source, new, rows, draw_weights)
         self.defer(new.known_bounds, HashTables._note_appended)
 
     def remove(self, rows: Tensor, bounds: np.ndarray) -> None:
@@ -414,11 +426,10 @@ class HashTables:
         ]
 
     def _note_appended(self, bounds: np.ndarray) -> None:
-        for store, start, stop in self._segments(bounds):
-            store.size += stop - start
+        records.count_rows(self.addresses, bounds)
 
     def _are_tracked(self) -> bool:
-        return bool([store for _, store in self._numbered if store.changes])
+        return any(map(_CHANGES, self._present))
 
     def _note_changed(self, rows: Tensor, bounds: np.ndarray) -> None:
         for store, start, stop in self._segments(bounds):

@@ -4,15 +4,16 @@ import contextlib
 import copy
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import astuple, dataclass, fields
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from embedloom.errors import InputError
-from embedloom.kernels.layout import TIME_BITS
+from embedloom.kernels.layout import STATS, TIME_BITS
 from embedloom.tables.gradients import Gradient
 from embedloom.tables.hash_table import HashTable
 from embedloom.tables.lock import Lock
@@ -55,17 +56,43 @@ class Limits:
             raise InputError("a table has one clock: give ttl_steps or ttl_seconds, not both")
 
 
-@dataclass(slots=True)
+class _Total:
+    """A field of `Stats`. It is kept in a record, to which kernels add."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, stats: Any, owner: type) -> int:
+        return 0 if stats is None else int(stats._record[self._name][0])
+
+    def __set__(self, stats: Any, value: int) -> None:
+        stats._record[self._name] = value
+
+
+@dataclass
 class Stats:
     """This rank's running totals since the table was made. Add them up over the ranks."""
 
-    train_ids: int = 0
-    train_unknown: int = 0
+    train_ids: _Total = _Total()
+    train_unknown: _Total = _Total()
     """Ids that had no row before their lookup."""
-    eval_ids: int = 0
-    eval_unknown: int = 0
-    admitted: int = 0
-    evicted: int = 0
+    eval_ids: _Total = _Total()
+    eval_unknown: _Total = _Total()
+    admitted: _Total = _Total()
+    evicted: _Total = _Total()
+
+    def __new__(cls, *_: int, **__: int) -> Self:
+        stats: Any = super().__new__(cls)
+        stats._record = np.zeros(1, STATS)
+        return stats
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stats, astuple(self)
+
+    @property
+    def address(self) -> int:
+        """That of its `STATS` record."""
+        return int(vars(self)["_record"].ctypes.data)
 
     @property
     def hit_rate(self) -> float:
@@ -89,7 +116,6 @@ class TableState:
         store: The keys that have a row.
         waiting: With `admit_after` above 1, the counts of the keys that have none yet.
         totals: The statistics. Unlike `stats`, they may lack the last lookup on a GPU.
-        steps: The steps taken. Set them through `clock`.
         is_timed: Whether the data's clock has been set.
         batch_times: What `set_time` said of the present batch, until the end of its step.
         counting: Whether its rows are counts of labels. What it collects in place of a gradient is
@@ -107,7 +133,7 @@ class TableState:
         self.name, self.dim, self.limits, self.store = name, store.dim, limits, store
         self.waiting = HashTable() if limits.admit_after > 1 else None
         self.totals, self.lock = Stats(), Lock()
-        self.steps = self._now = 0
+        self._now = 0
         self.is_timed, self.is_local = False, True
         self.batch_times: BatchTimes | None = None
         self.pending: list[Gradient] = []
@@ -139,11 +165,12 @@ class TableState:
     @property
     def clock(self) -> int:
         """The steps taken."""
-        return self.steps
+        return int(self.store.header["steps"])
 
     @clock.setter
     def clock(self, steps: int) -> None:
-        self.steps = steps
+        for store in self.stores:
+            store.header["steps"] = steps
         self._stamp()
 
     @property
@@ -159,7 +186,7 @@ class TableState:
     @property
     def present(self) -> int:
         """The time on the clock that `last_seen` uses: `now` with `ttl_seconds`, else `clock`."""
-        return self._now if self.limits.ttl_seconds else self.steps
+        return self._now if self.limits.ttl_seconds else self.clock
 
     def advance_time(self, seconds: int) -> None:
         """Move the data's clock on to this time, unless it is later already.
@@ -180,9 +207,8 @@ class TableState:
 
     def restore_clocks(self, clock: int, now: int | None) -> None:
         """Set both clocks after loading rows. `now` is None if their `last_seen` counts steps."""
-        self.steps, self._now = clock, now or 0
-        self.is_timed, self.batch_times = bool(now), None
-        self._stamp()
+        self._now, self.is_timed, self.batch_times = now or 0, bool(now), None
+        self.clock = clock
         if (now is None) == bool(self.limits.ttl_seconds):  # The other clock's times mean nothing.
             self.mark_all_seen()
 
@@ -240,8 +266,9 @@ class TableState:
 
     def __getstate__(self) -> dict[str, Any]:
         self.synchronize()
-        return vars(self) | {"pending": [], "delivered": [], "optimizers": None, "readers": None}
+        passing = {"pending": [], "delivered": [], "optimizers": None, "readers": None}
+        return vars(self) | passing | {"steps": self.clock}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, optimizers=set(), readers=weakref.WeakSet())
-        self._stamp()
+        self.clock = vars(self).pop("steps")

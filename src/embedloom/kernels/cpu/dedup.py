@@ -5,91 +5,140 @@ from typing import Any
 import numpy as np
 
 from embedloom.kernels.cpu.hashing import mix64
-from embedloom.kernels.cpu.jit import helper
-from embedloom.kernels.cpu.pointers import address_of, prefetch
-from embedloom.kernels.cpu.threads import parallel
+from embedloom.kernels.cpu.jit import helper, kernel
+from embedloom.kernels.cpu.pointers import address_of, int32s, int64s, prefetch, stack_memory
+from embedloom.kernels.cpu.threads import Team, parallel, shared
 
-SLOTS_PER_ID = 4
+_SLOTS_PER_ID = 4
+SCRATCH_PER_ID = 3 + _SLOTS_PER_ID
+"""In int32: room for a key and its count, and the slots of a hash set."""
+
 _FIRST_SLOTS = 1 << 15
 _BLOCK = 1024
+_AHEAD = 16
+_first_slots = stack_memory(4 * _FIRST_SLOTS)
 
 
 @helper
-def _home(key: int, slots: np.ndarray) -> Any:
+def _home(key: int, capacity: int) -> Any:
     # The low half of the hash: the high bits choose the rank, so they are alike on an owner.
-    return (mix64(key) & np.uint64(0xFFFFFFFF)) * np.uint64(len(slots)) >> np.uint64(32)
+    low = mix64(key) & np.uint64(0xFFFFFFFF)
+    return np.int64(low * np.uint64(np.uint32(capacity)) >> np.uint64(32))
 
 
 @helper
-def _probe(slot: Any, key: int, slots: np.ndarray, keys: np.ndarray) -> Any:
+def _probe(slot: int, key: int, slots: Any, capacity: int, keys: Any) -> int:
     """From `slot` on, the one that has the key's place among `keys`, or else an empty one."""
-    one = np.uint64(1)  # Unsigned indices spare Numba's check for negative ones.
-    while slots[slot] >= 0 and keys[np.uint64(slots[slot])] != key:
-        slot = slot + one if slot + one < np.uint64(len(slots)) else np.uint64(0)
+    # One test for both, so that the processor has only collisions to foresee.
+    while (keys[max(slots[slot], 0)] ^ key) & ~(np.int64(slots[slot]) >> 63):
+        slot = slot + 1 if slot + 1 < capacity else 0
     return slot
 
 
-@parallel(grain=1)
-def number_ids(
+@helper
+def _scratch_of(table: int, id_bounds: np.ndarray, scratch: np.ndarray) -> tuple[Any, Any, int]:
+    """Where a table's keys and their counts are before they are packed, and its hash set."""
+    base, size, first = address_of(scratch), id_bounds[len(id_bounds) - 1], id_bounds[table]
+    slots = base + 12 * size + 4 * _SLOTS_PER_ID * first
+    return int64s(base + 8 * first), int32s(base + 8 * size + 4 * first), slots
+
+
+@shared(grain=1)
+def _number_table(
     _: int,
     table: int,
     __: int,
     id_bounds: np.ndarray,
-    ids: np.ndarray,
+    ids: Any,
     scratch: np.ndarray,
-    keys: np.ndarray,
-    counts: np.ndarray,
-    inverse: np.ndarray,
+    inverse: Any,
     sizes: np.ndarray,
 ) -> None:
-    """Number one table's ids from 0. Its keys and counts land where its ids start."""
     first, last = id_bounds[table], id_bounds[table + 1]
-    room = scratch[SLOTS_PER_ID * first : SLOTS_PER_ID * last]
-    keys, counts, slots, size = keys[first:last], counts[first:last], room[:0], 0
+    keys, counts, room = _scratch_of(table, id_bounds, scratch)
+    most, capacity, address, size = _SLOTS_PER_ID * (last - first), 0, room, 0
     for start in range(first, last, _BLOCK):
-        block = range(np.uint64(start), np.uint64(min(start + _BLOCK, last)))
+        stop, known = min(start + _BLOCK, last), size
         # The hash set grows with the distinct keys, and so stays in the cache if it can.
-        if len(slots) < min(len(room), 3 * (size + _BLOCK)):
-            slots = room[: max(_FIRST_SLOTS, 4 * len(slots))]
-            for slot in range(np.uint64(len(slots))):
-                slots[slot] = -1
-            for place in range(np.uint64(size)):
-                slots[_probe(_home(keys[place], slots), keys[place], slots, keys)] = place
-        for i in block:  # Until an id has its number, `inverse` holds its home.
-            inverse[i] = home = _home(ids[i], slots)
-            prefetch(address_of(slots) + 4 * np.int64(home))
-        for i in block:
-            slot = _probe(np.uint64(np.uint32(inverse[i])), ids[i], slots, keys)
-            if slots[slot] < 0:
-                slots[slot] = size
-                keys[np.uint64(size)], counts[np.uint64(size)] = ids[i], 0
-                size += 1
-            inverse[i] = slots[slot]
-        for i in block:
-            counts[np.uint64(inverse[i])] += 1
+        if capacity < min(most, 3 * (size + _BLOCK)):
+            capacity = min(max(_FIRST_SLOTS, 4 * capacity), most)
+            address = _first_slots() if capacity <= _FIRST_SLOTS else room
+            for slot in range(capacity):
+                int32s(address)[slot] = -1
+            for place in range(size):
+                key, slots = keys[place], int32s(address)
+                slots[_probe(_home(key, capacity), key, slots, capacity, keys)] = place
+        slots = int32s(address)
+        for i in range(start, stop):  # Until an id has its number, `inverse` holds its home.
+            inverse[i] = _home(ids[i], capacity)
+        for i in range(start, stop):
+            prefetch(address + 4 * np.int64(inverse[min(i + _AHEAD, stop - 1)]))
+            key = ids[i]
+            slot = _probe(np.int64(inverse[i]), key, slots, capacity, keys)
+            place = np.int64(slots[slot])
+            is_new = place >> 63  # All bits or none, which takes no branch.
+            slots[slot] = inverse[i] = place + (size + 1 & is_new)
+            keys[size] = key
+            size -= is_new
+        for place in range(known, size):
+            counts[place] = 0
+        for i in range(start, stop):
+            counts[inverse[i]] += 1
     sizes[table] = size
 
 
-@parallel(grain=1)
-def pack(
-    _: int,
+@kernel
+def number_ids(
+    team: Team,
+    id_bounds: np.ndarray,
+    ids: int,
+    scratch: np.ndarray,
+    inverse: int,
+    key_bounds: np.ndarray,
+) -> int:
+    """Number each table's ids from 0, and return how many keys there are in all."""
+    tables, sizes = len(id_bounds) - 1, key_bounds[1:]
+    _number_table(team, (0, tables), id_bounds, int64s(ids), scratch, int32s(inverse), sizes)
+    key_bounds[0] = 0
+    for table in range(tables):
+        key_bounds[table + 1] += key_bounds[table]
+    return key_bounds[tables]
+
+
+@shared(grain=16384)
+def _pack_ids(
     table: int,
-    __: int,
+    start: int,
+    stop: int,
     id_bounds: np.ndarray,
     key_bounds: np.ndarray,
-    loose_keys: np.ndarray,
-    loose_counts: np.ndarray,
-    keys: np.ndarray,
-    counts: np.ndarray,
-    inverse: np.ndarray,
+    scratch: np.ndarray,
+    keys: Any,
+    counts: Any,
+    inverse: Any,
 ) -> None:
-    """Close the gaps between tables."""
+    loose_keys, loose_counts, _ = _scratch_of(table, id_bounds, scratch)
     first_id, first_key = id_bounds[table], key_bounds[table]
-    for number in range(key_bounds[table + 1] - first_key):
-        loose, packed = np.uint64(first_id + number), np.uint64(first_key + number)
-        keys[packed], counts[packed] = loose_keys[loose], loose_counts[loose]
-    for i in range(np.uint64(first_id), np.uint64(id_bounds[table + 1])):
+    for number in range(start - first_id, min(stop - first_id, key_bounds[table + 1] - first_key)):
+        keys[first_key + number] = loose_keys[number]
+        counts[first_key + number] = loose_counts[number]
+    for i in range(start, stop):
         inverse[i] += first_key
+
+
+@kernel
+def pack(
+    team: Team,
+    id_bounds: np.ndarray,
+    key_bounds: np.ndarray,
+    scratch: np.ndarray,
+    keys: int,
+    counts: int,
+    inverse: int,
+) -> None:
+    """Put the tables' keys and counts end to end, and number the ids accordingly."""
+    results = int64s(keys), int64s(counts), int32s(inverse)
+    _pack_ids(team, id_bounds, id_bounds, key_bounds, scratch, *results)
 
 
 @parallel(grain=1)

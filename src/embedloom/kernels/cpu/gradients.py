@@ -8,104 +8,102 @@ from typing import Any
 
 import numpy as np
 
-from embedloom.kernels.cpu.jit import helper
+from embedloom.kernels.cpu.jit import helper, kernel
 from embedloom.kernels.cpu.lanes import (
     PAIR,
     STRIP,
     WIDTH,
     by_dim,
+    line_of,
     load,
-    load_strip,
+    load_like,
     store,
-    store_sum,
-    times,
+    store_whole,
+    strip_of,
 )
-from embedloom.kernels.cpu.pointers import AHEAD, prefetch, prefetch_bytes, rows_ahead
+from embedloom.kernels.cpu.pointers import (
+    AHEAD,
+    address_of,
+    int32s,
+    int64s,
+    prefetch,
+    prefetch_bytes,
+    rows_ahead,
+)
 from embedloom.kernels.cpu.pooling import bag_range, share_of, weight_at
-from embedloom.kernels.cpu.threads import parallel
+from embedloom.kernels.cpu.threads import Team, parallel, shared
+
+Ids = tuple[Any, Any, int]
+"""The id and the key's number at each position, and the last position."""
 
 _ONE = np.float32(1)
+_MINUS_ZEROS = np.full(STRIP, -0.0, np.float32)
 
 
 @helper
-def _add(total: int, before: int, term: int, scale: Any, dim: int, coming: int) -> None:
-    """`total = before + term * scale`, asking for the row at `coming` on the way.
+def _so_far(total: int, is_first: bool) -> int:
+    """What a term is added to. For a first one that is -0.0, which changes no bit."""
+    return address_of(_MINUS_ZEROS) if is_first else total
 
-    For a key's first term, `before` is a row of -0.0, which changes no bit and spares a branch.
-    """
-    for j in range(0, dim, PAIR):
+
+@helper
+def _add(total: int, is_first: bool, term: int, scale: Any, dim: int, coming: int) -> None:
+    """Add `term * scale` to `total`, asking for the row at `coming` on the way."""
+    line, in_lines = line_of(0.0), dim - dim % PAIR
+    for at in range(0, 4 * in_lines, 4 * PAIR):
+        prefetch(coming + at)
+        before = load_like(line, _so_far(total + at, is_first))
+        store_whole(total + at, before + load_like(line, term + at) * scale)
+    for j in range(in_lines, dim, WIDTH):
         prefetch(coming + 4 * j)
-        if j + PAIR <= dim:
-            end = j + PAIR
-            store(total, j, end, load(before, j, end) + load(term, j, end) * scale)
-            k = j + WIDTH
-            store(total, k, end, load(before, k, end) + load(term, k, end) * scale)
-        else:
-            for k in range(j, dim, WIDTH):
-                store(total, k, dim, load(before, k, dim) + load(term, k, dim) * scale)
+        rest = load(_so_far(total + 4 * j, is_first), 0, dim - j)
+        store(total, j, dim, rest + load(term, j, dim) * scale)
 
 
 @by_dim
-def _add_feature(
-    width: int,
-    feature: Any,
-    vectors: int,
-    sums: int,
-    unseen: int,
-    ids: np.ndarray,
-    inverse: np.ndarray,
-    nothing: int,
-) -> int:
+def _add_feature(width: int, feature: Any, vectors: int, sums: int, unseen: int, ids: Ids) -> int:
     """Keys are numbered as they appear, so `unseen` tells a first term. Returns its new value."""
-    size, stride, last = 4 * feature.dim, feature.stride, len(inverse) - 1
+    size, stride, (_, inverse, last) = 4 * feature.dim, feature.stride, ids
     first_id, is_pooled, ahead = feature.first_id, feature.offsets != 0, rows_ahead(4 * width)
     for bag in range(feature.num_bags):
         prefetch_bytes(vectors + (bag + ahead) * stride, 4 * width)
         begin, end, share = first_id + bag, first_id + bag + 1, _ONE
         if is_pooled:
             begin, end = bag_range(feature, bag)
-            share = share_of(feature, begin, end, ids)
+            share = share_of(feature, begin, end, ids[0])
         for i in range(begin, end):
-            key, coming = inverse[np.uint64(i)], inverse[np.uint64(min(i + AHEAD, last))]
-            total, scale = sums + size * key, weight_at(feature, i) * share
-            before = nothing if key == unseen else total
+            key, coming = inverse[i], sums + size * inverse[min(i + AHEAD, last)]
+            scale = weight_at(feature, i) * share
+            _add(sums + size * key, key == unseen, vectors + bag * stride, scale, width, coming)
             unseen = max(unseen, key + 1)
-            _add(total, before, vectors + bag * stride, scale, width, sums + size * coming)
     return unseen
 
 
 @helper
-def _add_strips(
-    width: int,
-    feature: Any,
-    vectors: int,
-    sums: int,
-    unseen: int,
-    ids: np.ndarray,
-    inverse: np.ndarray,
-    nothing: int,
+def _add_bags(
+    like: Any, part: int, width: int, feature: Any, vectors: int, sums: int, unseen: int, ids: Ids
 ) -> int:
-    """`_add_feature` for bags without weights, in whole strips. The term stays in registers."""
-    size, stride, bags_ahead = 4 * feature.dim, feature.stride, rows_ahead(4 * width)
+    """`_add_feature` for bags without weights. `part` values of a term stay in registers."""
+    size, stride, (_, inverse, last) = 4 * feature.dim, feature.stride, ids
+    bags_ahead = rows_ahead(4 * width)
     for bag in range(feature.num_bags):
         prefetch_bytes(vectors + (bag + bags_ahead) * stride, 4 * width)
         begin, end = bag_range(feature, bag)
-        share = share_of(feature, begin, end, ids)
-        ahead, unseen_before = min(AHEAD, len(inverse) - end), unseen
-        for offset in range(0, 4 * width, 4 * STRIP):
-            term, unseen = times(load_strip(vectors + bag * stride + offset), share), unseen_before
+        share = share_of(feature, begin, end, ids[0])
+        ahead, unseen_before = min(AHEAD, last + 1 - end), unseen
+        for offset in range(0, 4 * width, 4 * part):
+            term, unseen = load_like(like, vectors + bag * stride + offset) * share, unseen_before
             for i in range(begin, end):
-                prefetch_bytes(sums + size * inverse[np.uint64(i + ahead)] + offset, 4 * STRIP)
-                key = inverse[np.uint64(i)]
+                prefetch_bytes(sums + size * inverse[i + ahead] + offset, 4 * part)
+                key = inverse[i]
                 total = sums + size * key + offset
-                before = nothing if key == unseen else total
+                store_whole(total, load_like(like, _so_far(total, key == unseen)) + term)
                 unseen = max(unseen, key + 1)
-                store_sum(total, before, term)
     return unseen
 
 
-@parallel(grain=1)
-def sum_by_table(
+@shared(grain=1)
+def _sum_table(
     _: int,
     task: int,
     __: int,
@@ -113,10 +111,9 @@ def sum_by_table(
     features: np.ndarray,
     first_features: np.ndarray,
     key_bounds: np.ndarray,
-    outputs: np.ndarray,
-    ids: np.ndarray,
-    inverse: np.ndarray,
-    nothing: int,
+    starts: np.ndarray,
+    result: int,
+    ids: Ids,
 ) -> None:
     """One thread walks a table's bags, for one of the `parts` into which its vectors are cut."""
     table, part = divmod(task, parts)
@@ -127,11 +124,47 @@ def sum_by_table(
         start, stop = pairs * part // parts * PAIR, pairs * (part + 1) // parts * PAIR
         if start < stop:
             width, vectors = min(stop, feature.dim) - start, feature.vectors + 4 * start
-            sums = outputs[table] + 4 * (start - feature.dim * key_bounds[table])
-            if feature.offsets and not feature.weights and width % STRIP == 0:
-                unseen = _add_strips(width, feature, vectors, sums, unseen, ids, inverse, nothing)
+            sums = result + 4 * (starts[table] + start - feature.dim * key_bounds[table])
+            work = width, feature, vectors, sums, unseen, ids
+            if feature.weights or not feature.offsets or width % PAIR:
+                unseen = _add_feature(*work)
+            elif width % STRIP:
+                unseen = _add_bags(line_of(0.0), PAIR, *work)
             else:
-                unseen = _add_feature(width, feature, vectors, sums, unseen, ids, inverse, nothing)
+                unseen = _add_bags(strip_of(0.0), STRIP, *work)
+
+
+@kernel
+def sum_by_table(
+    team: Team,
+    features: np.ndarray,
+    first_features: np.ndarray,
+    id_bounds: np.ndarray,
+    key_bounds: np.ndarray,
+    starts: np.ndarray,
+    result: int,
+    ids: int,
+    inverse: int,
+) -> None:
+    """Each table's sums go to its place in `starts`. `first_features` is room for this kernel."""
+    tables, number = len(id_bounds) - 1, 0
+    for table in range(tables + 1):
+        while number < len(features) and features[number].first_id < id_bounds[table]:
+            number += 1
+        first_features[table] = number
+    parts, numbered = -(-team[1] // tables), (int64s(ids), int32s(inverse), id_bounds[tables] - 1)
+    work = parts, features, first_features, key_bounds, starts, result, numbered
+    _sum_table(team, (0, parts * tables), *work)
+
+
+@kernel
+def lay_out_sums(key_bounds: np.ndarray, dims: np.ndarray, starts: np.ndarray) -> int:
+    """Find where each table's first sum starts among all values, and return how many there are."""
+    size = 0
+    for table in range(len(dims)):
+        starts[table] = size
+        size += (key_bounds[table + 1] - key_bounds[table]) * dims[table]
+    return size
 
 
 @parallel(grain=1)
@@ -144,7 +177,6 @@ def sum_by_row(
     inverse: np.ndarray,
     unseen: np.ndarray,
     sums: int,
-    nothing: int,
 ) -> None:
     """One thread walks a group of a matrix's columns, each with its own table, in memory's order.
 
@@ -161,9 +193,9 @@ def sum_by_row(
             prefetch_bytes(sums + size * inverse[np.uint64(feature.first_id + coming)], size)
             key = inverse[np.uint64(feature.first_id + row)]
             total, term = sums + size * key, feature.vectors + row * feature.stride
-            before = nothing if key == next_keys[column] else total
+            is_first = key == next_keys[column]
             next_keys[column] = max(next_keys[column], key + 1)
-            _add(total, before, term, _ONE, dim, feature.vectors + coming * feature.stride)
+            _add(total, is_first, term, _ONE, dim, feature.vectors + coming * feature.stride)
 
 
 @parallel(grain=64)
@@ -178,19 +210,17 @@ def sum_by_key(
     positions: np.ndarray,
     sources: np.ndarray,
     scales: np.ndarray,
-    nothing: int,
 ) -> None:
     """One thread gathers a key's terms. That is slower, but has work for any number of threads."""
     dim = dims[table]
     ahead, last = rows_ahead(4 * dim), len(positions) - 1
     for key in range(start, stop):
-        total, before = outputs[table] + (key - key_bounds[table]) * dim * 4, nothing
-        for k in range(starts[np.uint64(key)], starts[np.uint64(key + 1)]):
+        total, first = outputs[table] + (key - key_bounds[table]) * dim * 4, starts[np.uint64(key)]
+        for k in range(first, starts[np.uint64(key + 1)]):
             position = np.uint64(positions[np.uint64(k)])
             coming = sources[np.uint64(positions[np.uint64(min(k + ahead, last))])]
             scale = scales[position] if len(scales) else _ONE
-            _add(total, before, sources[position], scale, dim, coming)
-            before = total
+            _add(total, k == first, sources[position], scale, dim, coming)
 
 
 @parallel(grain=8192)

@@ -14,17 +14,25 @@ from embedloom.kernels.cpu.pointers import (
     BURST,
     claim,
     entry_at,
+    int64s,
     open_pages,
     prefetch,
     prefetch_rows,
     row_address,
+    stack_memory,
     store_at,
+    uint8s,
     uint64s,
 )
-from embedloom.kernels.cpu.threads import parallel
+from embedloom.kernels.cpu.threads import Team, parallel, shared
 from embedloom.kernels.layout import NO_ROW
 
+Columns = tuple[int, int, int]
+"""The addresses of a `KeySet`'s keys, counts and times. The last two may be 0."""
+
 _AHEAD = 16
+_SCREENED = 1024
+_room = stack_memory(8 * _SCREENED)
 _HALF = np.uint64(32)
 _LOW_HALF = np.uint64(0xFFFFFFFF)
 
@@ -91,59 +99,82 @@ def repoint(store: Any, key: int, old_row: int, new_row: int) -> None:
     uint64s(store.index)[_slot_of(store, key, old_row)] = _word(key, new_row)
 
 
-@parallel(grain=512)
-def find(
-    table: int,
-    start: int,
-    stop: int,
-    stores: np.ndarray,
-    keys: np.ndarray,
-    counts: np.ndarray,
-    times: np.ndarray,
-    rows: np.ndarray,
-) -> None:
-    """Find each key's row. Given counts, the keys must be distinct; those above 0 mark it seen."""
-    store = store_at(stores[table])
+@helper
+def find_rows(store: Any, keys: Any, rows: Any, start: int, stop: int) -> None:
+    """Set `rows[start:stop]` to the rows of those `keys`, and bring their entries to the cache."""
     slots, capacity, entries = uint64s(store.index), store.index_slots, open_pages(store.entries)
+    for i in range(start, stop):  # Until a key has its row, `rows` holds its tag.
+        rows[i] = _tag(keys[i])
     # First guess by the tag alone, so that all the entries are on their way before one is read.
     for burst in range(start - 2 * BURST, stop, BURST):
         for i in range(burst + 2 * BURST, min(burst + 3 * BURST, stop)):
-            prefetch_slot(store, keys[np.uint64(i)])
+            prefetch(store.index + 8 * _home(np.uint64(rows[i]), capacity))
         first, last = max(burst, start), min(burst + BURST, stop)
         for i in range(first, last):
-            tag = _tag(keys[np.uint64(i)])
+            tag = np.uint64(rows[i])
             slot = _home(tag, capacity)
-            while slots[slot] != 0 and slots[slot] >> _HALF != tag:
+            while min(slots[slot], slots[slot] >> _HALF ^ tag) != 0:  # Neither empty nor alike.
                 slot = _next(slot, capacity)
-            rows[np.uint64(i)] = _row_in(slots[slot])
+            rows[i] = _row_in(slots[slot])
         prefetch_rows(entries, rows, first, last)
     for i in range(start, stop):
         row = rows[i]
-        if row != NO_ROW and entry_at(row_address(entries, row)).key != keys[i]:
-            row = rows[i] = row_of(store, keys[i])
-        if row != NO_ROW and len(counts) and counts[i]:
-            entry = entry_at(row_address(entries, row))
-            entry.count += counts[i]
-            entry.last_seen = max(entry.last_seen, times[i]) if len(times) else store.now
+        if (entry_at(row_address(entries, max(row, 0))).key ^ keys[i]) & ~(row >> 63):
+            rows[i] = row_of(store, keys[i])
+
+
+@shared(grain=512)
+def _find(
+    table: int, start: int, stop: int, stores: np.ndarray, columns: Columns, rows: Any
+) -> None:
+    store, (keys, counts, times) = store_at(stores[table]), columns
+    find_rows(store, int64s(keys), rows, start, stop)
+    entries = open_pages(store.entries)
+    for i in range(start, stop if counts else start):
+        if rows[i] != NO_ROW and int64s(counts)[i]:
+            entry = entry_at(row_address(entries, rows[i]))
+            entry.count += int64s(counts)[i]
+            entry.last_seen = max(entry.last_seen, int64s(times)[i]) if times else store.now
 
 
 @kernel
-def count_unknown(
-    bounds: np.ndarray, counts: np.ndarray, known: np.ndarray, sums: np.ndarray
+def find(team: Team, bounds: np.ndarray, stores: np.ndarray, columns: Columns, rows: int) -> None:
+    """Find each key's row. Given counts, the keys must be distinct; those above 0 mark it seen."""
+    _find(team, bounds, stores, columns, int64s(rows))
+
+
+@kernel
+def has_row(size: int, rows: int, mask: int) -> None:
+    for i in range(size):
+        uint8s(mask)[i] = int64s(rows)[i] != NO_ROW
+
+
+@kernel
+def select_new(
+    bounds: np.ndarray, rows: int, counts: int, places: int, cuts: np.ndarray, sizes: np.ndarray
 ) -> None:
+    """List the keys that have a count and no row, and where each table's start and how many."""
+    end = cuts[0] = 0
+    for table in range(len(sizes)):
+        for i in range(bounds[table], bounds[table + 1]):
+            int64s(places)[end] = i
+            end += (int64s(rows)[i] == NO_ROW) & (int64s(counts)[i] != 0)
+        cuts[table + 1], sizes[table] = end, end - cuts[table]
+
+
+@kernel
+def count_unknown(bounds: np.ndarray, counts: int, known: int, sums: np.ndarray) -> None:
     for table in range(len(sums)):
         total = 0
-        for i in range(np.uint64(bounds[table]), np.uint64(bounds[table + 1])):
-            total += 0 if known[i] else counts[i]
+        for i in range(bounds[table], bounds[table + 1]):
+            total += int64s(counts)[i] * (uint8s(known)[i] == 0)
         sums[table] = total
 
 
-@parallel(grain=2048)
-def enter(table: int, start: int, stop: int, stores: np.ndarray, row_offsets: np.ndarray) -> None:
-    """Enter rows whose entries are written. Position `i` is row `i + row_offsets[table]`."""
-    store = store_at(stores[table])
+@helper
+def enter_rows(store: Any, first: int, last: int) -> None:
+    """Enter rows whose entries are written. Other threads may enter others meanwhile."""
     slots, capacity, entries = uint64s(store.index), store.index_slots, open_pages(store.entries)
-    first, last = start + row_offsets[table], stop + row_offsets[table]
     for burst in range(first - 2 * BURST, last, BURST):
         for row in range(burst + 2 * BURST, min(burst + 3 * BURST, last)):
             prefetch_slot(store, entry_at(row_address(entries, row)).key)
@@ -152,6 +183,11 @@ def enter(table: int, start: int, stop: int, stores: np.ndarray, row_offsets: np
             slot = _home(_tag(key), capacity)
             while slots[slot] != 0 or not claim(store.index + 8 * slot, _word(key, row)):
                 slot = _next(slot, capacity)
+
+
+@parallel(grain=2048)
+def enter(_: int, start: int, stop: int, store: int) -> None:
+    enter_rows(store_at(store), start, stop)
 
 
 @parallel(grain=1)
@@ -206,45 +242,42 @@ def _unlink(store: Any, rows: np.ndarray) -> None:
         slots[gap] = 0
 
 
-@parallel(grain=512)
+@parallel(grain=_SCREENED)
 def screen(
     table: int,
     start: int,
     stop: int,
     stores: np.ndarray,
     thresholds: np.ndarray,
-    keys: np.ndarray,
-    counts: np.ndarray,
-    times: np.ndarray,
-    rows: np.ndarray,
-    totals: np.ndarray,
-    places: np.ndarray,
-    new: np.ndarray,
+    columns: Columns,
+    rows: int,
+    totals: int,
+    places: int,
     verdicts: np.ndarray,
 ) -> None:
     """Count the keys that have no row in their table's store of keys waiting for admission.
 
-    `verdicts` receives the masks ready, arriving and leaving of a `Screening`. `new` is scratch.
+    `verdicts` receives the masks ready, arriving and leaving of a `Screening`.
     """
-    end = start
+    (keys, counts, times), size = columns, 0
+    new, new_keys, found = int64s(_room()), int64s(_room()), int64s(_room())
     for i in range(start, stop):
-        totals[i] = counts[i]
+        int64s(totals)[i] = count = int64s(counts)[i]
         verdicts[0, i] = verdicts[1, i] = verdicts[2, i] = False
-        new[end] = i
-        end += (rows[i] == NO_ROW) & (counts[i] > 0)
+        new[size], new_keys[size], found[size] = i, int64s(keys)[i], NO_ROW
+        size += (int64s(rows)[i] == NO_ROW) & (count > 0)
     store = store_at(stores[table])
-    for number in range(start, end):
-        i, place = new[number], NO_ROW
-        if stores[table]:
-            prefetch_slot(store, keys[new[min(number + 16, end - 1)]])
-            prefetch_entry(store, keys[new[min(number + 8, end - 1)]])
-            place = places[i] = row_of(store, keys[i])
+    if stores[table]:
+        find_rows(store, new_keys, found, 0, size)
+    for number in range(size):
+        i, place = new[number], found[number]
+        int64s(places)[i] = place
         if place != NO_ROW:
             entry = entry_at(row_address(open_pages(store.entries), place))
-            entry.count = totals[i] = entry.count + counts[i]
-            if len(times):
-                entry.last_seen = times[i] = max(entry.last_seen, times[i])
+            entry.count = int64s(totals)[i] = entry.count + int64s(counts)[i]
+            if times:
+                entry.last_seen = int64s(times)[i] = max(entry.last_seen, int64s(times)[i])
             else:
                 entry.last_seen = store.now
-        ready, waiting = totals[i] >= thresholds[table], place != NO_ROW
+        ready, waiting = int64s(totals)[i] >= thresholds[table], place != NO_ROW
         verdicts[0, i], verdicts[1, i], verdicts[2, i] = ready, ~(ready | waiting), ready & waiting

@@ -2,6 +2,9 @@
 
 Rows are too short for the compiler's own vectorizer, whose overlap checks and remainder loops cost
 more than the work. A fixed width also fixes the order of every sum, whatever the processor.
+
+Work that goes element by element has the same bits at any width, so it may use a line or a strip.
+The compiler cuts those into as many registers as they take.
 """
 
 import operator
@@ -11,7 +14,14 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
+from numba.extending import (
+    intrinsic,
+    lower_builtin,
+    lower_cast,
+    models,
+    register_model,
+    type_callable,
+)
 
 from embedloom.kernels.cpu.jit import helper
 from embedloom.kernels.cpu.pointers import call_llvm, instruction
@@ -19,6 +29,8 @@ from embedloom.kernels.cpu.pointers import call_llvm, instruction
 WIDTH = 8
 PAIR = 2 * WIDTH
 """The float32 values in a cache line."""
+STRIP = 4 * PAIR
+"""Finding an id's row costs more than adding one line of it, so long rows go a strip at a time."""
 FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 WORDS = ir.VectorType(ir.IntType(32), WIDTH)
 LANE_NUMBERS = WORDS(list(range(WIDTH)))
@@ -26,17 +38,21 @@ _I32 = ir.IntType(32)
 
 
 class _LanesType(types.Type):
+    def __init__(self, width: int) -> None:
+        super().__init__(f"embedloom_lanes_{width}")
+        self.width = width
+
     def can_convert_from(self, typing_context: Any, other: Any) -> Any:
         return typing_context.can_convert(other, types.float32)
 
 
-lanes = _LanesType("embedloom_lanes")
+lanes, _line, _strip = map(_LanesType, (WIDTH, PAIR, STRIP))
 
 
 @register_model(_LanesType)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, FLOATS)
+        super().__init__(manager, numba_type, ir.VectorType(ir.FloatType(), numba_type.width))
 
 
 def repeat(builder: Any, value: Any, width: int = WIDTH) -> Any:
@@ -45,22 +61,24 @@ def repeat(builder: Any, value: Any, width: int = WIDTH) -> Any:
     return builder.shuffle_vector(first, vector, ir.VectorType(_I32, width)([0] * width))
 
 
-@lower_cast(types.Number, lanes)
+@lower_cast(types.Number, _LanesType)
 def _from_number(context: Any, builder: Any, source: Any, target: Any, value: Any) -> Any:
-    return repeat(builder, context.cast(builder, value, source, types.float32))
+    return repeat(builder, context.cast(builder, value, source, types.float32), target.width)
 
 
 def _define_operator(function: Callable[..., Any], opcode: str) -> None:
     @type_callable(function)
     def result_type(context: Any) -> Any:
-        return lambda left, right: lanes if lanes in (left, right) else None
+        return lambda left, right: next(
+            (kind for kind in (left, right) if isinstance(kind, _LanesType)), None
+        )
 
     def generate(context: Any, builder: Any, call: Any, values: Any) -> Any:
-        operands = zip(values, call.args, strict=True)
-        return getattr(builder, opcode)(*(context.cast(builder, *o, lanes) for o in operands))
+        operands, kind = zip(values, call.args, strict=True), call.return_type
+        return getattr(builder, opcode)(*(context.cast(builder, *o, kind) for o in operands))
 
-    for operand_types in (lanes, lanes), (lanes, types.Number), (types.Number, lanes):
-        lower_builtin(function, *operand_types)(generate)
+    for left, right in (_LanesType,) * 2, (_LanesType, types.Number), (types.Number, _LanesType):
+        lower_builtin(function, left, right)(generate)
 
 
 _define_operator(operator.add, "fadd")
@@ -72,6 +90,21 @@ _define_operator(operator.truediv, "fdiv")
 @instruction(lanes(lanes))
 def splat(builder: Any, value: Any) -> Any:
     return value
+
+
+@instruction(_line(_line))
+def line_of(builder: Any, value: Any) -> Any:
+    return value
+
+
+@instruction(_strip(_strip))
+def strip_of(builder: Any, value: Any) -> Any:
+    return value
+
+
+@instruction(_line(lanes, lanes))
+def join(builder: Any, low: Any, high: Any) -> Any:
+    return builder.shuffle_vector(low, high, ir.VectorType(_I32, PAIR)(list(range(PAIR))))
 
 
 @instruction(lanes(lanes))
@@ -147,11 +180,36 @@ def store(builder: Any, row: Any, start: Any, dim: Any, value: Any) -> None:
     emit_store(builder, value, row, start, dim)
 
 
-@instruction(types.void(types.int64, lanes))
-def stream(builder: Any, address: Any, value: Any) -> None:
+@intrinsic
+def load_like(typing_context: Any, like: Any, address: Any) -> Any:
+    """A whole vector of the same width as `like`."""
+
+    def generate(context: Any, builder: Any, call: Any, values: Any) -> Any:
+        return builder.load(builder.inttoptr(values[1], values[0].type.as_pointer()), align=4)
+
+    return like(like, types.int64), generate
+
+
+@intrinsic
+def store_whole(typing_context: Any, address: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, call: Any, values: Any) -> Any:
+        builder.store(values[1], builder.inttoptr(values[0], values[1].type.as_pointer()), align=4)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, vector), generate
+
+
+@intrinsic
+def stream(typing_context: Any, address: Any, vector: Any) -> Any:
     """Store to an aligned address past the cache, which spares reading the line first."""
-    write = builder.store(value, builder.inttoptr(address, FLOATS.as_pointer()), align=4 * WIDTH)
-    write.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    def generate(context: Any, builder: Any, call: Any, values: Any) -> Any:
+        pointer = builder.inttoptr(values[0], values[1].type.as_pointer())
+        write = builder.store(values[1], pointer, align=4 * min(vector.width, PAIR))
+        write.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+        return context.get_dummy_value()
+
+    return types.void(types.int64, vector), generate
 
 
 @instruction(types.void())
@@ -173,54 +231,17 @@ def by_dim(body: Callable[..., Any]) -> Callable[..., Any]:
     return helper(choose)
 
 
-STRIP = 8 * WIDTH
-"""A strip is this many float32 values, held in eight registers.
-
-Finding an id's row costs more than adding one cache line of it, so long rows go a strip at a time.
-"""
+@helper
+def dot(left: int, right: int, dim: int) -> Any:
+    """The dot product of the `dim` floats at two addresses."""
+    sums = splat(0.0)
+    for start in range(0, dim, WIDTH):
+        sums = sums + load(left, start, dim) * load(right, start, dim)
+    return total(sums)
 
 
 @helper
-def zero_strip() -> Any:
-    zero = splat(0.0)
-    return zero, zero, zero, zero, zero, zero, zero, zero
-
-
-@helper
-def _part(address: int, number: int) -> Any:
-    return load(address, number * WIDTH, STRIP)
-
-
-@helper
-def load_strip(at: int) -> Any:
-    low = _part(at, 0), _part(at, 1), _part(at, 2), _part(at, 3)
-    return (*low, _part(at, 4), _part(at, 5), _part(at, 6), _part(at, 7))
-
-
-@helper
-def store_strip(address: int, strip: Any) -> None:
-    for number in range(8):
-        store(address, number * WIDTH, STRIP, strip[number])
-
-
-@helper
-def store_sum(address: int, before: int, strip: Any) -> None:
-    """The strip at `before` plus this one, part by part, since AVX2 has no room for a third."""
-    for number in range(8):
-        store(address, number * WIDTH, STRIP, _part(before, number) + strip[number])
-
-
-@helper
-def plus(a: Any, b: Any) -> Any:
-    low = a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]
-    return (*low, a[4] + b[4], a[5] + b[5], a[6] + b[6], a[7] + b[7])
-
-
-@helper
-def times(a: Any, b: Any) -> Any:
-    return a[0] * b, a[1] * b, a[2] * b, a[3] * b, a[4] * b, a[5] * b, a[6] * b, a[7] * b
-
-
-@helper
-def over(a: Any, b: Any) -> Any:
-    return a[0] / b, a[1] / b, a[2] / b, a[3] / b, a[4] / b, a[5] / b, a[6] / b, a[7] / b
+def add_multiple(target: int, factor: Any, source: int, dim: int) -> None:
+    """Add `factor` times the `dim` floats at `source` to those at `target`."""
+    for start in range(0, dim, WIDTH):
+        store(target, start, dim, load(target, start, dim) + factor * load(source, start, dim))

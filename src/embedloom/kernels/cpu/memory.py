@@ -6,9 +6,11 @@ step's buffers are used again once the tensors on them are gone.
 
 import collections
 import contextlib
+import ctypes
 import math
 import mmap
 import weakref
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +23,9 @@ _CPU = torch.device("cpu")
 FLOAT32, INT64, INT32 = map(np.dtype, ("f4", "i8", "i4"))
 _NUMPY_TYPES = {torch.float32: FLOAT32, torch.int64: INT64, torch.int32: INT32}
 
-_idle: dict[int, collections.deque[memoryview]] = collections.defaultdict(collections.deque)
+_idle: dict[int, collections.deque[Any]] = collections.defaultdict(collections.deque)
+_lent: dict[int, tuple[weakref.ref[np.ndarray], collections.deque[Any], Any]] = {}
+"""By the id of a weak reference to an array: the reference, the idle blocks to join, the block."""
 
 
 def zeroed(size: int) -> torch.Tensor:
@@ -58,15 +62,22 @@ def empty_array(*shape: int, dtype: np.dtype) -> np.ndarray:
     if size < _SMALLEST_RECYCLED:
         return np.empty(shape, dtype)
     capacity = 1 << (size - 1).bit_length()
+    idle = _idle[capacity]
     try:
-        block = _idle[capacity].pop()
+        block = idle.pop()
     except IndexError:
         _trim()
-        block = zeroed(capacity).numpy().data
-    # Over a memoryview, `array` is the base of all its views, and tensors hold it too.
-    array = np.frombuffer(block, dtype, math.prod(shape))
-    weakref.finalize(array, _idle[capacity].append, block).atexit = False
-    return array.reshape(shape)
+        block = (ctypes.c_char * capacity).from_buffer(zeroed(capacity).numpy())
+    # Over a block that is no array, `array` is the base of all its views, and tensors hold it too.
+    array = np.ndarray(shape, dtype, block)
+    reference = weakref.ref(array, _take_back)
+    _lent[id(reference)] = reference, idle, block
+    return array
+
+
+def _take_back(reference: weakref.ref[np.ndarray]) -> None:
+    _, idle, block = _lent.pop(id(reference))
+    idle.append(block)
 
 
 def _trim() -> None:

@@ -1,6 +1,7 @@
-"""The `Kernels` protocol on the CPU: each function allocates results and runs Numba code."""
+"""The `Kernels` protocol on the CPU: each function allocates results and runs Numba code.
 
-import functools
+The kernels of every step take tensors by their addresses, which costs less than making arrays.
+"""
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from embedloom.kernels.cpu import (
     pooling,
 )
 from embedloom.kernels.cpu import rows as storage
-from embedloom.kernels.layout import NO_ROW
+from embedloom.kernels.cpu.threads import team
 from embedloom.kernels.plans import (
     KeySet,
     Plan,
@@ -31,33 +32,41 @@ from embedloom.kernels.transfers import Download
 LEAVES_TOMBSTONES = False
 MOST_COPIED_BYTES = 512 << 10  # Beyond it, a page takes memory only as it fills.
 
-_CACHE_BYTES = 8 << 20
-"""An output larger than this is written past the cache, which it would only flush."""
 _NONE = from_numpy(np.empty(0, np.int32))
-_NO_TIMES = np.empty(0, np.int64)
 _NO_SCALES = np.empty(0, np.float32)
 
 
-def _int64s(size: int) -> np.ndarray:
-    return memory.empty_array(size, dtype=memory.INT64)
+def _int64s(size: int) -> Tensor:
+    return from_numpy(memory.empty_array(size, dtype=memory.INT64))
 
 
-def _int32s(size: int) -> np.ndarray:
-    return memory.empty_array(size, dtype=memory.INT32)
+def _int32s(size: int) -> Tensor:
+    return from_numpy(memory.empty_array(size, dtype=memory.INT32))
+
+
+def _per_table(size: int) -> np.ndarray:
+    return np.empty(size, memory.INT64)
 
 
 def has_row(rows: Tensor) -> Tensor:
-    return from_numpy(rows.numpy() != NO_ROW)  # torch compares int64 several times slower.
-
-
-def wants_row(rows: Tensor, counts: Tensor) -> Tensor:
-    return from_numpy((rows.numpy() == NO_ROW) & (counts.numpy() != 0))
+    size = rows.numel()
+    mask = from_numpy(np.empty(size, bool))
+    index.has_row(size, rows.data_ptr(), mask.data_ptr())
+    return mask
 
 
 def select(mask: Tensor, bounds: np.ndarray) -> Selection:
     places = mask.numpy().nonzero()[0]
     cuts = places.searchsorted(bounds)
-    return Selection(from_numpy(places), from_numpy(cuts), Download(cuts), offsets_to_lengths(cuts))
+    return Selection(from_numpy(places), None, Download(cuts), offsets_to_lengths(cuts))
+
+
+def select_new(wanted: KeySet, rows: Tensor) -> Selection:
+    bounds, places = wanted.bounds, _int64s(rows.numel())
+    cuts, sizes = _per_table(len(bounds)), _per_table(len(bounds) - 1)
+    addresses = rows.data_ptr(), wanted.counts.data_ptr(), places.data_ptr()
+    index.select_new(bounds, *addresses, cuts, sizes)
+    return Selection(places, None, Download(cuts), sizes)
 
 
 def segmented_arange(
@@ -92,27 +101,25 @@ def find_buckets(keys: Tensor) -> Tensor:
 
 
 def lay_out_columns(matrix: Tensor, order: np.ndarray) -> Tensor:
-    ids = _int64s(matrix.numel())
-    pooling.transpose(matrix.shape[0], matrix.numpy().reshape(-1), order, ids)
-    return from_numpy(ids)
+    size = matrix.numel()
+    ids = _int64s(size)
+    pooling.transpose(team(), size // len(order), matrix.data_ptr(), order, ids.data_ptr())
+    return ids
 
 
 def deduplicate(ids: Tensor, bounds: np.ndarray, positions: bool, world: int) -> Plan:
-    size, num_tables = ids.numel(), len(bounds) - 1
-    scratch, loose_keys = _int32s(dedup.SLOTS_PER_ID * size), _int64s(size)
-    loose_counts, inverse, sizes = _int32s(size), _int32s(size), np.empty(num_tables, np.int64)
-    dedup.number_ids(num_tables, bounds, ids, scratch, loose_keys, loose_counts, inverse, sizes)
-
-    cuts = lengths_to_offsets(sizes)
-    num_keys = int(cuts[-1])
-    keys, counts = _int64s(num_keys), _int64s(num_keys)
-    dedup.pack(num_tables, bounds, cuts, loose_keys, loose_counts, keys, counts, inverse)
-    found, starts, places = KeySet(from_numpy(keys), from_numpy(counts), cuts), _NONE, _NONE
+    size, threads = ids.numel(), team()
+    scratch = memory.empty_array(dedup.SCRATCH_PER_ID * size, dtype=memory.INT32)
+    inverse, cuts = _int32s(size), _per_table(len(bounds))
+    num_keys = dedup.number_ids(threads, bounds, ids.data_ptr(), scratch, inverse.data_ptr(), cuts)
+    keys, counts, starts, places = _int64s(num_keys), _int64s(num_keys), _NONE, _NONE
+    addresses = keys.data_ptr(), counts.data_ptr(), inverse.data_ptr()
+    dedup.pack(threads, bounds, cuts, scratch, *addresses)
     if positions:
-        starts, places = from_numpy(_int32s(num_keys + 1)), from_numpy(_int32s(size))
+        starts, places = _int32s(num_keys + 1), _int32s(size)
         starts.numpy()[0] = 0
-        dedup.list_positions(num_tables, bounds, cuts, counts, inverse, starts, places)
-    return Plan(ids, bounds, found, from_numpy(inverse), starts, places)
+        dedup.list_positions(len(bounds) - 1, bounds, cuts, counts, inverse, starts, places)
+    return Plan(ids, bounds, KeySet(keys, counts, cuts), inverse, starts, places)
 
 
 def add_up_repeats(keys: Tensor, counts: Tensor, bounds: np.ndarray) -> tuple[KeySet, Tensor]:
@@ -121,46 +128,40 @@ def add_up_repeats(keys: Tensor, counts: Tensor, bounds: np.ndarray) -> tuple[Ke
     return KeySet(plan.distinct.keys, totals, plan.distinct.bounds), plan.inverse
 
 
-def _columns(keys: KeySet) -> tuple[Tensor, Tensor, Tensor | np.ndarray]:
-    return keys.keys, keys.counts, _NO_TIMES if keys.times is None else keys.times
+def _columns(keys: KeySet) -> index.Columns:
+    times = 0 if keys.times is None else keys.times.data_ptr()
+    return keys.keys.data_ptr(), keys.counts.data_ptr(), times  # That of an empty tensor is 0.
 
 
 def find(stores: np.ndarray, wanted: KeySet) -> Tensor:
     rows = _int64s(wanted.keys.numel())
-    index.find(wanted.bounds, stores, *_columns(wanted), rows)
-    return from_numpy(rows)
+    index.find(team(), wanted.bounds, stores, _columns(wanted), rows.data_ptr())
+    return rows
 
 
 def count_unknown(keys: KeySet, known: Tensor) -> Download:
-    totals = np.empty(len(keys.bounds) - 1, np.int64)
-    index.count_unknown(keys.bounds, keys.counts.numpy(), known.numpy(), totals)
+    totals = _per_table(len(keys.bounds) - 1)
+    index.count_unknown(keys.bounds, keys.counts.data_ptr(), known.data_ptr(), totals)
     return Download(totals)
 
 
 def screen(stores: np.ndarray, thresholds: np.ndarray, wanted: KeySet, rows: Tensor) -> Screening:
-    size = len(rows)
+    size = rows.numel()
     totals, places, verdicts = _int64s(size), _int64s(size), np.empty((3, size), bool)
-    results = totals, places, _int64s(size), verdicts
-    index.screen(wanted.bounds, stores, thresholds, *_columns(wanted), rows, *results)
-    return Screening(*map(from_numpy, (totals, places, *verdicts)))
+    results = totals.data_ptr(), places.data_ptr(), verdicts
+    index.screen(wanted.bounds, stores, thresholds, _columns(wanted), rows.data_ptr(), *results)
+    return Screening(totals, places, *map(from_numpy, verdicts))
 
 
 def append(
-    stores: np.ndarray,
-    sizes: np.ndarray,
-    source: KeySet,
-    new: Selection,
-    rows: Tensor,
-    draw_weights: bool,
+    stores: np.ndarray, source: KeySet, new: Selection, rows: Tensor, draw_weights: bool
 ) -> None:
-    bounds = new.known_bounds.get()
-    shifts = sizes - bounds[:-1]
-    storage.create(bounds, stores, shifts, new.places, *_columns(source), rows, draw_weights)
-    index.enter(bounds, stores, shifts)
+    keys = new.places.data_ptr(), _columns(source), rows.data_ptr()
+    storage.create(team(), new.known_bounds.get(), stores, *keys, draw_weights)
 
 
 def enter(store: int, size: int, device: torch.device) -> None:
-    index.enter(size, np.array([store], np.int64), np.zeros(1, np.int64))
+    index.enter(size, store)
 
 
 def remove(stores: np.ndarray, sizes: np.ndarray, rows: Tensor, bounds: np.ndarray) -> None:
@@ -171,8 +172,8 @@ def remove(stores: np.ndarray, sizes: np.ndarray, rows: Tensor, bounds: np.ndarr
 
 def locate(stores: np.ndarray, rows: Tensor, bounds: np.ndarray) -> Tensor:
     addresses = _int64s(rows.numel())
-    storage.locate(bounds, stores, rows, addresses)
-    return from_numpy(addresses)
+    storage.locate(team(), bounds, stores, rows.data_ptr(), addresses.data_ptr())
+    return addresses
 
 
 def transfer(pages: int, offset: int, size: int, rows: Tensor, values: Tensor, write: bool) -> None:
@@ -191,9 +192,8 @@ def check_offsets(features: np.ndarray, device: torch.device) -> Download:
 
 
 def read_bags(features: np.ndarray, plan: Plan, addresses: Tensor, in_stores: bool) -> None:
-    bounds = lengths_to_offsets(features["num_bags"])
-    is_large = bool(4 * features["num_bags"].dot(features["dim"]) > _CACHE_BYTES)
-    pooling.read_bags(bounds, features, bounds, plan.ids, plan.inverse, addresses, is_large)
+    tensors = plan.ids.data_ptr(), plan.inverse.data_ptr(), addresses.data_ptr()
+    pooling.read_bags(team(), features, _per_table(len(features) + 1), *tensors)
 
 
 def needs_positions(id_bounds: np.ndarray) -> bool:
@@ -206,30 +206,28 @@ def sum_gradients(features: np.ndarray, plan: Plan, dims: np.ndarray, scaled: bo
     if plan.positions.numel():
         scales = memory.empty_array(len(plan.ids), dtype=memory.FLOAT32) if scaled else _NO_SCALES
         return _sum_by_key(plan, dims, _trace(features, plan, scales), scales)
-    result, outputs = _room_for_sums(plan, dims)
-    nothing, threads = _minus_zeros(int(dims.max())), torch.get_num_threads()
-    key_bounds, address = plan.distinct.bounds, nothing.ctypes.data
+    result, starts = _room_for_sums(plan, dims)
+    key_bounds, (_, threads) = plan.distinct.bounds, team()
     if len(dims) >= 2 * threads and _is_large_matrix(features, dims):
         cuts = np.arange(threads + 1) * len(features) // threads
         unseen = np.empty((threads, len(key_bounds) + 8), np.int64)  # A cache line apart.
         unseen[:, : len(key_bounds)] = key_bounds
-        gradients.sum_by_row(
-            threads, cuts, features, plan.inverse, unseen, result.data_ptr(), address
-        )
+        gradients.sum_by_row(threads, cuts, features, plan.inverse, unseen, result.data_ptr())
     else:
-        parts, firsts = -(-threads // len(dims)), features["first_id"].searchsorted(plan.id_bounds)
-        arguments = features, firsts, key_bounds, outputs, plan.ids, plan.inverse, address
-        gradients.sum_by_table(parts * len(dims), parts, *arguments)
+        bounds = _per_table(len(key_bounds)), plan.id_bounds, key_bounds, starts
+        tensors = result.data_ptr(), plan.ids.data_ptr(), plan.inverse.data_ptr()
+        gradients.sum_by_table(team(), features, *bounds, *tensors)
     return result
 
 
 def _is_large_matrix(features: np.ndarray, dims: np.ndarray) -> bool:
     """Whether the gradients are long vectors, side by side in memory, each for its own table."""
-    height, dim, stride = features[0]["num_bags"], dims[0], features[0]["stride"]
+    first = features[0]
+    height, dim, stride = first["num_bags"], dims[0], first["stride"]
     return bool(
-        len(features) == len(dims)
+        height * stride > pooling.CACHE_BYTES
+        and len(features) == len(dims)
         and 64 < 4 * dim < stride
-        and height * stride > _CACHE_BYTES
         and ((features["num_bags"] == height) & (dims == dim) & (features["offsets"] == 0)).all()
     )
 
@@ -238,33 +236,26 @@ def sum_vectors(
     plan: Plan, dims: np.ndarray, addresses: Tensor, scales: np.ndarray | None
 ) -> Tensor:
     per_id = _NO_SCALES if scales is None else scales.repeat(offsets_to_lengths(plan.id_bounds))
-    return _sum_by_key(plan, dims, addresses.numpy(), per_id)
+    return _sum_by_key(plan, dims, addresses, per_id)
 
 
-def _trace(features: np.ndarray, plan: Plan, scales: np.ndarray) -> np.ndarray:
+def _trace(features: np.ndarray, plan: Plan, scales: np.ndarray) -> Tensor:
     sources, bounds = _int64s(len(plan.ids)), lengths_to_offsets(features["num_bags"])
     gradients.trace_bags(bounds, features, bounds, plan.ids, sources, scales)
     return sources
 
 
-def _sum_by_key(plan: Plan, dims: np.ndarray, sources: np.ndarray, scales: np.ndarray) -> Tensor:
-    result, outputs = _room_for_sums(plan, dims)
-    bounds, nothing = plan.distinct.bounds, _minus_zeros(int(dims.max(initial=0)))
-    terms = plan.starts, plan.positions, sources, scales, nothing.ctypes.data
-    gradients.sum_by_key(bounds, bounds, dims, outputs, *terms)
+def _sum_by_key(plan: Plan, dims: np.ndarray, sources: Tensor, scales: np.ndarray) -> Tensor:
+    (result, starts), bounds = _room_for_sums(plan, dims), plan.distinct.bounds
+    terms = plan.starts, plan.positions, sources, scales
+    gradients.sum_by_key(bounds, bounds, dims, result.data_ptr() + 4 * starts, *terms)
     return result
 
 
 def _room_for_sums(plan: Plan, dims: np.ndarray) -> tuple[Tensor, np.ndarray]:
-    """A vector for each key, and the address of each table's first."""
-    firsts = lengths_to_offsets(offsets_to_lengths(plan.distinct.bounds) * dims)
-    result = memory.empty(int(firsts[-1]))
-    return result, result.data_ptr() + 4 * firsts
-
-
-@functools.cache
-def _minus_zeros(dim: int) -> np.ndarray:
-    return np.full(dim, -0.0, np.float32)
+    """A vector for each key, and where each table's first starts."""
+    starts = _per_table(len(dims))
+    return memory.empty(gradients.lay_out_sums(plan.distinct.bounds, dims, starts)), starts
 
 
 def sum_rows(matrix: Tensor, mask: Tensor) -> Tensor:
@@ -302,7 +293,7 @@ def update(rule: str, records: np.ndarray, bounds: np.ndarray, device: torch.dev
 def score_rows(store: int, size: int, by_count: bool, device: torch.device) -> Tensor:
     scores = _int64s(size)
     eviction.score_rows(size, store, by_count, scores)
-    return from_numpy(scores)
+    return scores
 
 
 def nth_lowest(scores: Tensor, number: int) -> int:
@@ -321,4 +312,4 @@ def take_candidates(queues: np.ndarray, device: torch.device) -> list[tuple[Tens
     rows, places = _int64s(int(firsts[-1])), _int64s(int(firsts[-1]))
     eviction.take_candidates(len(queues), queues, firsts, rows, places, taken)
     spans = map(slice, firsts.tolist(), (firsts[:-1] + taken).tolist())
-    return [(from_numpy(rows[span]), from_numpy(places[span])) for span in spans]
+    return [(rows[span], places[span]) for span in spans]

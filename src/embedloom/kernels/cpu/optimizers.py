@@ -9,12 +9,11 @@ from embedloom.kernels.cpu.hashing import mix64, row_state
 from embedloom.kernels.cpu.jit import helper
 from embedloom.kernels.cpu.lanes import (
     WIDTH,
+    dot,
     load,
     magnitude,
-    splat,
     sqrt,
     store,
-    total,
     where_above,
     with_sign_of,
 )
@@ -89,15 +88,6 @@ def _write(row: Row, start: int, value: Any) -> None:
     store_row(row[0], start, row[1], row[2], value, row[3])
 
 
-@helper
-def _sum_of_squares(vector: int, dim: int) -> Any:
-    squares = splat(0.0)
-    for j in range(0, dim, WIDTH):
-        value = load(vector, j, dim)
-        squares = squares + value * value
-    return total(squares)
-
-
 @_rule
 def sgd(settings: tuple, row: Row, gradient: int, _: int, __: int) -> None:
     lr, weight_decay = settings[0], settings[1]
@@ -126,7 +116,7 @@ def row_wise_adagrad(settings: tuple, row: Row, gradient: int, sums: int, _: int
     if weight_decay != 0:
         for j in range(0, dim, WIDTH):
             store(gradient, j, dim, load(gradient, j, dim) + weight_decay * _read(row, j))
-    squares = float32s(sums)[0] + _sum_of_squares(gradient, dim) / np.float32(dim)
+    squares = float32s(sums)[0] + dot(gradient, gradient, dim) / np.float32(dim)
     float32s(sums)[0] = squares
     rate = lr / (np.sqrt(squares) + eps)
     for j in range(0, dim, WIDTH):
@@ -165,4 +155,5 @@ def ftrl(settings: tuple, row: Row, gradient: int, accumulators: int, linears: i
 @parallel(grain=2048)
 def square_norms(_: int, start: int, stop: int, vectors: int, dim: int, norms: np.ndarray) -> None:
     for i in range(start, stop):
-        norms[i] = _sum_of_squares(vectors + 4 * dim * i, dim)
+        vector = vectors + 4 * dim * i
+        norms[i] = dot(vector, vector, dim)

@@ -63,10 +63,14 @@ def _cast_to(target: Any) -> Any:
 
 
 int64s = _cast_to(types.CPointer(types.int64))
+int32s = _cast_to(types.CPointer(types.int32))
+uint8s = _cast_to(types.CPointer(types.uint8))
 uint64s = _cast_to(types.CPointer(types.uint64))
 float32s = _cast_to(types.CPointer(types.float32))
 pages_at = _cast_to(numba.from_dtype(layout.PAGES))
 store_at = _cast_to(numba.from_dtype(layout.STORE))
+stats_at = _cast_to(numba.from_dtype(layout.STATS))
+gradient_at = _cast_to(numba.from_dtype(layout.GRADIENT))
 entry_at = _cast_to(numba.from_dtype(layout.ENTRY))
 
 
@@ -82,6 +86,25 @@ def claim(builder: Any, address: Any, value: Any) -> Any:
     pointer = builder.inttoptr(address, value.type.as_pointer())
     outcome = builder.cmpxchg(pointer, value.type(0), value, "monotonic", "monotonic")
     return builder.extract_value(outcome, 1)
+
+
+@instruction(types.int64(types.int64))
+def count_up(builder: Any, address: Any) -> Any:
+    """Atomically add 1 to the word at `address`, and return what it was."""
+    pointer = builder.inttoptr(address, address.type.as_pointer())
+    return builder.atomic_rmw("add", pointer, address.type(1), "monotonic")
+
+
+def stack_memory(size: int) -> Any:
+    """Return an instruction that gives the address of `size` bytes on the thread's own stack."""
+
+    @instruction(types.int64())
+    def allocate(builder: Any) -> Any:
+        block = cgutils.alloca_once(builder, ir.IntType(8), size=size)
+        block.align = LINE
+        return builder.ptrtoint(block, ir.IntType(64))
+
+    return allocate
 
 
 @instruction(types.void(types.int64, types.int64, types.int64))
@@ -130,7 +153,7 @@ def row_address(pages: tuple[int, int, int], row: int) -> int:
 def prefetch_rows(pages: tuple[int, int, int], rows: Any, start: int, stop: int) -> None:
     """Ask for the first cache line of each of `rows[start:stop]`, which may be -1."""
     for i in range(start, stop):
-        prefetch(row_address(pages, max(rows[np.uint64(i)], 0)))
+        prefetch(row_address(pages, max(rows[i], 0)))
 
 
 @helper

@@ -1,6 +1,7 @@
 """The forward pass: from the rows of the distinct keys to one vector per bag.
 
-A feature is a `FEATURE` record. Positions count among all ids of the lookup.
+A feature is a `FEATURE` record. Positions count among all ids of the lookup. Kernels take the
+addresses of tensors, and pass pointers to their helpers.
 """
 
 from typing import Any
@@ -14,31 +15,36 @@ from embedloom.kernels.cpu.lanes import (
     WIDTH,
     by_dim,
     finish_streaming,
+    line_of,
     load,
-    load_strip,
-    over,
-    plus,
+    load_like,
     splat,
     store,
-    store_strip,
+    store_whole,
     stream,
+    strip_of,
     total,
-    zero_strip,
 )
 from embedloom.kernels.cpu.pointers import (
     AHEAD,
     BURST,
     LINE,
-    address_of,
     float32s,
+    int32s,
     int64s,
     prefetch,
     prefetch_bytes,
     rows_ahead,
 )
-from embedloom.kernels.cpu.rows import element_bytes, load_row
-from embedloom.kernels.cpu.threads import parallel
+from embedloom.kernels.cpu.rows import element_bytes, load_line, load_row
+from embedloom.kernels.cpu.threads import Team, parallel, shared
 from embedloom.kernels.layout import FLOAT32
+
+CACHE_BYTES = 8 << 20
+"""An output larger than this is written past the cache, which it would only flush."""
+
+Rows = tuple[Any, Any, int]
+"""Each position's key, the address of each key's row, and the last position."""
 
 
 @helper
@@ -61,19 +67,19 @@ def weight_at(feature: Any, position: int) -> Any:
 
 
 @helper
-def divisor(feature: Any, begin: int, end: int, ids: np.ndarray) -> int:
+def divisor(feature: Any, begin: int, end: int, ids: Any) -> int:
     """What the sum of a bag is divided by."""
     if not feature.mean:
         return 1
     members = end - begin
     if feature.padded:
         for i in range(begin, end):
-            members -= ids[np.uint64(i)] == feature.padding_key
+            members -= ids[i] == feature.padding_key
     return max(members, 1)
 
 
 @helper
-def share_of(feature: Any, begin: int, end: int, ids: np.ndarray) -> Any:
+def share_of(feature: Any, begin: int, end: int, ids: Any) -> Any:
     """How much of a bag's gradient each of its ids gets, before any weight."""
     return np.float32(1 / divisor(feature, begin, end, ids)) if feature.mean else np.float32(1)
 
@@ -94,78 +100,79 @@ def check_offsets(features: np.ndarray, faulty: np.ndarray) -> None:
 
 
 @helper
-def _row_at(position: int, inverse: np.ndarray, addresses: np.ndarray) -> int:
-    return addresses[np.uint64(inverse[np.uint64(position)])]
+def _row_at(position: int, rows: Rows) -> int:
+    return rows[1][rows[0][position]]
 
 
 @by_dim
-def _stream_bags(
-    dim: int, feature: Any, first: int, last: int, inverse: np.ndarray, addresses: np.ndarray
-) -> None:
-    """`_copy_bags` for vectors of whole cache lines, which are written past the cache."""
+def _copy_lines(dim: int, feature: Any, first: int, last: int, rows: Rows, bypass: bool) -> None:
+    """`_copy_bags` for vectors of whole cache lines, which can be written past the cache."""
     vectors, stride, first_id = feature.vectors, feature.stride, feature.first_id
-    encoding, final = feature.encoding, len(inverse) - 1
+    encoding, final = feature.encoding, rows[2]
     for bag in range(first, last):
         if dim > PAIR and bag % BURST == 0:
             far = first_id + bag + AHEAD + BURST
             for i in range(far, min(far + BURST, final)):
-                prefetch(_row_at(i, inverse, addresses))
-        coming = _row_at(min(first_id + bag + AHEAD, final), inverse, addresses)
-        row, vector = _row_at(first_id + bag, inverse, addresses), vectors + bag * stride
+                prefetch(_row_at(i, rows))
+        coming = _row_at(min(first_id + bag + AHEAD, final), rows)
+        row, vector = _row_at(first_id + bag, rows), vectors + bag * stride
         for j in range(0, dim, PAIR):
             prefetch(coming + element_bytes(encoding) * j)
-            stream(vector + 4 * j, load_row(row, j, j + PAIR, encoding))
-            stream(vector + 4 * (j + WIDTH), load_row(row, j + WIDTH, j + PAIR, encoding))
-    finish_streaming()
+            if bypass:
+                stream(vector + 4 * j, load_line(row, j, encoding))
+            else:
+                store_whole(vector + 4 * j, load_line(row, j, encoding))
+    if bypass:
+        finish_streaming()
 
 
 @helper
-def _copy_bags(
-    feature: Any, first: int, last: int, inverse: np.ndarray, addresses: np.ndarray
-) -> None:
+def _copy_bags(feature: Any, first: int, last: int, rows: Rows) -> None:
     vectors, stride, first_id = feature.vectors, feature.stride, feature.first_id
-    dim, encoding, final = feature.dim, feature.encoding, len(inverse) - 1
+    dim, encoding = feature.dim, feature.encoding
     size = dim * element_bytes(encoding)
     for bag in range(first, last):
-        prefetch_bytes(_row_at(min(first_id + bag + AHEAD, final), inverse, addresses), size)
-        row, vector = _row_at(first_id + bag, inverse, addresses), vectors + bag * stride
+        prefetch_bytes(_row_at(min(first_id + bag + AHEAD, rows[2]), rows), size)
+        row, vector = _row_at(first_id + bag, rows), vectors + bag * stride
         for j in range(0, dim, WIDTH):
             store(vector, j, dim, load_row(row, j, dim, encoding))
 
 
 @helper
-def _pool_bags(
-    feature: Any, first: int, last: int, ids: np.ndarray, inverse: np.ndarray, addresses: np.ndarray
-) -> None:
+def _sum_rows(sums: Any, size: int, offset: int, begin: int, end: int, rows: Rows) -> Any:
+    """Add to `sums` the `size` bytes at `offset` of the rows of a bag."""
+    ahead = min(AHEAD, rows[2] + 1 - end)
+    for i in range(begin, end):
+        prefetch_bytes(_row_at(i + ahead, rows) + offset, size)
+        sums = sums + load_like(sums, _row_at(i, rows) + offset)
+    return sums
+
+
+@helper
+def _pool_bags(feature: Any, first: int, last: int, ids: Any, rows: Rows) -> None:
     """A bag is summed in registers, one strip or cache line of its vector at a time."""
     dim, encoding = feature.dim, feature.encoding
     is_plain = encoding == FLOAT32 and not feature.weights and not feature.padded
-    in_strips = dim - dim % STRIP if is_plain else 0
+    in_strips, in_lines = (dim - dim % STRIP, dim - dim % PAIR) if is_plain else (0, 0)
     for bag in range(first, last):
         vector = feature.vectors + bag * feature.stride
         begin, end = bag_range(feature, bag)
-        ahead, members = min(AHEAD, len(inverse) - end), divisor(feature, begin, end, ids)
+        ahead, members = min(AHEAD, rows[2] + 1 - end), divisor(feature, begin, end, ids)
         for j in range(0, in_strips, STRIP):
-            strip = zero_strip()
-            for i in range(begin, end):
-                prefetch_bytes(_row_at(i + ahead, inverse, addresses) + 4 * j, 4 * STRIP)
-                strip = plus(strip, load_strip(_row_at(i, inverse, addresses) + 4 * j))
-            store_strip(vector + 4 * j, over(strip, members) if members > 1 else strip)
-        for j in range(in_strips, dim, PAIR):
+            strip = _sum_rows(strip_of(0.0), 4 * STRIP, 4 * j, begin, end, rows)
+            store_whole(vector + 4 * j, strip / members if members > 1 else strip)
+        for j in range(in_strips, in_lines, PAIR):
+            line = _sum_rows(line_of(0.0), LINE, 4 * j, begin, end, rows)
+            store_whole(vector + 4 * j, line / members if members > 1 else line)
+        for j in range(in_lines, dim, PAIR):
             low = high = splat(0.0)
-            if is_plain and j + PAIR <= dim:
-                for i in range(begin, end):
-                    prefetch(_row_at(i + ahead, inverse, addresses) + 4 * j)
-                    line = _row_at(i, inverse, addresses) + 4 * j
-                    low, high = low + load(line, 0, PAIR), high + load(line, WIDTH, PAIR)
-            else:
-                for i in range(begin, end):
-                    prefetch(_row_at(i + ahead, inverse, addresses) + element_bytes(encoding) * j)
-                    if not is_padding(feature, ids[np.uint64(i)]):
-                        row, weight = _row_at(i, inverse, addresses), weight_at(feature, i)
-                        low = low + load_row(row, j, dim, encoding) * weight
-                        if j + WIDTH < dim:
-                            high = high + load_row(row, j + WIDTH, dim, encoding) * weight
+            for i in range(begin, end):
+                prefetch(_row_at(i + ahead, rows) + element_bytes(encoding) * j)
+                if not is_padding(feature, ids[i]):
+                    row, weight = _row_at(i, rows), weight_at(feature, i)
+                    low = low + load_row(row, j, dim, encoding) * weight
+                    if j + WIDTH < dim:
+                        high = high + load_row(row, j + WIDTH, dim, encoding) * weight
             if members > 1:
                 low, high = low / members, high / members
             store(vector, j, dim, low)
@@ -173,26 +180,39 @@ def _pool_bags(
                 store(vector, j + WIDTH, dim, high)
 
 
-@parallel(grain=1024)
-def read_bags(
+@shared(grain=1024)
+def _read_bags(
     number: int,
     start: int,
     stop: int,
     features: np.ndarray,
     bag_bounds: np.ndarray,
-    ids: np.ndarray,
-    inverse: np.ndarray,
-    addresses: np.ndarray,
-    bypass_cache: bool,
+    ids: Any,
+    rows: Rows,
+    is_large: bool,
 ) -> None:
     feature = features[number]
     first, last = start - bag_bounds[number], stop - bag_bounds[number]
     if feature.offsets:
-        _pool_bags(feature, first, last, ids, inverse, addresses)
-    elif bypass_cache and (feature.vectors | feature.stride | 4 * feature.dim) % LINE == 0:
-        _stream_bags(feature.dim, feature, first, last, inverse, addresses)
+        _pool_bags(feature, first, last, ids, rows)
+    elif (feature.vectors | feature.stride | 4 * feature.dim) % LINE == 0:
+        _copy_lines(feature.dim, feature, first, last, rows, is_large)
     else:
-        _copy_bags(feature, first, last, inverse, addresses)
+        _copy_bags(feature, first, last, rows)
+
+
+@kernel
+def read_bags(
+    team: Team, features: np.ndarray, bounds: np.ndarray, ids: int, inverse: int, addresses: int
+) -> None:
+    """Write each bag's vector. `bounds` is room for the bounds of the features' bags."""
+    size = num_ids = bounds[0] = 0
+    for number in range(len(features)):
+        feature = features[number]
+        bounds[number + 1] = bounds[number] + feature.num_bags
+        size, num_ids = size + 4 * feature.num_bags * feature.dim, num_ids + feature.num_ids
+    rows = int32s(inverse), int64s(addresses), num_ids - 1
+    _read_bags(team, bounds, features, bounds, int64s(ids), rows, size > CACHE_BYTES)
 
 
 @parallel(grain=1024)
@@ -219,18 +239,22 @@ def weight_gradients(
         gradients[i] = 0 if is_padding(feature, ids[position]) else total(products)
 
 
-@parallel(grain=256)
-def transpose(
-    _: int, start: int, stop: int, matrix: np.ndarray, columns: np.ndarray, ids: np.ndarray
+@shared(grain=256)
+def _transpose(
+    _: int, start: int, stop: int, height: int, matrix: int, columns: np.ndarray, ids: Any
 ) -> None:
-    """Lay the columns of a flat matrix end to end, in the order given."""
     width = len(columns)
-    height = len(matrix) // width
-    prefetch_bytes(address_of(matrix) + 8 * width * start, 8 * width * (stop - start))
+    prefetch_bytes(matrix + 8 * width * start, 8 * width * (stop - start))
     for place in range(width):
         column = columns[place]
         for row in range(start, stop):
-            ids[np.uint64(place * height + row)] = matrix[np.uint64(row * width + column)]
+            ids[place * height + row] = int64s(matrix)[row * width + column]
+
+
+@kernel
+def transpose(team: Team, height: int, matrix: int, columns: np.ndarray, ids: int) -> None:
+    """Lay the columns of a matrix end to end, in the order given."""
+    _transpose(team, (0, height), height, matrix, columns, int64s(ids))
 
 
 @parallel(grain=1024)

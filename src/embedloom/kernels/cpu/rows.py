@@ -7,16 +7,20 @@ from llvmlite import ir
 from numba.core import types
 
 from embedloom.kernels.cpu.hashing import emit_random_words, mix64, random_24_bits, row_state
-from embedloom.kernels.cpu.index import prefetch_slot, repoint
-from embedloom.kernels.cpu.jit import helper
+from embedloom.kernels.cpu.index import Columns, enter_rows, prefetch_slot, repoint
+from embedloom.kernels.cpu.jit import helper, kernel
 from embedloom.kernels.cpu.lanes import (
     FLOATS,
+    PAIR,
     WIDTH,
     WORDS,
     emit_load,
     emit_store,
+    join,
     lanes,
+    line_of,
     load,
+    load_like,
     magnitude,
     splat,
     sqrt,
@@ -37,7 +41,7 @@ from embedloom.kernels.cpu.pointers import (
     rows_ahead,
     store_at,
 )
-from embedloom.kernels.cpu.threads import parallel
+from embedloom.kernels.cpu.threads import Team, parallel, shared
 from embedloom.kernels.layout import BFLOAT16, FLOAT32, NO_ROW, NORMAL, QUANTILE
 
 _HALF_WORDS = ir.VectorType(ir.IntType(16), WIDTH)
@@ -51,6 +55,15 @@ def load_row(row: int, start: int, dim: int, encoding: int) -> Any:
     if encoding == FLOAT32:
         return load(row, start, dim)
     return _load_narrow(row, start, dim, encoding == BFLOAT16)
+
+
+@helper
+def load_line(row: int, start: int, encoding: int) -> Any:
+    """The `PAIR` elements from `start` on, which the row must have."""
+    if encoding == FLOAT32:
+        return load_like(line_of(0.0), row + 4 * start)
+    end = start + PAIR
+    return join(load_row(row, start, end, encoding), load_row(row, start + WIDTH, end, encoding))
 
 
 @helper
@@ -139,28 +152,26 @@ def _draw_row(store: Any, key: int, row: int) -> None:
         store_row(row, j, dim, encoding, _draw(store, state, j), mix64(state))
 
 
-@parallel(grain=512)
-def create(
+@shared(grain=512)
+def _create(
     table: int,
     start: int,
     stop: int,
     stores: np.ndarray,
-    row_offsets: np.ndarray,
-    places: np.ndarray,
-    keys: np.ndarray,
-    counts: np.ndarray,
-    times: np.ndarray,
-    rows: np.ndarray,
+    bounds: np.ndarray,
+    places: Any,
+    columns: Columns,
+    rows: Any,
     draw_weights: bool,
 ) -> None:
-    """Write every column of new rows. The key at `places[i]` gets row `i + row_offsets[table]`."""
-    store, offset = store_at(stores[table]), row_offsets[table]
-    entries = open_pages(store.entries)
+    store, (keys, counts, times) = store_at(stores[table]), columns
+    entries, offset = open_pages(store.entries), store.size - bounds[table]
     for i in range(start, stop):
-        entry, place = entry_at(row_address(entries, i + offset)), np.uint64(places[i])
-        entry.key, entry.count = keys[place], counts[place]
-        entry.last_seen = times[place] if len(times) else store.now
+        entry, place = entry_at(row_address(entries, i + offset)), places[i]
+        entry.key, entry.count = int64s(keys)[place], int64s(counts)[place]
+        entry.last_seen = int64s(times)[place] if times else store.now
         rows[place] = i + offset
+    enter_rows(store, start + offset, stop + offset)
     for extra in range(store.num_extras):
         header = int64s(store.extras)[extra]
         pages, fill = open_pages(header), pages_at(header).fill
@@ -171,7 +182,21 @@ def create(
     if draw_weights and store.weights and not store.tiered:
         weights = open_pages(store.weights)
         for i in range(start, stop):
-            _draw_row(store, keys[places[i]], row_address(weights, i + offset))
+            _draw_row(store, int64s(keys)[places[i]], row_address(weights, i + offset))
+
+
+@kernel
+def create(
+    team: Team,
+    bounds: np.ndarray,
+    stores: np.ndarray,
+    places: int,
+    columns: Columns,
+    rows: int,
+    draw_weights: bool,
+) -> None:
+    """Give the keys at `places` the rows after each store's last, with every column written."""
+    _create(team, bounds, stores, bounds, int64s(places), columns, int64s(rows), draw_weights)
 
 
 @parallel(grain=512)
@@ -206,16 +231,21 @@ def move(
                 copy_bytes(row_address(pages, targets[i]), row_address(pages, sources[i]), size)
 
 
-@parallel(grain=4096)
-def locate(
-    table: int, start: int, stop: int, stores: np.ndarray, rows: np.ndarray, addresses: np.ndarray
+@shared(grain=4096)
+def _locate(
+    table: int, start: int, stop: int, stores: np.ndarray, rows: Any, addresses: Any
 ) -> None:
-    """Where each row's weights are. A key without a row gets the default row."""
     store = store_at(stores[table])
     weights, default = open_pages(store.weights), store.default_row
     for i in range(start, stop):
         address = row_address(weights, max(rows[i], 0))
         addresses[i] = default if rows[i] == NO_ROW else address
+
+
+@kernel
+def locate(team: Team, bounds: np.ndarray, stores: np.ndarray, rows: int, addresses: int) -> None:
+    """Where each row's weights are. A key without a row gets the default row."""
+    _locate(team, bounds, stores, int64s(rows), int64s(addresses))
 
 
 @parallel(grain=2048)

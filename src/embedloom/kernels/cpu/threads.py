@@ -18,8 +18,15 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from embedloom.kernels.cpu.jit import helper, kernel
+from embedloom.kernels.cpu.pointers import LINE, count_up, int64s, stack_memory
 
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
+Team = tuple[int, int]
+"""The address of the function that starts the threads, or 0, and their number."""
+
+_MOST_SHARES = 64
+_new_counters = stack_memory(LINE * (1 + _MOST_SHARES))
+
+_I32 = ir.IntType(32)
 _WORKER = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
 _LAUNCHER = ir.FunctionType(ir.VoidType(), [_WORKER.as_pointer(), cgutils.voidptr_t, _I32, _I32])
 
@@ -44,18 +51,26 @@ def work_alone() -> None:
     _state.launcher = 0
 
 
-def parallel(grain: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Compile `body(segment, start, stop, *args)` into `run(bounds, *args)`.
+def team() -> Team:
+    """Return the calling thread's team, for a kernel that runs a `shared` loop."""
+    # Always the whole team: OpenMP would end the threads that a smaller one leaves out.
+    return _state.launcher, torch.get_num_threads()
 
-    Segment `s` is the range `bounds[s]:bounds[s + 1]`; an integer stands for one segment of that
-    length. Threads take `grain` elements at a time, and a body never sees two segments at once.
-    The cuts do not depend on the thread count. Tensors among `args` arrive as arrays.
+
+def shared(grain: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Compile `body(segment, start, stop, *args)` into the helper `run(team, bounds, *args)`.
+
+    Segment `s` is the range `bounds[s]:bounds[s + 1]`. Threads take `grain` elements at a time, and
+    a body never sees two segments at once. The cuts do not depend on the thread count.
+
+    Each thread has a share of consecutive tasks, and helps with the others' once it is through. So
+    it finds in its cache what it wrote in the last loop, and no two wait for the same new page.
     """
 
     def decorate(body: Callable[..., None]) -> Callable[..., None]:
         compiled_body = helper(body)
 
-        def task(number: int, bounds: np.ndarray, args: tuple) -> None:
+        def task(number: int, bounds: Any, args: tuple) -> None:
             start = number * grain
             stop = min(start + grain, bounds[len(bounds) - 1])
             segment = _segment_of(bounds, start)
@@ -66,11 +81,46 @@ def parallel(grain: int) -> Callable[[Callable[..., None]], Callable[..., None]]
                 start = end
                 segment += 1
 
-        run_tasks = _task_runner(helper(_named_after(body, task)))
+        compiled_task = helper(_named_after(body, task))
 
-        def launch(launcher: int, threads: int, bounds: np.ndarray, args: tuple) -> None:
-            tasks = (bounds[len(bounds) - 1] + grain - 1) // grain
-            run_tasks(launcher if tasks > 1 and threads > 1 else 0, threads, tasks, bounds, args)
+        def work(counters: int, shares: int, bounds: Any, args: tuple) -> None:
+            tasks, own = (bounds[len(bounds) - 1] + grain - 1) // grain, count_up(counters)
+            for turn in range(own, own + shares):
+                share = turn % shares
+                counter, end = counters + LINE * (1 + share), tasks * (share + 1) // shares
+                while int64s(counter)[0] < end:
+                    number = count_up(counter)
+                    if number < end:
+                        compiled_task(number, bounds, args)
+
+        start_team = _team_starter(helper(_named_after(body, work)))
+
+        def run(team: Team, bounds: Any, *args: Any) -> None:
+            launcher, threads = team
+            tasks, counters = (bounds[len(bounds) - 1] + grain - 1) // grain, _new_counters()
+            shares = max(min(threads, tasks, _MOST_SHARES), 1) if launcher else 1
+            int64s(counters)[0] = 0
+            for share in range(shares):
+                int64s(counters + LINE * (1 + share))[0] = tasks * share // shares
+            start_team(launcher if shares > 1 else 0, threads, counters, shares, bounds, args)
+
+        return helper(_named_after(body, run))
+
+    return decorate
+
+
+def parallel(grain: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Compile a `shared` loop into `run(bounds, *args)`, which Python calls.
+
+    For `bounds`, an integer stands for one segment of that length. Tensors among `args` arrive as
+    arrays.
+    """
+
+    def decorate(body: Callable[..., None]) -> Callable[..., None]:
+        loop = shared(grain)(body)
+
+        def launch(team: Team, bounds: np.ndarray, args: tuple) -> None:
+            loop(team, bounds, *args)
 
         compiled_launch = kernel(_named_after(body, launch), source=body)
 
@@ -79,8 +129,7 @@ def parallel(grain: int) -> Callable[[Callable[..., None]], Callable[..., None]]
             if isinstance(bounds, int):
                 bounds = np.array((0, bounds), np.int64)
             arrays = tuple([arg.numpy() if isinstance(arg, torch.Tensor) else arg for arg in args])
-            # Always the whole team: OpenMP would end the threads that a smaller one leaves out.
-            compiled_launch(_state.launcher, torch.get_num_threads(), bounds, arrays)
+            compiled_launch(team(), bounds, arrays)
 
         return run
 
@@ -88,7 +137,7 @@ def parallel(grain: int) -> Callable[[Callable[..., None]], Callable[..., None]]
 
 
 @helper
-def _segment_of(bounds: np.ndarray, position: int) -> int:
+def _segment_of(bounds: Any, position: int) -> int:
     low, high = 0, len(bounds) - 1
     while high - low > 1:
         middle = (low + high) // 2
@@ -105,22 +154,29 @@ def _named_after(body: Callable[..., None], function: Any) -> Any:
     return function
 
 
-def _task_runner(task: Any) -> Any:
-    """An instruction that has a team call `task(number, bounds, args)` for each number."""
+def _team_starter(work: Any) -> Any:
+    """An instruction that has each thread call `work(counters, shares, bounds, args)`."""
 
     @intrinsic
-    def run_tasks(
-        typing_context: Any, launcher: Any, threads: Any, tasks: Any, bounds: Any, args: Any
+    def start_team(
+        typing_context: Any,
+        launcher: Any,
+        threads: Any,
+        counters: Any,
+        shares: Any,
+        bounds: Any,
+        args: Any,
     ) -> Any:
-        task_types = (types.int64, bounds, args)
-        task.compile(task_types)
-        compiled = task.overloads[task_types]
+        plain_args = types.BaseTuple.from_types([types.unliteral(kind) for kind in args])
+        work_types = (types.int64, types.int64, bounds, plain_args)
+        work.compile(work_types)
+        compiled = work.overloads[work_types]
 
         def generate(context: Any, builder: Any, call: Any, values: Any) -> Any:
-            launcher, threads, *shared = values
-            work = cgutils.make_anonymous_struct(builder, [_I64(0), *shared])
-            pointer = builder.bitcast(cgutils.alloca_once_value(builder, work), cgutils.voidptr_t)
-            worker = _emit_worker(context, builder.module, compiled, work.type)
+            launcher, threads, *arguments = values
+            packed = cgutils.make_anonymous_struct(builder, arguments)
+            pointer = builder.bitcast(cgutils.alloca_once_value(builder, packed), cgutils.voidptr_t)
+            worker = _emit_worker(context, builder.module, compiled, packed.type)
             with builder.if_else(cgutils.is_null(builder, launcher)) as (alone, together):
                 with alone:
                     builder.call(worker, [pointer])
@@ -129,29 +185,20 @@ def _task_runner(task: Any) -> Any:
                     builder.call(enter, [worker, pointer, builder.trunc(threads, _I32), _I32(0)])
             return context.get_dummy_value()
 
-        return types.void(types.int64, types.int64, types.int64, bounds, args), generate
+        return types.void(types.int64, types.int64, *work_types), generate
 
-    return run_tasks
+    return start_team
 
 
-def _emit_worker(context: Any, module: Any, task: Any, work_type: Any) -> Any:
-    """What each thread runs: take the next task from a shared counter until none is left."""
-    context.add_linking_libs([task.library])
+def _emit_worker(context: Any, module: Any, work: Any, packed_type: Any) -> Any:
+    """What OpenMP calls on each thread: it unpacks the arguments, and passes them to `work`."""
+    context.add_linking_libs([work.library])
     worker = ir.Function(module, _WORKER, module.get_unique_name("worker"))
     worker.linkage = "internal"
     worker.attributes.add("noinline")
     builder = ir.IRBuilder(worker.append_basic_block())
-    work = builder.bitcast(worker.args[0], work_type.as_pointer())
-    counter, *fields = (cgutils.gep_inbounds(builder, work, 0, field) for field in range(4))
-    tasks, bounds, args = map(builder.load, fields)
-    take, run, done = (worker.append_basic_block() for _ in range(3))
-    builder.branch(take)
-    with builder.goto_block(take):
-        number = builder.atomic_rmw("add", counter, _I64(1), "monotonic")
-        builder.cbranch(builder.icmp_signed("<", number, tasks), run, done)
-    builder.position_at_end(run)
-    context.call_internal_no_propagate(builder, task.fndesc, task.signature, [number, bounds, args])
-    builder.branch(take)
-    builder.position_at_end(done)
+    packed = builder.load(builder.bitcast(worker.args[0], packed_type.as_pointer()))
+    arguments = cgutils.unpack_tuple(builder, packed, len(packed_type.elements))
+    context.call_internal_no_propagate(builder, work.fndesc, work.signature, arguments)
     builder.ret_void()
     return worker

@@ -14,7 +14,7 @@ from embedloom.kernels.cuda.launching import (
     segment_of,
 )
 from embedloom.kernels.layout import NO_ROW
-from embedloom.kernels.plans import Selection, lengths_to_offsets, offsets_to_lengths
+from embedloom.kernels.plans import KeySet, Selection, lengths_to_offsets, offsets_to_lengths
 from embedloom.kernels.transfers import Download
 
 
@@ -22,14 +22,14 @@ def has_row(rows: Tensor) -> Tensor:
     return rows != NO_ROW
 
 
-def wants_row(rows: Tensor, counts: Tensor) -> Tensor:
-    return (rows == NO_ROW).logical_and_(counts)
-
-
 def select(mask: Tensor, bounds: np.ndarray) -> Selection:
     places = mask.nonzero_static(size=len(mask), fill_value=len(mask)).view(-1)
     cuts = torch.searchsorted(places, constant(bounds, mask.device))
     return Selection(places, cuts, Download(cuts), offsets_to_lengths(bounds))
+
+
+def select_new(wanted: KeySet, rows: Tensor) -> Selection:
+    return select((rows == NO_ROW).logical_and_(wanted.counts), wanted.bounds)
 
 
 def group(labels: Tensor, num_labels: int) -> tuple[Tensor, Download]:

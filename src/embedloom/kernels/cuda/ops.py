@@ -8,8 +8,8 @@ from embedloom.kernels.cuda.arrays import (
     lay_out_columns,
     segmented_arange,
     select,
+    select_new,
     sum_rows,
-    wants_row,
 )
 from embedloom.kernels.cuda.dedup import add_up_repeats, deduplicate
 from embedloom.kernels.cuda.eviction import nth_lowest, order_victims, score_rows, take_candidates

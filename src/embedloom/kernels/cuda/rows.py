@@ -140,15 +140,11 @@ _QUANTILE, _DEGREE = tl.constexpr(layout.QUANTILE), tl.constexpr(len(layout.QUAN
 
 
 def append(
-    stores: np.ndarray,
-    sizes: np.ndarray,
-    source: KeySet,
-    new: Selection,
-    rows: Tensor,
-    draw_weights: bool,
+    stores: np.ndarray, source: KeySet, new: Selection, rows: Tensor, draw_weights: bool
 ) -> None:
+    assert new.bounds is not None
     device, headers = rows.device, headers_at(stores)
-    tables, firsts = constant(headers, device), constant(sizes, device)
+    tables, firsts = constant(headers, device), constant(headers["size"], device)
     align = alignment_of(headers["dim"])
     tile = tile_for(headers["dim"], align)
     launch(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from embedloom.kernels.cpu import lanes, memory
 from embedloom.kernels.cpu.jit import helper
+from embedloom.kernels.cpu.lanes import add_multiple, dot
 from embedloom.kernels.cpu.pointers import float32s, int64s
 from embedloom.kernels.cpu.threads import parallel
 
@@ -85,21 +86,6 @@ def _addresses(tensors: tuple[Tensor | None, ...]) -> tuple[int, ...]:
 
 
 @helper
-def _dot(left: int, right: int, dim: int) -> float:
-    sums = lanes.splat(0.0)
-    for start in range(0, dim, lanes.WIDTH):
-        sums = sums + lanes.load(left, start, dim) * lanes.load(right, start, dim)
-    return lanes.total(sums)
-
-
-@helper
-def _add(target: int, factor: float, source: int, dim: int) -> None:
-    for start in range(0, dim, lanes.WIDTH):
-        values = lanes.load(target, start, dim) + factor * lanes.load(source, start, dim)
-        lanes.store(target, start, dim, values)
-
-
-@helper
 def _set(target: int, factor: float, source: int, dim: int) -> None:
     for start in range(0, dim, lanes.WIDTH):
         lanes.store(target, start, dim, factor * lanes.load(source, start, dim))
@@ -113,13 +99,13 @@ def _clear(target: int, dim: int) -> None:
 
 @helper
 def _inverse_length(vector: int, dim: int) -> float:
-    return np.float32(1) / np.sqrt(_dot(vector, vector, dim) + np.float32(TINY_SQUARE))
+    return np.float32(1) / np.sqrt(dot(vector, vector, dim) + np.float32(TINY_SQUARE))
 
 
 @helper
 def _through_unit(gradient: int, vector: int, scale: float, dim: int) -> None:
     """Turn the gradient of `scale * vector`, which has length 1, into that of `vector`."""
-    _add(gradient, -scale * scale * _dot(gradient, vector, dim), vector, dim)
+    add_multiple(gradient, -scale * scale * dot(gradient, vector, dim), vector, dim)
     _set(gradient, scale, gradient, dim)
 
 
@@ -151,9 +137,9 @@ def _attend(
         _clear(pooled, dim)
         for i in range(first, last):
             own, weight = vectors + 4 * i * dim, float32s(weights)[i] if weights else np.float32(1)
-            cosine = _dot(own, query, dim) * scales[i] * query_scale
+            cosine = dot(own, query, dim) * scales[i] * query_scale
             attention = math.exp(np.float32(SHARPNESS) * cosine)
-            _add(pooled, attention * weight, own, dim)  # type: ignore[arg-type]
+            add_multiple(pooled, attention * weight, own, dim)
             total, cosines = total + attention, cosines + cosine
             weighted, latest = weighted + cosine * weight, latest + cosine / np.float32(last - i)
             if int64s(keys)[i] == int64s(candidates)[row]:
@@ -172,9 +158,9 @@ def _attend(
             units, loss = out[4] + 4 * row * dim, 0.0
             _clear(units, dim)
             for i in range(first, last):
-                _add(units, scales[i], vectors + 4 * i * dim, dim)
+                add_multiple(units, scales[i], vectors + 4 * i * dim, dim)
             for i in range(first, last):
-                to_all = _dot(vectors + 4 * i * dim, units, dim) * scales[i]
+                to_all = dot(vectors + 4 * i * dim, units, dim) * scales[i]
                 loss += math.log(np.float32(1) + _odds_of_error(to_all, size, cosines / size))
             losses[row] = float32s(loss_weights)[row] * loss / size
 
@@ -205,33 +191,33 @@ def _gradients(
         has_loss = loss_weights != 0 and float32s(loss_weights)[row] != 0 and size > 1
         if has_loss:
             factor = SHARPNESS * float32s(upstream[2])[row] * float32s(loss_weights)[row] / size
-            mean_cosine = _dot(units, query, dim) * query_scale / size
+            mean_cosine = dot(units, query, dim) * query_scale / size
             _clear(to_units, dim)
             for i in range(first, last):
                 own = vectors + 4 * i * dim
-                odds = _odds_of_error(_dot(own, units, dim) * scales[i], size, mean_cosine)
+                odds = _odds_of_error(dot(own, units, dim) * scales[i], size, mean_cosine)
                 slope = factor * odds / (1 + odds)
                 to_every_cosine += slope / size
                 to_dots[i] = -slope / (size - 1)
-                _add(to_units, to_dots[i] * scales[i], own, dim)
+                add_multiple(to_units, to_dots[i] * scales[i], own, dim)
 
         total = (1 + size) * math.exp(float32s(results[1])[row * SUMMARY_WIDTH + _TOTAL])
-        to_total = to_summary[_TOTAL] - _dot(to_pooled, results[0] + at, dim)
+        to_total = to_summary[_TOTAL] - dot(to_pooled, results[0] + at, dim)
         to_weighted = SHARPNESS * to_summary[_MEAN] / max(size, 1)
         _clear(to_query, dim)
         for i in range(first, last):
             own, weight = vectors + 4 * i * dim, float32s(weights)[i] if weights else np.float32(1)
-            cosine = _dot(own, query, dim) * scales[i] * query_scale
+            cosine = dot(own, query, dim) * scales[i] * query_scale
             share = math.exp(np.float32(SHARPNESS) * cosine) / total
-            to_cosine = SHARPNESS * share * (weight * _dot(to_pooled, own, dim) + to_total)
+            to_cosine = SHARPNESS * share * (weight * dot(to_pooled, own, dim) + to_total)
             to_cosine += to_weighted * weight + to_summary[_LATEST] / (last - i) + to_every_cosine
-            _add(to_query, to_cosine * scales[i], own, dim)
+            add_multiple(to_query, to_cosine * scales[i], own, dim)
 
             to_own = out[0] + 4 * i * dim
             _set(to_own, to_cosine * query_scale, query, dim)
             if has_loss:
-                _add(to_own, to_dots[i], units, dim)
-                _add(to_own, 1.0, to_units, dim)
+                add_multiple(to_own, to_dots[i], units, dim)
+                add_multiple(to_own, 1.0, to_units, dim)
             _through_unit(to_own, own, scales[i], dim)
-            _add(to_own, share * weight, to_pooled, dim)
+            add_multiple(to_own, share * weight, to_pooled, dim)
         _through_unit(to_query, query, query_scale, dim)

@@ -14,14 +14,12 @@ from embedloom.kernels.cpu.jit import kernel
 from embedloom.kernels.cpu.lanes import (
     STRIP,
     WIDTH,
+    dot,
     load,
-    load_strip,
-    plus,
-    splat,
+    load_like,
     store,
-    store_strip,
-    times,
-    total,
+    store_whole,
+    strip_of,
     where_above,
 )
 from embedloom.kernels.cpu.pointers import LINE, address_of, float32s
@@ -88,12 +86,12 @@ def _row_by_row(
         for layer in range(len(shapes)):
             width, results = shapes[layer, 1], address_of(scratch[layer % 2])
             for first in range(0, width, STRIP):
-                sums = load_strip(at)
+                sums = load_like(strip_of(0.0), at)
                 for i in range(shapes[layer, 0]):
                     at += 4 * STRIP
-                    sums = plus(sums, times(load_strip(at), float32s(values)[i]))
+                    sums = sums + load_like(sums, at) * float32s(values)[i]
                 at += 4 * STRIP
-                store_strip(results + 4 * first, sums)
+                store_whole(results + 4 * first, sums)
             for j in range(0, width if shapes[layer, 2] else 0, WIDTH):
                 part = load(results, j, width)
                 store(results, j, width, where_above(part, 0.0, part))
@@ -149,8 +147,5 @@ def dot_products(dense: np.ndarray, vectors: np.ndarray, out: np.ndarray) -> Non
             left = start + 4 * dim * first
             for second in range(-1, first):
                 right = address_of(dense[row]) if second < 0 else start + 4 * dim * second
-                sums = splat(0.0)
-                for j in range(0, dim, WIDTH):
-                    sums = sums + load(left, j, dim) * load(right, j, dim)
-                out[row, place] = total(sums)
+                out[row, place] = dot(left, right, dim)
                 place += 1

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from embedloom.kernels.cpu import lanes
-from embedloom.kernels.cpu.jit import helper
 from embedloom.kernels.cpu.pointers import address_of, prefetch_bytes, rows_ahead
 from embedloom.kernels.cpu.threads import parallel
 from embedloom.kernels.transfers import send
@@ -134,15 +133,6 @@ def dot_rows(users: Tensor, vectors: Tensor, nodes: Tensor) -> Tensor:
     return out
 
 
-@helper
-def dot(left: int, right: int, dim: int) -> float:
-    """The dot product of the `dim` floats at two addresses."""
-    total = lanes.splat(0.0)
-    for j in range(0, dim, lanes.WIDTH):
-        total = total + lanes.load(left, j, dim) * lanes.load(right, j, dim)
-    return lanes.total(total)
-
-
 @parallel(grain=4)
 def _dot_rows(
     _: int,
@@ -160,4 +150,4 @@ def _dot_rows(
         own = address_of(users) + size * user
         for i in range(count):
             prefetch_bytes(base + size * nodes[user, min(i + ahead, count - 1)], size)
-            out[user, i] = dot(own, base + size * max(nodes[user, i], 0), dim)
+            out[user, i] = lanes.dot(own, base + size * max(nodes[user, i], 0), dim)

@@ -13,7 +13,6 @@ from embedloom.kernels.cpu.jit import helper, kernel
 from embedloom.kernels.cpu.pointers import address_of, prefetch_bytes
 from embedloom.kernels.cpu.threads import parallel
 from embedloom.retrieval.histories import Histories
-from embedloom.retrieval.scorers.recurrent_kernels import dot
 from embedloom.retrieval.tdm.tree import Tree
 
 _AHEAD = 8
@@ -91,13 +90,6 @@ def _cuts(tree: Tree, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
 
 
 @helper
-def _add(target: int, source: int, dim: int, factor: float) -> None:
-    for j in range(0, dim, lanes.WIDTH):
-        value = lanes.load(target, j, dim) + lanes.load(source, j, dim) * factor
-        lanes.store(target, j, dim, value)
-
-
-@helper
 def _partition(values: np.ndarray, order: np.ndarray, low: int, middle: int, high: int) -> bool:
     """Quickselect on `low:high`, moving `order` along. Returns whether anything moved."""
     below, above = -np.inf, np.inf
@@ -145,7 +137,7 @@ def _bisect(
         for iteration in range(_ITERATIONS):
             for i in range(start, stop):
                 prefetch_bytes(base + size * order[min(i + _AHEAD, stop - 1)], size)
-                projections[i] = dot(direction, base + size * order[i], dim)
+                projections[i] = lanes.dot(direction, base + size * order[i], dim)
             if not _partition(projections, order, start, middle, stop) and iteration:
                 break
             for j in range(dim):
@@ -153,7 +145,7 @@ def _bisect(
             for i in range(start, stop):  # from the left mean to the right one
                 prefetch_bytes(base + size * order[min(i + _AHEAD, stop - 1)], size)
                 factor = -1 / (middle - start) if i < middle else 1 / (stop - middle)
-                _add(direction, base + size * order[i], dim, factor)
+                lanes.add_multiple(direction, factor, base + size * order[i], dim)
 
 
 def cooccurrence_vectors(
