@@ -10,9 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from embedloom.kernels.cpu.jit import helper
+from embedloom.kernels.cpu.lanes import dot
 from embedloom.kernels.cpu.pointers import address_of, prefetch_bytes, rows_ahead
 from embedloom.kernels.cpu.threads import parallel
-from embedloom.retrieval.scorers.recurrent_kernels import dot
 from embedloom.retrieval.tdm.tree import Tree
 
 _MOST_LEAVES_A_NODE = 64
