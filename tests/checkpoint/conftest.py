@@ -14,6 +14,8 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(stores, "_SCAN_ROWS", 64)
     monkeypatch.setattr(columns, "_PAGE_BYTES", 1024)
     monkeypatch.setattr(storage.checksums, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(storage.uncached, "LARGE_BYTES", 3000)
+    monkeypatch.setattr(storage.uncached, "_BLOCK_BYTES", 1024)
     monkeypatch.setattr(stores, "CHUNK_BYTES", 200)
     monkeypatch.setattr(shards, "_BATCH_BYTES", 500)
 

@@ -1,10 +1,12 @@
 """What is damaged or does not fit is refused by name, and changes nothing."""
 
+import os
 import re
 
 import pytest
 import torch
 import xxhash
+from safetensors.torch import load_file
 from torch import nn
 
 import embedloom as el
@@ -105,7 +107,7 @@ def test_a_checkpoint_that_is_removed_during_the_load(saved):
 
     job = Job(seed=1).train(1)
     job.dense.register_load_state_dict_post_hook(prune)
-    assert_refused(job, saved, r"No such file.*table1")
+    assert_refused(job, saved, r"table1.* is missing")
 
 
 def test_a_module_that_refuses_its_state_after_others_took_theirs(tmp_path):
@@ -159,3 +161,39 @@ def test_paths_that_are_no_checkpoint(tmp_path):
         with pytest.raises(InputError, match=message):
             job.save(path)
     assert contents(tmp_path) == before
+
+
+def test_a_large_file_that_is_not_in_the_page_cache_is_read_and_verified(tmp_path):
+    def evicted():
+        with path.open("rb") as stream:
+            os.fsync(stream.fileno())
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return tmp_path
+
+    keys, rows = torch.arange(20_001), torch.randn(20_001, 255)
+    table, loaded = (el.Embedding(255, name="item") for _ in range(2))
+    table.assign(keys, rows)
+    el.save(tmp_path, table)
+    (path,) = tmp_path.rglob("table0-*")
+    stored = load_file(path)
+    assert torch.equal(stored["weight"], rows[stored["key"]])
+    el.load(evicted(), loaded)
+    assert torch.equal(loaded(keys), rows)
+    del stored
+    path.write_bytes(flip(path.read_bytes(), 9_000_000))
+    with pytest.raises(InputError, match=f"{path.name} was altered"):
+        el.load(evicted(), loaded)
+    assert torch.equal(loaded(keys), rows)
+
+
+def test_damage_to_any_byte_of_a_header(tmp_path):
+    table = el.Embedding(2, name="item")
+    table.assign(torch.arange(8), torch.ones(8, 2))
+    el.save(tmp_path, table)
+    (path,) = tmp_path.rglob("table0-*")
+    data = path.read_bytes()
+    for position in range(8 + int.from_bytes(data[:8], "little")):
+        path.write_bytes(flip(data, position))
+        with pytest.raises(InputError, match=f"{path.name} was altered"):
+            el.load(tmp_path, table)
+    assert table.num_keys == 8

@@ -88,7 +88,7 @@ def load(
         for owner, saved in plan.states:
             if isinstance(owner, SparseOptimizer):
                 fallbacks.adapt(saved)
-        plan.verify()
+        plan.check_sizes()
         wanted = bool(optimizers) if rng is None else rng
         return [read_bundle(root, item) for item in (manifest.state, *(random if wanted else ()))]
 
@@ -158,7 +158,7 @@ def warm_start(
                 plan.add_rows(row, stored, slots[row.name])
         if dense:
             plan.add_dense(manifest.dense)
-        plan.verify()
+        plan.check_sizes()
 
     ranks.run(prepare)
     plan.apply(ranks)
@@ -187,7 +187,7 @@ def restore_tables(
         slots = slot_columns(own, optimizers)
         for name, table in stored.items():
             plan.add_table(own[name], table, slots[name])
-        plan.verify()
+        plan.check_sizes()
 
     ranks.run(prepare)
     plan.apply(ranks)
@@ -287,9 +287,10 @@ class _LoadPlan:
                     f"but {[*own[name].shape]} in the model"
                 )
 
-    def verify(self) -> None:
+    def check_sizes(self) -> None:
+        """The contents are verified as they are read."""
         readers = [reader for fills in self.fills.values() for *_, reader in fills]
-        verify_checksums(self.root, dict.fromkeys(f for reader in readers for f in reader.files()))
+        verify_checksums(self.root, (f for r in readers for f in r.files()), contents=False)
 
     def apply(self, ranks: Group) -> None:
         """Replace everything, keeping the old state until all ranks have the new one."""

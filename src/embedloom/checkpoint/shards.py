@@ -19,9 +19,10 @@ from embedloom.checkpoint.tensors import (
     map_tensors,
     write_tensors,
 )
+from embedloom.errors import InputError
 from embedloom.kernels.cpu.threads import work_alone
 from embedloom.kernels.plans import lengths_to_offsets
-from embedloom.storage import File
+from embedloom.storage import File, VerifyingReader
 from embedloom.tables import NUM_BUCKETS, buckets_of
 
 T = TypeVar("T")
@@ -134,7 +135,10 @@ class TableReader:
     def spans(self) -> Iterator[tuple[Shard, range]]:
         """Yield each shard that overlaps the buckets, with the range of its rows that does."""
         for shard in self._shards():
-            yield shard, _rows_in(shard, self._offsets(shard), self.buckets)
+            if _overlap(shard.buckets, self.buckets) == shard.buckets:
+                yield shard, range(shard.num_keys)
+            else:
+                yield shard, _rows_in(shard, self._offsets(shard), self.buckets)
 
     @contextlib.contextmanager
     def open(self, shard: Shard) -> Iterator[dict[str, TensorFile]]:
@@ -143,6 +147,14 @@ class TableReader:
             paths = [self.root / file.path for file in self._files_of(shard)]
             files = [stack.enter_context(TensorFile(path)) for path in paths]
             yield {name: files[name.startswith(SLOT)] for name in self.columns}
+
+    def read_verifying(self, shard: Shard, read: Callable[[TensorFile, str], None]) -> None:
+        """Have `read(file, name)` go through each column, and verify the shard in the same pass."""
+        for listed in self._files_of(shard):
+            with TensorFile(source := VerifyingReader(self.root, listed)) as file:
+                for name in filter(self.columns.__contains__, file.names()):
+                    read(file, name)
+                source.verify()
 
     def _own_batches(self, nbytes: int) -> Iterator[Columns]:
         step = max(1, nbytes // self.row_bytes)
@@ -220,7 +232,10 @@ def _overlap(first: range, second: range) -> range:
 
 def _rows_in(shard: Shard, offsets: Tensor, buckets: range) -> range:
     wanted, first = _overlap(shard.buckets, buckets), shard.buckets.start
-    return range(offsets[wanted.start - first], offsets[wanted.stop - first])
+    rows = range(offsets[wanted.start - first], offsets[wanted.stop - first])
+    if not 0 <= rows.start <= rows.stop <= shard.num_keys:
+        raise InputError(f"{shard.rows.path} does not follow the format: its offsets are wrong")
+    return rows
 
 
 def _newest_rows(layers: list[SaveLayer], columns: Collection[str]) -> Columns | None:

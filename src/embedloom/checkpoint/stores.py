@@ -1,6 +1,8 @@
 """Streams a live hash table's columns to shards and back, through buffers of bounded size."""
 
 import functools
+import itertools
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -17,13 +19,15 @@ from embedloom.kernels import CPU
 from embedloom.kernels.cpu.stored import count_buckets, sort_by_bucket
 from embedloom.kernels.layout import NO_ROW
 from embedloom.kernels.plans import lengths_to_offsets
-from embedloom.storage import CHUNK_BYTES
+from embedloom.storage import CHUNK_BYTES, verify_checksums
 from embedloom.tables import NUM_BUCKETS, HashTable, PagedColumn, Table, eviction
 from embedloom.tables.snapshots import Column
 
 # So many row numbers are held at once. A larger table has its keys read once for each such batch.
 _SORT_ROWS = 16 << 20
 _SCAN_ROWS = 1 << 16
+# For more elements than this, torch would start a team of threads in each of ours.
+_APPENDED_ROWS = 32_000
 # Each copy to or from a GPU costs a wait, so there are fewer of them.
 _GPU_CHUNK_BYTES = 8 << 20
 
@@ -147,11 +151,21 @@ def _gather(column: Column, rows: np.ndarray) -> Iterator[Tensor]:
 
 
 def fill_store(store: HashTable, columns: Mapping[str, PagedColumn], reader: TableReader) -> None:
-    """Fill an empty hash table from verified files. Other columns start as for new keys."""
+    """Fill an empty hash table from files, and verify them. Other columns start as for new keys.
+
+    Raises:
+        InputError: A file is damaged. The hash table must then be discarded.
+    """
     layers = reader.layers()
     if not store.is_tiered:
-        _fill_in_place(store, columns, layers.pop(0).written)
+        full = layers.pop(0).written
+        try:
+            _fill_in_place(store, columns, full)
+        except Exception:  # A damaged header can cause any error, and this names the cause.
+            verify_checksums(full.root, full.files())
+            raise
     for layer in layers:
+        verify_checksums(reader.root, [*layer.removed.files(), *layer.written.files()])
         for batch in layer.removed.batches(_batch_bytes(store)):
             rows = store.find(batch["key"])
             store.remove(rows[rows != NO_ROW])
@@ -168,6 +182,7 @@ def fill_within_limit(
     """
     limit, store = table.limits.max_keys, table.store
     assert limit is not None
+    verify_checksums(reader.root, reader.files())
     for batch in reader.batches(_batch_bytes(store)):
         _upsert(store, columns, batch)
         if (surplus := len(store) - limit) > limit // 4:  # Each eviction scans the table.
@@ -191,27 +206,34 @@ def _upsert(store: HashTable, columns: Mapping[str, PagedColumn], batch: Columns
 def _fill_in_place(
     store: HashTable, columns: Mapping[str, PagedColumn], reader: TableReader
 ) -> None:
-    specs = reader.table.columns
-    spans = list(reader.spans())
-    store.reserve(sum(len(rows) for _, rows in spans))
-    placed = []
-    for shard, rows in spans:
-        placed.append((shard, rows, len(store)))
-        with reader.open(shard) as files:
-            for keys in _chunks(files["key"], "key", specs["key"], rows, store.device):
-                store.append(keys)
+    specs, spans = reader.table.columns, list(reader.spans())
+    first_rows = [0, *itertools.accumulate(len(rows) for _, rows in spans)]
+    store.reserve(first_rows[-1])
+    # Keys enter the index shard by shard, while other threads read the rows of earlier ones.
+    turns = [threading.Event() for _ in first_rows]
+    turns[0].set()
 
-    def fill(item: tuple[Shard, range, int]) -> None:
-        shard, rows, first_row = item
-        with reader.open(shard) as files:
-            for name in files.keys() - {"key"}:
-                _fill_column(columns[name], first_row, files[name], name, specs[name], rows)
+    def fill(number: int) -> None:
+        shard, rows = spans[number]
 
-    if store.device == CPU:
-        in_threads(fill, placed)
-    else:  # Other threads would not write on this one's stream.
-        for item in placed:
-            fill(item)
+        def read(file: TensorFile, name: str) -> None:
+            if name != "key":
+                _fill_column(columns[name], first_rows[number], file, name, specs[name], rows)
+
+        try:
+            with TensorFile(reader.root / shard.rows.path) as file:
+                keys = specs["key"].empty(len(rows))
+                file.read_into("key", rows.start, keys)
+            turns[number].wait()
+            for some in keys.split(_APPENDED_ROWS if store.device == CPU else _SORT_ROWS):
+                store.append(some)
+        finally:
+            turns[number].wait()
+            turns[number + 1].set()
+        reader.read_verifying(shard, read)
+
+    # On a GPU, other threads would not write on this one's stream.
+    in_threads(fill, range(len(spans)), 0 if store.device == CPU else 1)
 
 
 def _fill_column(

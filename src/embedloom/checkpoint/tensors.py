@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from embedloom import storage
+from embedloom.storage import uncached
 
 DTYPE_CODES = {
     torch.bool: "BOOL",
@@ -125,14 +126,15 @@ def write_tensors(
                 if piece.numel():
                     yield _bytes_of(piece.detach().cpu().contiguous())
 
-    return storage.write_file(root, path, chunks(), sync=sync)
+    cached = header.file_size < uncached.LARGE_BYTES
+    return storage.write_file(root, path, chunks(), sync=sync, cached=cached)
 
 
 class TensorFile:
     """Reads ranges of rows from a safetensors file that has been verified. Threads may share it."""
 
-    def __init__(self, path: Path) -> None:
-        self._file = storage.FileReader(path)
+    def __init__(self, source: Path | storage.VerifyingReader) -> None:
+        self._file = storage.FileReader(source) if isinstance(source, Path) else source
         (length,) = struct.unpack("<Q", self._file.read(0, 8))
         self._header = json.loads(self._file.read(8, length))
         self._data_start = 8 + length
@@ -142,6 +144,10 @@ class TensorFile:
 
     def __exit__(self, *_: object) -> None:
         self._file.close()
+
+    def names(self) -> list[str]:
+        """Return the tensors' names, in the order of their bytes."""
+        return sorted(self._header, key=lambda name: self._header[name]["data_offsets"])
 
     def specs(self) -> dict[str, TensorSpec]:
         """Return the dtype and the whole shape of each tensor."""

@@ -13,10 +13,12 @@ import xxhash
 
 from embedloom.errors import InputError
 from embedloom.storage.files import PathLike, explained
+from embedloom.storage.uncached import UncachedWriter, open_for_one_pass
 
 # Small enough to stay in a core's cache between the copy, the hash and the next copy.
 CHUNK_BYTES = 1 << 19
 _READ_THREADS = 8
+_ALTERED = "was altered: its checksum is not the one in the manifest"
 
 
 class DamagedManifest(InputError):
@@ -32,18 +34,26 @@ class File:
     xxh3: str
 
 
-def write_file(root: Path, path: str, chunks: Iterable[Any], *, sync: bool = True) -> File:
-    """Write buffers to a new file, and return its manifest entry once they are on the disk.
+def write_file(
+    root: Path, path: str, chunks: Iterable[Any], *, sync: bool = True, cached: bool = True
+) -> File:
+    """Write buffers to a new file, and return its manifest entry.
 
-    Without `sync` they are only on their way there, and the caller must `sync` the file later.
-    That is much faster for many files, since the disk works on them all at once.
+    Args:
+        root: The manifest's folder.
+        path: The file, relative to `root`.
+        chunks: Its contents.
+        sync: Return once it is on the disk. Otherwise it is only on its way, and the caller must
+            `sync` it later, which is much faster for many files.
+        cached: Leave a copy in the page cache.
     """
     digest = xxhash.xxh3_64()
     with (root / path).open("xb") as stream:
+        writer = stream if cached else UncachedWriter(stream)
         for chunk in chunks:
             digest.update(chunk)
-            stream.write(chunk)
-        stream.flush()
+            writer.write(chunk)
+        writer.flush()
         if sync:
             os.fsync(stream.fileno())
         elif hasattr(os, "posix_fadvise"):  # Linux starts to write the pages, and keeps them.
@@ -67,6 +77,45 @@ def checksum(path: Path) -> str:
     return digest.hexdigest()
 
 
+class VerifyingReader:
+    """Computes a file's checksum as it is read, from front to back. One thread may use it.
+
+    What it returns is unverified until `verify` has returned.
+    """
+
+    def __init__(self, root: Path, file: File) -> None:
+        self._path = root / file.path
+        self._reader = open_for_one_pass(self._path, file.size)
+        self.close = self._reader.close
+        self._file, self._digest, self._position = file, xxhash.xxh3_64(), 0
+
+    def read(self, offset: int, size: int) -> bytes:
+        """As `FileReader.read`."""
+        self.read_into(offset, memoryview(data := bytearray(min(size, self._file.size))))
+        return bytes(data)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """As `FileReader.read_into`."""
+        self._skip_to(offset)
+        for start in range(0, len(buffer), CHUNK_BYTES):
+            self._reader.read_into(self._position, chunk := buffer[start : start + CHUNK_BYTES])
+            self._digest.update(chunk)
+            self._position += len(chunk)
+
+    def verify(self) -> None:
+        """Read the rest, and raise `InputError` if the file is not as the manifest lists it."""
+        self._skip_to(self._file.size)
+        if self._digest.hexdigest() != self._file.xxh3:
+            raise InputError(f"{self._path} {_ALTERED}")
+
+    def _skip_to(self, offset: int) -> None:
+        if offset < self._position:
+            raise InputError(f"{self._path} does not follow the format: its tensors overlap")
+        buffer = memoryview(bytearray(min(offset - self._position, CHUNK_BYTES)))
+        while self._position < offset:
+            self.read_into(self._position, buffer[: offset - self._position])
+
+
 def find_damage(root: Path, files: Iterable[File], *, contents: bool = True) -> list[str]:
     """A line for each file that is missing or altered. Without `contents`, only sizes count."""
 
@@ -77,15 +126,18 @@ def find_damage(root: Path, files: Iterable[File], *, contents: bool = True) -> 
                 fault = "is cut off" if size < file.size else "was altered"
                 return f"{path} {fault}: it has {size} bytes, and had {file.size} when it was saved"
             if contents and checksum(path) != file.xxh3:
-                return f"{path} was altered: its checksum is not the one in the manifest"
+                return f"{path} {_ALTERED}"
         except FileNotFoundError:
             return f"{path} is missing"
         except OSError as error:
             return f"{path} cannot be read: {error.strerror}"
         return None
 
+    files = list(files)
+    if not contents or sum(file.size for file in files) <= CHUNK_BYTES:
+        return list(filter(None, map(damage, files)))
     with ThreadPoolExecutor(_READ_THREADS) as pool:
-        return [fault for fault in (pool.map if contents else map)(damage, files) if fault]
+        return list(filter(None, pool.map(damage, files)))
 
 
 def verify_checksums(root: Path, files: Iterable[File], *, contents: bool = True) -> None:
