@@ -1,5 +1,6 @@
 """The manifest: what a checkpoint holds, and in which files. See docs/reference/formats.md."""
 
+import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
@@ -12,7 +13,7 @@ from msgspec import Struct, field
 
 from embedloom.checkpoint.tensors import DTYPE_CODES, DTYPES, TensorSpec
 from embedloom.errors import InputError, listed
-from embedloom.storage import DamagedManifest, File, read_sealed, seal
+from embedloom.storage import DamagedManifest, File, explained, parse_sealed, read_sealed, seal
 
 T = TypeVar("T")
 
@@ -161,18 +162,28 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 def read_manifest(root: Path, name: str = MANIFEST) -> Manifest:
-    """Read and validate the manifest in the folder `root`.
+    """Read and validate the manifest in the folder `root`. Callers may share the result.
 
     Raises:
         DamagedManifest: It was altered, or does not follow the format.
         InputError: It cannot be read, or has another format or a newer version.
     """
-    return parse_manifest(root / name, "checkpoint", VERSION, Manifest)
+    with explained("read the checkpoint"):
+        return _parse_checkpoint((root / name).read_bytes(), root / name)
+
+
+@functools.lru_cache(maxsize=8)
+def _parse_checkpoint(text: bytes, path: Path) -> Manifest:
+    """A save and its pruning read each kept manifest several times, at a cost for every table."""
+    return _convert(parse_sealed(text, path, "checkpoint", VERSION), path, "checkpoint", Manifest)
 
 
 def parse_manifest(path: Path, kind: str, newest_version: int, schema: type[T]) -> T:
     """Read a sealed manifest as a `schema`, whose method `files` gives the files that it lists."""
-    fields = read_sealed(path, kind, newest_version)
+    return _convert(read_sealed(path, kind, newest_version), path, kind, schema)
+
+
+def _convert(fields: dict[str, Any], path: Path, kind: str, schema: type[T]) -> T:
     try:
         manifest: Any = msgspec.convert(fields, schema, dec_hook=_from_json)
         for file in manifest.files():

@@ -1,5 +1,6 @@
 """Reading and verifying a checkpoint, a run or an export without a model."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -147,7 +148,7 @@ def describe(path: PathLike) -> dict[str, Any]:
     if is_export(path):
         raise InputError(f"{path} is an export, not a checkpoint: its export.json lists its tables")
     root = resolve(path)
-    manifest = read_manifest(root)
+    manifest = copy.deepcopy(read_manifest(root))  # The caller gets parts of it.
     files = list(manifest.files())
     try:
         chain = chain_of(root)

@@ -351,8 +351,8 @@ class _TableSave:
             "seed": table.seed,
             "clock": table.clock,
             "now": table.now if table.limits.ttl_seconds else None,
-            "limits": dataclasses.asdict(table.limits),
-            "stats": dataclasses.asdict(table.stats),
+            "limits": _fields_of(table.limits),
+            "stats": _fields_of(table.stats),
             "row_scale": table.row_scale,
         }
 
@@ -363,6 +363,11 @@ class _TableSave:
         return StoredTable(
             rows.columns, rows.shards, delta=rows.delta, waiting=waiting, **self._fields
         )
+
+
+def _fields_of(values: Any) -> dict[str, Any]:
+    """As `dataclasses.asdict`, without its slow copies."""
+    return {field.name: getattr(values, field.name) for field in dataclasses.fields(values)}
 
 
 def _join_table(shares: list[StoredTable]) -> StoredTable:
