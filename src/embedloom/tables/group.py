@@ -92,7 +92,7 @@ class TableGroup:
         leaving = ops.select(found.leaving, wanted.bounds)
 
         def remove(waiting: HashTables, bounds: np.ndarray) -> None:
-            waiting.remove(found.places[leaving.places[: bounds[-1]]], bounds)
+            waiting.remove(found.places.index_select(0, leaving.places[: bounds[-1]]), bounds)
 
         self._waiting.defer(leaving.known_bounds, remove)
         return replace(wanted, counts=found.totals), found.ready

@@ -68,12 +68,6 @@ def prefetch_slot(store: Any, key: int) -> None:
 
 
 @helper
-def prefetch_entry(store: Any, key: int) -> None:
-    row = _row_in(uint64s(store.index)[_home(_tag(key), store.index_slots)])
-    prefetch(row_address(open_pages(store.entries), max(row, 0)))
-
-
-@helper
 def row_of(store: Any, key: int) -> int:
     slots, entries, tag = uint64s(store.index), open_pages(store.entries), _tag(key)
     slot = _home(tag, store.index_slots)

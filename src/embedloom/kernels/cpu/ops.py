@@ -79,13 +79,9 @@ def segmented_arange(
 
 
 def group(labels: Tensor, num_labels: int) -> tuple[Tensor, Download]:
-    order = _stable_order(labels.numpy(), num_labels)
-    return from_numpy(order), Download(np.bincount(labels.numpy(), minlength=num_labels))
-
-
-def _stable_order(values: np.ndarray, highest: int) -> np.ndarray:
     # NumPy sorts 16-bit integers by radix, in linear time.
-    return values.astype(np.min_scalar_type(highest)).argsort(kind="stable")
+    order = labels.numpy().astype(np.min_scalar_type(num_labels)).argsort(kind="stable")
+    return from_numpy(order), Download(np.bincount(labels.numpy(), minlength=num_labels))
 
 
 def hash_keys(keys: Tensor) -> Tensor:
@@ -297,19 +293,22 @@ def score_rows(store: int, size: int, by_count: bool, device: torch.device) -> T
 
 
 def nth_lowest(scores: Tensor, number: int) -> int:
-    return int(np.partition(scores.numpy(), number)[number])
+    return eviction.nth_lowest(scores.numpy(), number, np.empty(eviction.DIGITS, np.int64))
 
 
 def order_victims(scores: Tensor, keys: Tensor) -> Tensor:
-    order = hash_keys(keys).numpy().view(np.uint64).argsort()
-    above_lowest = scores.numpy()[order]
-    above_lowest -= above_lowest.min(initial=np.iinfo(np.int64).max)
-    return from_numpy(order[_stable_order(above_lowest, above_lowest.max(initial=0))])
+    size = keys.numel()
+    order, room = _int64s(size), memory.empty_array(3, size + 1, dtype=memory.INT64)
+    if size:
+        starts = np.empty(eviction.DIGITS, np.int64)
+        eviction.order_by_hash(keys.numpy(), room.view(np.uint64), order.numpy())
+        eviction.order_by_score(scores.numpy(), order.numpy(), room[0, :size], starts)
+    return order
 
 
 def take_candidates(queues: np.ndarray, device: torch.device) -> list[tuple[Tensor, Tensor]]:
     firsts, taken = lengths_to_offsets(queues["wanted"]), np.empty(len(queues), np.int64)
-    rows, places = _int64s(int(firsts[-1])), _int64s(int(firsts[-1]))
+    rows, places = memory.empty_array(2, int(firsts[-1]), dtype=memory.INT64)
     eviction.take_candidates(len(queues), queues, firsts, rows, places, taken)
     spans = map(slice, firsts.tolist(), (firsts[:-1] + taken).tolist())
-    return [(rows[span], places[span]) for span in spans]
+    return [(from_numpy(rows[span]), from_numpy(places[span])) for span in spans]
