@@ -5,6 +5,7 @@ for each. Tensors are contiguous, and callers have checked every size and index.
 for a GPU unless it says so.
 """
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -52,6 +53,9 @@ class Kernels(Protocol):
 
     def lay_out_columns(self, matrix: Tensor, order: np.ndarray) -> Tensor:
         """Concatenate the columns of a contiguous matrix, in the order given."""
+
+    def concatenate(self, parts: Sequence[Tensor], bounds: np.ndarray) -> Tensor:
+        """Concatenate int64 tensors of one dimension and any stride, which start at `bounds`."""
 
     def deduplicate(self, ids: Tensor, bounds: np.ndarray, positions: bool, world: int) -> Plan:
         """Find each table's distinct keys. Waits once, for their number.

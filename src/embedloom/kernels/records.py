@@ -39,6 +39,22 @@ def count_rows(stores: np.ndarray, bounds: np.ndarray) -> None:
 
 
 @kernel
+def sizes_without(stores: np.ndarray, bounds: np.ndarray, sizes: np.ndarray) -> None:
+    """Give each store's size, less the length of its segment."""
+    for number in range(len(stores)):
+        size = store_at(stores[number]).size if stores[number] else 0
+        sizes[number] = size - (bounds[number + 1] - bounds[number])
+
+
+@kernel
+def shrink(stores: np.ndarray, sizes: np.ndarray) -> None:
+    for number in range(len(stores)):
+        if stores[number]:
+            store = store_at(stores[number])
+            store.clean_from, store.size = max(store.clean_from, store.size), sizes[number]
+
+
+@kernel
 def count_admitted(stats: np.ndarray, bounds: np.ndarray) -> None:
     for number in range(len(stats)):
         stats_at(stats[number]).admitted += bounds[number + 1] - bounds[number]

@@ -1,7 +1,9 @@
 """One lookup: fetching its rows, the forward and backward pass, and repeats of it."""
 
 import enum
+import functools
 import warnings
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
@@ -84,8 +86,10 @@ class Lookup:
         """Keep the keys from eviction, and copy the rows if per-sample weights take a gradient."""
         if weights_learn:
             self.rows = copy_rows(self.rows, self.plan.distinct.bounds, self.request.layout.dims)
-        for table in self.request.layout.evicting:
-            table.readers.add(self)
+        if tables := self.request.layout.evicting:
+            self._reader = weakref.ref(self, functools.partial(_release, tables))
+            for table in tables:
+                table.readers.add(self._reader)
 
     def forward(self) -> Sequence[Tensor]:
         """Expand or pool the rows into new outputs."""
@@ -125,8 +129,8 @@ class Lookup:
                 matrix = gradient_matrix(self.tables[0], plan.distinct.keys, sums)
         if destination is Destination.TABLE:
             self.finished = True
-            for table in request.layout.evicting:
-                table.readers.discard(self)
+            if request.layout.evicting:
+                _release(request.layout.evicting, self._reader)
         return [matrix] + [
             self._weight_gradient(feature) if is_wanted else None
             for feature, is_wanted in zip(request.weights, wanted, strict=True)
@@ -172,6 +176,12 @@ class Lookup:
         result, record = torch.empty_like(request.weights[feature]), request.features[[feature]]
         request.ops.weight_gradients(record, self.plan, self.rows.addresses, result)
         return result
+
+
+def _release(tables: list[Table], reader: "weakref.ref[Lookup]") -> None:
+    """Let eviction take the keys of a lookup that has had its backward pass, or is gone."""
+    for table in tables:
+        table.readers.discard(reader)
 
 
 class _LookupFunction(torch.autograd.Function):

@@ -264,8 +264,7 @@ class BagsRequest(Request):
         self._given, self._sorted = bags, [bags[place] for place in features.order.tolist()]
         lengths = [part.ids.numel() for part in self._sorted]
         bounds = lengths_to_offsets(lengths)
-        self.ids = memory.empty(int(bounds[-1]), dtype=torch.int64, device=self.device)
-        torch.cat([part.ids.long() for part in self._sorted], out=self.ids)
+        self.ids = self.ops.concatenate([part.ids.long() for part in self._sorted], bounds)
         self.id_bounds = bounds[features.first_features]
         self.weights = {n: b.weights for n, b in enumerate(self._sorted) if b.weights is not None}
         self.scaled = bool(self.weights) or any(part.mean for part in bags)

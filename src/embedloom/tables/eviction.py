@@ -90,6 +90,15 @@ class EvictionCandidates:
     rows: Tensor
     places: Tensor
 
+    def __len__(self) -> int:
+        return self.rows.numel()
+
+    def first(self, count: int) -> "EvictionCandidates":
+        """Return only the first `count` of them."""
+        if count == len(self):
+            return self
+        return replace(self, rows=self.rows[:count], places=self.places[:count])
+
     def ranking(self) -> Tensor:
         """Return (score, key hash) for each, to compare with other ranks' candidates."""
         keys = self.request.store.columns["key"].gather(self.rows)
@@ -117,10 +126,10 @@ def trim(tables: Sequence[Table]) -> None:
 
 def evict_surplus(table: Table, count: int) -> None:
     """Evict the `count` keys of this rank that `when_full` ranks lowest. It takes a full scan."""
-    request = replace(_request(table, None), by_count=table.limits.when_full == "lfu", wanted=count)
+    request = _request(table, None, wanted=count)
     _drop_queues([table])
     found = find_candidates([request])
-    _remove([(table, request)], found, [len(found[0].rows)])
+    _remove([(table, request)], found, [len(found[0])])
     _drop_queues([table])
 
 
@@ -135,16 +144,14 @@ def _limited(tables: Sequence[Table]) -> list[list[Table]]:
 
 def _enforce(tables: list[Table], expire: bool) -> None:
     backend = tables[0].backend
-    HashTables([store for table in tables for store in table.stores]).synchronize()
     in_flight = _keys_in_flight(tables, backend)
-    requests = [_request(table, keys) for table, keys in zip(tables, in_flight, strict=True)]
     # Keys in flight are spared for this step only, so queues cannot be shared with other steps.
     unsure = [table for table, keys in zip(tables, in_flight, strict=True) if keys is not None]
     _drop_queues(unsure)
     try:
         if expire:
-            _expire(tables, requests)
-        _trim(tables, requests, backend)
+            _expire(tables, in_flight)
+        _trim(tables, in_flight, backend)
     finally:
         _drop_queues(unsure)
 
@@ -157,8 +164,10 @@ def _drop_queues(tables: list[Table]) -> None:
 
 def _keys_in_flight(tables: list[Table], backend: Backend) -> list[Tensor | None]:
     """The keys of lookups whose backward pass is still to come, on any rank."""
-    own = [[r.keys_of(table) for r in table.readers] if table.readers else [] for table in tables]
-    counts = _sum_over(backend, [len(parts) for parts in own])
+    own = [table.keys_in_flight() if table.readers else [] for table in tables]
+    counts = _sum_over(backend, list(map(len, own)))
+    if not any(counts):
+        return [None] * len(tables)
     none = torch.empty(0, dtype=torch.int64, device=tables[0].device)
     return [
         torch.cat(backend.all_gather(torch.cat([none, *parts]))) if count else None
@@ -174,17 +183,26 @@ def _sum_over(backend: Backend, numbers: list[Any]) -> list[Any]:
     )
 
 
-def _request(table: Table, spared: Tensor | None) -> EvictionRequest:
+def _request(
+    table: Table, spared: Tensor | None, *, wanted: int = 0, highest_score: int = _NEVER - 1
+) -> EvictionRequest:
+    """Ask for the `wanted` keys that `when_full` ranks lowest, or for those that have expired."""
     if table.padding_idx is not None:
         padding = send(np.array([table.padding_idx]), table.device)
         spared = padding if spared is None else torch.cat([spared, padding])
-    next_time = table.now if table.limits.ttl_seconds else table.clock + 1
-    return EvictionRequest(table.store, False, next_time, table.limits.admit_after, spared)
+    by_count, least = wanted > 0 and table.limits.when_full == "lfu", table.limits.admit_after
+    return EvictionRequest(
+        table.store, by_count, _next_time(table), least, spared, wanted, highest_score
+    )
 
 
-def _expire(tables: list[Table], requests: list[EvictionRequest]) -> None:
+def _next_time(table: Table) -> int:
+    return table.now if table.limits.ttl_seconds else table.clock + 1
+
+
+def _expire(tables: list[Table], in_flight: list[Tensor | None]) -> None:
     expiring = []
-    for table, request in zip(tables, requests, strict=True):
+    for table, spared in zip(tables, in_flight, strict=True):
         limits = table.limits
         if limits.ttl_seconds and not table.is_timed:
             warnings.warn(
@@ -192,31 +210,29 @@ def _expire(tables: list[Table], requests: list[EvictionRequest]) -> None:
                 stacklevel=1,
             )
         if ttl := limits.ttl_steps or limits.ttl_seconds:
-            expiring.append((table, replace(request, highest_score=table.present - ttl)))
+            expiring.append((table, _request(table, spared, highest_score=table.present - ttl)))
     if expiring:
         found = find_candidates([request for _, request in expiring])
-        _remove(expiring, found, [len(candidates.rows) for candidates in found])
+        _remove(expiring, found, [len(candidates) for candidates in found])
 
 
-def _trim(tables: list[Table], requests: list[EvictionRequest], backend: Backend) -> None:
-    sizes = _sum_over(backend, [[len(table.store), len(table.waiting or ())] for table in tables])
+def _trim(tables: list[Table], in_flight: list[Tensor | None], backend: Backend) -> None:
+    sizes = _sum_over(
+        backend, [[len(t.store), 0 if t.waiting is None else len(t.waiting)] for t in tables]
+    )
     crowded, full = [], []
-    for table, request, (num_keys, num_waiting) in zip(tables, requests, sizes, strict=True):
+    for table, spared, (num_keys, num_waiting) in zip(tables, in_flight, sizes, strict=True):
         limits = table.limits
         if limits.max_keys and num_keys > limits.max_keys:
             if limits.when_full == "error":
                 full.append(f"table {table.name!r} has {num_keys:,} keys, over {limits.max_keys:,}")
             else:
-                request.by_count, request.wanted = (
-                    limits.when_full == "lfu",
-                    num_keys - limits.max_keys,
-                )
-                crowded.append((table, request))
+                crowded.append((table, _request(table, spared, wanted=num_keys - limits.max_keys)))
         if table.waiting is not None and num_waiting > limits.max_waiting:
             # Counts are cheap to lose, so an eighth goes at once and most steps do nothing.
             wanted = num_waiting - limits.max_waiting + limits.max_waiting // 8
             crowded.append(
-                (table, EvictionRequest(table.waiting, False, request.next_time, 1, None, wanted))
+                (table, EvictionRequest(table.waiting, False, _next_time(table), 1, None, wanted))
             )
     if crowded:
         found = find_candidates([request for _, request in crowded])
@@ -229,7 +245,7 @@ def _trim(tables: list[Table], requests: list[EvictionRequest], backend: Backend
 def _own_shares(found: list[EvictionCandidates], wanted: list[int], backend: Backend) -> list[int]:
     """For each request, count this rank's candidates that are among the lowest of all ranks."""
     if backend.world == 1:
-        return [len(candidates.rows) for candidates in found]
+        return [len(candidates) for candidates in found]
     rankings = [candidates.ranking() for candidates in found]
     own = torch.cat([functional.pad(part, (1, 0), value=n) for n, part in enumerate(rankings)])
     parts = backend.all_gather(own)
@@ -257,12 +273,14 @@ def _remove(
 
 def find_candidates(requests: Sequence[EvictionRequest]) -> list[EvictionCandidates]:
     """Answer requests on one device, scanning a hash table only if its queue is not enough."""
+    for request in requests:
+        request.store.synchronize()
     queues = [request.store.queues.get(request.by_count) or _empty(request) for request in requests]
     found = _walk(requests, queues, [queue.complete_below - 1 for queue in queues])
     for number, (request, queue) in enumerate(zip(requests, queues, strict=True)):
         if queue.late:
             found[number] = _with_late_keys(found[number])
-        enough = 0 < request.wanted == len(found[number].rows)
+        enough = 0 < request.wanted == len(found[number])
         if not enough and queue.complete_below <= request.highest_score:
             fresh = request.store.queues[request.by_count] = _scan(request)
             found[number] = _walk([request], [fresh], [_NEVER])[0]
@@ -271,13 +289,14 @@ def find_candidates(requests: Sequence[EvictionRequest]) -> list[EvictionCandida
 
 def _take(found: Sequence[EvictionCandidates], counts: Sequence[int]) -> Tensor:
     """Pop the first `count` candidates of each queue, and return their rows end to end."""
-    taken = [(part, count) for part, count in zip(found, counts, strict=True) if count]
+    taken = [part.first(count) for part, count in zip(found, counts, strict=True) if count]
     if not taken:
         return found[0].rows[:0]
-    lasts = torch.stack([part.places[:count].max() for part, count in taken]).tolist()
-    for (part, _), last in zip(taken, lasts, strict=True):
+    places = torch.cat([part.places for part in taken]).cpu().numpy()
+    lasts = np.maximum.reduceat(places, lengths_to_offsets(list(map(len, taken)))[:-1])
+    for part, last in zip(taken, lasts.tolist(), strict=True):
         part.queue.start = max(part.queue.start, last + 1)
-    return torch.cat([part.rows[:count] for part, count in taken])
+    return torch.cat([part.rows for part in taken])
 
 
 def _empty(request: EvictionRequest) -> EvictionQueue:
@@ -315,7 +334,7 @@ def _with_late_keys(found: EvictionCandidates) -> EvictionCandidates:
     staying = rows[low if request.wanted else low & (scores > request.highest_score)]
     if len(staying) > _MOST_LATE_KEYS:
         queue.invalidate()
-        return replace(found, rows=rows[:0], places=rows[:0])
+        return found.first(0)
     queue.late = [store.columns["key"].gather(staying)] if len(staying) else []
 
     rows, places = torch.cat([found.rows, due]), torch.cat([found.places, torch.full_like(due, -1)])

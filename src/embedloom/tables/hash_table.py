@@ -14,7 +14,7 @@ from torch import Tensor
 from embedloom import kernels
 from embedloom.kernels import CPU, layout, memory, records
 from embedloom.kernels.layout import NO_ROW
-from embedloom.kernels.plans import NO_COUNTS, KeySet, Screening, Selection, offsets_to_lengths
+from embedloom.kernels.plans import NO_COUNTS, KeySet, Screening, Selection
 from embedloom.kernels.transfers import Download, send
 from embedloom.tables.columns import NEW, ChangeTracker, ChangeTrackers, PagedColumn, Pages
 from embedloom.tables.initializers import Constant, Distribution
@@ -67,6 +67,7 @@ class HashTable:
         self.deferred: collections.deque[Callable[[], None]] = collections.deque()
         self._memory = np.zeros(1, layout.STORE)
         self.header, self.address = self._memory[0], self._memory.ctypes.data
+        self._size = self._memory["size"].data  # It is read far faster than the header's field.
         self.header["dim"], self.header["seed"] = dim, seed
         self.set_draw(draw)
 
@@ -90,7 +91,7 @@ class HashTable:
     @property
     def size(self) -> int:
         """The number of rows, not counting `deferred` work. `len()` is exact."""
-        return int(self.header["size"])
+        return self._size[0]
 
     def set_draw(self, draw: Distribution) -> None:
         """Draw the weights of later rows from this distribution."""
@@ -148,15 +149,11 @@ class HashTable:
         if self.changes:
             self.changes.note_leaving(rows)
 
-    def note_removed(self, count: int) -> None:
-        """Account for `count` rows that a kernel has removed."""
-        header, size = self.header, self.size
-        header["clean_from"], header["size"] = max(header["clean_from"], size), size - count
-        self.version += 1
-        if kernels.on(self.device).LEAVES_TOMBSTONES:
-            self._tombstones += count
-            if self._tombstones > (slots := len(self._index) // 8) // 8:
-                self._use_index(memory.zeroed(8 * slots, self.device))
+    def note_tombstones(self, count: int) -> None:
+        """Account for `count` slots that a removal has left taken."""
+        self._tombstones += count
+        if self._tombstones > (slots := len(self._index) // 8) // 8:
+            self._use_index(memory.zeroed(8 * slots, self.device))
 
     def clear(self) -> None:
         """Remove every key."""
@@ -405,19 +402,21 @@ class HashTables:
 
     def remove(self, rows: Tensor, bounds: np.ndarray) -> None:
         """Remove distinct rows. The last rows move into the holes."""
-        if not len(rows):
+        if not rows.numel():
             return
-        sizes, segments = self._sizes() - offsets_to_lengths(bounds), self._segments(bounds)
+        self.synchronize()
+        ops, segments = kernels.on(rows.device), self._segments(bounds)
         for store, start, stop in segments:
             if store.changes or store.is_tiered:
                 store.note_leaving(rows[start:stop])
-        kernels.on(rows.device).remove(self.addresses, sizes, rows, bounds)
+        sizes = np.empty_like(self.addresses)
+        records.sizes_without(self.addresses, bounds, sizes)
+        ops.remove(self.addresses, sizes, rows, bounds)
+        records.shrink(self.addresses, sizes)
         for store, start, stop in segments:
-            store.note_removed(stop - start)
-
-    def _sizes(self) -> np.ndarray:
-        self.synchronize()
-        return np.array([0 if store is None else store.size for store in self._stores], np.int64)
+            store.version += 1
+            if ops.LEAVES_TOMBSTONES:
+                store.note_tombstones(stop - start)
 
     def _segments(self, bounds: np.ndarray) -> list[tuple[HashTable, int, int]]:
         cuts = bounds.tolist()

@@ -124,7 +124,7 @@ class TableState:
         pending: The gradients of this rank's backward passes.
         delivered: On a sharded table, the gradients that have reached this rank as their owner.
         optimizers: Weak references to the optimizers that update the table.
-        readers: The lookups whose backward pass is still to come. Their keys are not evicted.
+        readers: Weak references to the lookups whose backward pass is still to come.
     """
 
     counting = False
@@ -139,7 +139,7 @@ class TableState:
         self.pending: list[Gradient] = []
         self.delivered: list[Gradient] = []
         self.optimizers: set[weakref.ref[Any]] = set()
-        self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.readers: set[weakref.ref[Any]] = set()
 
     @property
     def stores(self) -> list[HashTable]:
@@ -230,6 +230,11 @@ class TableState:
             for store in self.stores:
                 store.synchronize()
 
+    def keys_in_flight(self) -> list[Tensor]:
+        """Return the keys of each of the `readers`. They are not evicted."""
+        lookups = [reader() for reader in list(self.readers)]
+        return [lookup.keys_of(self) for lookup in lookups if lookup is not None]
+
     def discard_gradients(self) -> None:
         """Drop the gradients that wait for a step."""
         self.pending, self.delivered = [], []
@@ -270,5 +275,5 @@ class TableState:
         return vars(self) | passing | {"steps": self.clock}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, optimizers=set(), readers=weakref.WeakSet())
+        vars(self).update(state, optimizers=set(), readers=set())
         self.clock = vars(self).pop("steps")

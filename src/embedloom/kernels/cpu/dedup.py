@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from embedloom.kernels.cpu.hashing import mix64
 from embedloom.kernels.cpu.jit import helper, kernel
-from embedloom.kernels.cpu.pointers import address_of, int32s, int64s, prefetch, stack_memory
+from embedloom.kernels.cpu.pointers import address_of, int32s, int64s, prefetch_bytes, stack_memory
 from embedloom.kernels.cpu.threads import Team, parallel, shared
 
 _SLOTS_PER_ID = 4
@@ -15,7 +16,7 @@ SCRATCH_PER_ID = 3 + _SLOTS_PER_ID
 
 _FIRST_SLOTS = 1 << 15
 _BLOCK = 1024
-_AHEAD = 16
+_RUN = 64
 _first_slots = stack_memory(4 * _FIRST_SLOTS)
 
 
@@ -36,6 +37,21 @@ def _probe(slot: int, key: int, slots: Any, capacity: int, keys: Any) -> int:
 
 
 @helper
+def _number_at_home(ids: Any, inverse: Any, first: int, last: int, slots: Any, keys: Any) -> Any:
+    """Replace the home in `inverse` by the key's number, where the key is at home already.
+
+    That is most ids, and takes no branch. Returns a bit for each of the others.
+    """
+    others = np.uint64(0)
+    for i in range(first, last):
+        place = slots[inverse[i]]
+        is_other = (place < 0) | (keys[max(place, 0)] != ids[i])
+        others |= np.uint64(is_other) << np.uint64(i - first)
+        inverse[i] = place ^ ((place ^ inverse[i]) & -np.int32(is_other))
+    return others
+
+
+@helper
 def _scratch_of(table: int, id_bounds: np.ndarray, scratch: np.ndarray) -> tuple[Any, Any, int]:
     """Where a table's keys and their counts are before they are packed, and its hash set."""
     base, size, first = address_of(scratch), id_bounds[len(id_bounds) - 1], id_bounds[table]
@@ -49,12 +65,12 @@ def _number_table(
     table: int,
     __: int,
     id_bounds: np.ndarray,
-    ids: Any,
+    address_of_ids: int,
     scratch: np.ndarray,
     inverse: Any,
     sizes: np.ndarray,
 ) -> None:
-    first, last = id_bounds[table], id_bounds[table + 1]
+    ids, first, last = int64s(address_of_ids), id_bounds[table], id_bounds[table + 1]
     keys, counts, room = _scratch_of(table, id_bounds, scratch)
     most, capacity, address, size = _SLOTS_PER_ID * (last - first), 0, room, 0
     for start in range(first, last, _BLOCK):
@@ -71,15 +87,19 @@ def _number_table(
         slots = int32s(address)
         for i in range(start, stop):  # Until an id has its number, `inverse` holds its home.
             inverse[i] = _home(ids[i], capacity)
-        for i in range(start, stop):
-            prefetch(address + 4 * np.int64(inverse[min(i + _AHEAD, stop - 1)]))
-            key = ids[i]
-            slot = _probe(np.int64(inverse[i]), key, slots, capacity, keys)
-            place = np.int64(slots[slot])
-            is_new = place >> 63  # All bits or none, which takes no branch.
-            slots[slot] = inverse[i] = place + (size + 1 & is_new)
-            keys[size] = key
-            size -= is_new
+        for run in range(start, stop, _RUN):
+            prefetch_bytes(address_of_ids + 8 * (run + _BLOCK), 8 * _RUN)
+            others = _number_at_home(ids, inverse, run, min(run + _RUN, stop), slots, keys)
+            while others:
+                i = run + np.int64(trailing_zeros(others))
+                others &= others - np.uint64(1)
+                key = ids[i]
+                slot = _probe(np.int64(inverse[i]), key, slots, capacity, keys)
+                place = np.int64(slots[slot])
+                is_new = place >> 63  # All bits or none.
+                slots[slot] = inverse[i] = place + (size + 1 & is_new)
+                keys[size] = key
+                size -= is_new
         for place in range(known, size):
             counts[place] = 0
         for i in range(start, stop):
@@ -98,7 +118,7 @@ def number_ids(
 ) -> int:
     """Number each table's ids from 0, and return how many keys there are in all."""
     tables, sizes = len(id_bounds) - 1, key_bounds[1:]
-    _number_table(team, (0, tables), id_bounds, int64s(ids), scratch, int32s(inverse), sizes)
+    _number_table(team, (0, tables), id_bounds, ids, scratch, int32s(inverse), sizes)
     key_bounds[0] = 0
     for table in range(tables):
         key_bounds[table + 1] += key_bounds[table]

@@ -1,4 +1,4 @@
-"""Scores and orders rows for eviction, and checks that cached eviction candidates are still valid."""
+"""Scores and orders rows for eviction, and checks that cached candidates are still valid."""
 
 from typing import Any
 

@@ -29,6 +29,7 @@ from embedloom.kernels.cpu.pointers import (
     prefetch,
     prefetch_bytes,
     rows_ahead,
+    stack_memory,
 )
 from embedloom.kernels.cpu.pooling import bag_range, share_of, weight_at
 from embedloom.kernels.cpu.threads import Team, parallel, shared
@@ -36,6 +37,10 @@ from embedloom.kernels.cpu.threads import Team, parallel, shared
 Ids = tuple[Any, Any, int]
 """The id and the key's number at each position, and the last position."""
 
+MOST_COLUMNS = 16
+"""Those in a group of `sum_by_row`."""
+
+_room_for_columns = stack_memory(8 * MOST_COLUMNS)
 _ONE = np.float32(1)
 _MINUS_ZEROS = np.full(STRIP, -0.0, np.float32)
 
@@ -167,35 +172,37 @@ def lay_out_sums(key_bounds: np.ndarray, dims: np.ndarray, starts: np.ndarray) -
     return size
 
 
+@helper
+def _add_columns(dim: int, features: np.ndarray, inverse: Any, unseen: Any, sums: int) -> None:
+    size, height = 4 * dim, features[0].num_bags
+    ahead = min(max(4096 // (size * len(features)), 1), 16)
+    for row in range(height):
+        coming = min(row + ahead, height - 1)
+        for column in range(len(features)):
+            feature = features[column]
+            prefetch_bytes(sums + size * inverse[feature.first_id + coming], size)
+            key, term = inverse[feature.first_id + row], feature.vectors + row * feature.stride
+            is_first, unseen[column] = key == unseen[column], max(unseen[column], key + 1)
+            _add(sums + size * key, is_first, term, _ONE, dim, term + ahead * feature.stride)
+
+
 @parallel(grain=1)
 def sum_by_row(
     _: int,
     group: int,
     __: int,
-    cuts: np.ndarray,
+    groups: int,
     features: np.ndarray,
-    inverse: np.ndarray,
-    unseen: np.ndarray,
+    key_bounds: np.ndarray,
+    inverse: int,
     sums: int,
 ) -> None:
-    """One thread walks a group of a matrix's columns, each with its own table, in memory's order.
-
-    `unseen[group]` starts as each column's first key.
-    """
-    first, last = cuts[group], cuts[group + 1]
-    height, dim = features[0].num_bags, features[0].dim
-    size, next_keys = 4 * dim, unseen[group]
-    ahead = min(max(4096 // (size * (last - first)), 1), 16)
-    for row in range(height):
-        coming = min(row + ahead, height - 1)
-        for column in range(np.uint64(first), np.uint64(last)):
-            feature = features[column]
-            prefetch_bytes(sums + size * inverse[np.uint64(feature.first_id + coming)], size)
-            key = inverse[np.uint64(feature.first_id + row)]
-            total, term = sums + size * key, feature.vectors + row * feature.stride
-            is_first = key == next_keys[column]
-            next_keys[column] = max(next_keys[column], key + 1)
-            _add(total, is_first, term, _ONE, dim, feature.vectors + coming * feature.stride)
+    """One thread walks some columns of a matrix, each with its own table, in memory's order."""
+    first, last = len(features) * group // groups, len(features) * (group + 1) // groups
+    unseen = int64s(_room_for_columns())
+    for column in range(first, last):
+        unseen[column - first] = key_bounds[column]
+    _add_columns(features[0].dim, features[first:last], int32s(inverse), unseen, sums)
 
 
 @parallel(grain=64)

@@ -144,10 +144,21 @@ def has_row(size: int, rows: int, mask: int) -> None:
 
 
 @kernel
+def select(bounds: np.ndarray, mask: int, places: int, cuts: np.ndarray, sizes: np.ndarray) -> None:
+    """List where the mask is true, and where each table's places start and how many they are."""
+    end = cuts[0] = 0
+    for table in range(len(sizes)):
+        for i in range(bounds[table], bounds[table + 1]):
+            int64s(places)[end] = i
+            end += uint8s(mask)[i] != 0
+        cuts[table + 1], sizes[table] = end, end - cuts[table]
+
+
+@kernel
 def select_new(
     bounds: np.ndarray, rows: int, counts: int, places: int, cuts: np.ndarray, sizes: np.ndarray
 ) -> None:
-    """List the keys that have a count and no row, and where each table's start and how many."""
+    """`select` for the keys that have a count and no row."""
     end = cuts[0] = 0
     for table in range(len(sizes)):
         for i in range(bounds[table], bounds[table + 1]):

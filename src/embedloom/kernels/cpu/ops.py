@@ -3,6 +3,9 @@
 The kernels of every step take tensors by their addresses, which costs less than making arrays.
 """
 
+import math
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import torch
 from torch import Tensor, from_numpy
@@ -56,16 +59,18 @@ def has_row(rows: Tensor) -> Tensor:
 
 
 def select(mask: Tensor, bounds: np.ndarray) -> Selection:
-    places = mask.numpy().nonzero()[0]
-    cuts = places.searchsorted(bounds)
-    return Selection(from_numpy(places), None, Download(cuts), offsets_to_lengths(cuts))
+    return _selection(index.select, bounds, mask)
 
 
 def select_new(wanted: KeySet, rows: Tensor) -> Selection:
-    bounds, places = wanted.bounds, _int64s(rows.numel())
-    cuts, sizes = _per_table(len(bounds)), _per_table(len(bounds) - 1)
-    addresses = rows.data_ptr(), wanted.counts.data_ptr(), places.data_ptr()
-    index.select_new(bounds, *addresses, cuts, sizes)
+    return _selection(index.select_new, wanted.bounds, rows, wanted.counts.data_ptr())
+
+
+def _selection(
+    kernel: Callable[..., None], bounds: np.ndarray, by: Tensor, *more: int
+) -> Selection:
+    places, cuts, sizes = _int64s(by.numel()), _per_table(len(bounds)), _per_table(len(bounds) - 1)
+    kernel(bounds, by.data_ptr(), *more, places.data_ptr(), cuts, sizes)
     return Selection(places, None, Download(cuts), sizes)
 
 
@@ -100,6 +105,13 @@ def lay_out_columns(matrix: Tensor, order: np.ndarray) -> Tensor:
     size = matrix.numel()
     ids = _int64s(size)
     pooling.transpose(team(), size // len(order), matrix.data_ptr(), order, ids.data_ptr())
+    return ids
+
+
+def concatenate(parts: Sequence[Tensor], bounds: np.ndarray) -> Tensor:
+    ids = _int64s(int(bounds[-1]))  # torch's `cat` would copy them on one thread.
+    sources = np.array([(part.data_ptr(), part.stride(0)) for part in parts], np.int64)
+    pooling.concatenate(bounds, bounds, sources, ids.data_ptr())
     return ids
 
 
@@ -161,7 +173,7 @@ def enter(store: int, size: int, device: torch.device) -> None:
 
 
 def remove(stores: np.ndarray, sizes: np.ndarray, rows: Tensor, bounds: np.ndarray) -> None:
-    sources, targets = _int64s(bounds[-1].item()), _int64s(bounds[-1].item())
+    sources, targets = memory.empty_array(2, rows.numel(), dtype=memory.INT64)
     index.erase(len(stores), bounds, stores, sizes, rows, sources, targets)
     storage.move(bounds, stores, sources, targets)
 
@@ -205,14 +217,13 @@ def sum_gradients(features: np.ndarray, plan: Plan, dims: np.ndarray, scaled: bo
     result, starts = _room_for_sums(plan, dims)
     key_bounds, (_, threads) = plan.distinct.bounds, team()
     if len(dims) >= 2 * threads and _is_large_matrix(features, dims):
-        cuts = np.arange(threads + 1) * len(features) // threads
-        unseen = np.empty((threads, len(key_bounds) + 8), np.int64)  # A cache line apart.
-        unseen[:, : len(key_bounds)] = key_bounds
-        gradients.sum_by_row(threads, cuts, features, plan.inverse, unseen, result.data_ptr())
+        groups = threads * math.ceil(len(dims) / (threads * gradients.MOST_COLUMNS))
+        tensors = plan.inverse.data_ptr(), result.data_ptr()
+        gradients.sum_by_row(groups, groups, features, key_bounds, *tensors)
     else:
         bounds = _per_table(len(key_bounds)), plan.id_bounds, key_bounds, starts
-        tensors = result.data_ptr(), plan.ids.data_ptr(), plan.inverse.data_ptr()
-        gradients.sum_by_table(team(), features, *bounds, *tensors)
+        addresses = result.data_ptr(), plan.ids.data_ptr(), plan.inverse.data_ptr()
+        gradients.sum_by_table(team(), features, *bounds, *addresses)
     return result
 
 

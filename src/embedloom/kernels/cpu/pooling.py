@@ -104,6 +104,14 @@ def _row_at(position: int, rows: Rows) -> int:
     return rows[1][rows[0][position]]
 
 
+@helper
+def _write(address: int, vector: Any, bypass: bool) -> None:
+    if bypass:
+        stream(address, vector)
+    else:
+        store_whole(address, vector)
+
+
 @by_dim
 def _copy_lines(dim: int, feature: Any, first: int, last: int, rows: Rows, bypass: bool) -> None:
     """`_copy_bags` for vectors of whole cache lines, which can be written past the cache."""
@@ -118,12 +126,7 @@ def _copy_lines(dim: int, feature: Any, first: int, last: int, rows: Rows, bypas
         row, vector = _row_at(first_id + bag, rows), vectors + bag * stride
         for j in range(0, dim, PAIR):
             prefetch(coming + element_bytes(encoding) * j)
-            if bypass:
-                stream(vector + 4 * j, load_line(row, j, encoding))
-            else:
-                store_whole(vector + 4 * j, load_line(row, j, encoding))
-    if bypass:
-        finish_streaming()
+            _write(vector + 4 * j, load_line(row, j, encoding), bypass)
 
 
 @helper
@@ -149,7 +152,7 @@ def _sum_rows(sums: Any, size: int, offset: int, begin: int, end: int, rows: Row
 
 
 @helper
-def _pool_bags(feature: Any, first: int, last: int, ids: Any, rows: Rows) -> None:
+def _pool_bags(feature: Any, first: int, last: int, ids: Any, rows: Rows, bypass: bool) -> None:
     """A bag is summed in registers, one strip or cache line of its vector at a time."""
     dim, encoding = feature.dim, feature.encoding
     is_plain = encoding == FLOAT32 and not feature.weights and not feature.padded
@@ -160,10 +163,10 @@ def _pool_bags(feature: Any, first: int, last: int, ids: Any, rows: Rows) -> Non
         ahead, members = min(AHEAD, rows[2] + 1 - end), divisor(feature, begin, end, ids)
         for j in range(0, in_strips, STRIP):
             strip = _sum_rows(strip_of(0.0), 4 * STRIP, 4 * j, begin, end, rows)
-            store_whole(vector + 4 * j, strip / members if members > 1 else strip)
+            _write(vector + 4 * j, strip / members if members > 1 else strip, bypass)
         for j in range(in_strips, in_lines, PAIR):
             line = _sum_rows(line_of(0.0), LINE, 4 * j, begin, end, rows)
-            store_whole(vector + 4 * j, line / members if members > 1 else line)
+            _write(vector + 4 * j, line / members if members > 1 else line, bypass)
         for j in range(in_lines, dim, PAIR):
             low = high = splat(0.0)
             for i in range(begin, end):
@@ -193,12 +196,15 @@ def _read_bags(
 ) -> None:
     feature = features[number]
     first, last = start - bag_bounds[number], stop - bag_bounds[number]
+    in_lines = (feature.vectors | feature.stride | 4 * feature.dim) % LINE == 0
     if feature.offsets:
-        _pool_bags(feature, first, last, ids, rows)
-    elif (feature.vectors | feature.stride | 4 * feature.dim) % LINE == 0:
+        _pool_bags(feature, first, last, ids, rows, is_large and in_lines)
+    elif in_lines:
         _copy_lines(feature.dim, feature, first, last, rows, is_large)
     else:
         _copy_bags(feature, first, last, rows)
+    if is_large:
+        finish_streaming()
 
 
 @kernel
@@ -255,6 +261,16 @@ def _transpose(
 def transpose(team: Team, height: int, matrix: int, columns: np.ndarray, ids: int) -> None:
     """Lay the columns of a matrix end to end, in the order given."""
     _transpose(team, (0, height), height, matrix, columns, int64s(ids))
+
+
+@parallel(grain=32768)
+def concatenate(
+    part: int, start: int, stop: int, bounds: np.ndarray, sources: np.ndarray, ids: int
+) -> None:
+    """Lay arrays of ids end to end. `sources` has the address and the stride of each."""
+    source, stride, first = int64s(sources[part, 0]), sources[part, 1], bounds[part]
+    for i in range(start, stop):
+        int64s(ids)[i] = source[(i - first) * stride]
 
 
 @parallel(grain=1024)

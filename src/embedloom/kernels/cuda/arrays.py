@@ -1,5 +1,7 @@
 """Steps on whole arrays whose results have a size that the host knows beforehand."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -42,6 +44,10 @@ def group(labels: Tensor, num_labels: int) -> tuple[Tensor, Download]:
 
 def lay_out_columns(matrix: Tensor, order: np.ndarray) -> Tensor:
     return matrix.t().index_select(0, constant(order, matrix.device)).reshape(-1)
+
+
+def concatenate(parts: Sequence[Tensor], bounds: np.ndarray) -> Tensor:
+    return torch.cat(list(parts))
 
 
 def sum_rows(matrix: Tensor, mask: Tensor) -> Tensor:

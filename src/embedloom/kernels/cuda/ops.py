@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 
 from embedloom.kernels.cuda.arrays import (
+    concatenate,
     group,
     has_row,
     lay_out_columns,
