@@ -3,8 +3,11 @@
 Every rank of a group must call the same collectives in the same order.
 """
 
+import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -25,13 +28,10 @@ class Group:
         size: The number of ranks.
         host: The process group for host data, or None for torch's default one.
         device: The process group for tensors on a GPU, or None for torch's default one.
-
-    Attributes:
-        bytes_sent: What `all_to_all` has sent to other ranks so far.
     """
 
     def __init__(self, rank: int = 0, size: int = 1, host: Any = None, device: Any = None) -> None:
-        self.rank, self.size, self.bytes_sent = rank, size, 0
+        self.rank, self.size = rank, size
         self._host, self._device = host, device
 
     def _backend_for(self, values: Tensor) -> Any:
@@ -74,10 +74,10 @@ class Group:
 
     def all_gather(self, values: Tensor) -> list[Tensor]:
         """Return every rank's tensor, in order of rank. Their first dimensions may differ."""
-        sizes = self.all_to_all_rows(np.full((self.size, 1), len(values), np.int64))[:, 0]
+        sizes = self.all_to_all_rows(np.full((self.size, 1), len(values), np.int64))[:, 0].tolist()
         copies = torch.cat([values] * self.size)
-        gathered = self.all_to_all(copies, np.full(self.size, len(values)), sizes)
-        return list(gathered.split(sizes.tolist()))
+        gathered = self.all_to_all(copies, [len(values)] * self.size, sizes)
+        return list(gathered.split(sizes))
 
     def all_reduce(self, values: Tensor) -> Tensor:
         """Return the sum of the ranks' tensors, and leave `values` as it is."""
@@ -86,7 +86,30 @@ class Group:
             dist.all_reduce(values, group=self._backend_for(values))
         return values
 
-    def all_to_all(self, values: Tensor, sent: np.ndarray, received: np.ndarray) -> Tensor:
+    def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
+        """Overwrite the tensors with those of rank 0."""
+        for tensor in tensors if self.size > 1 else ():
+            values = tensor.detach().contiguous()
+            dist.broadcast(values, 0, self._backend_for(values))
+            tensor.detach().copy_(values)
+
+    def start_gathering(self, own: Tensor, result: Tensor) -> dist.Work | None:
+        """Begin to write the ranks' equally long tensors into `result`. Returns what to wait on."""
+        if self.size == 1:
+            result.copy_(own)
+            return None
+        copies = memory.empty(self.size, len(own), device=own.device).copy_(own).view(-1)
+        return dist.all_to_all_single(result, copies, group=self._backend_for(own), async_op=True)
+
+    def send(self, values: Tensor, target: int) -> dist.Work:
+        """Begin to send a tensor on the CPU to one rank. Returns what to wait on."""
+        return cast(dist.Work, dist.isend(values, target, self._host))
+
+    def receive(self, values: Tensor, source: int) -> dist.Work:
+        """Begin to receive what one rank sends next, into a tensor on the CPU."""
+        return cast(dist.Work, dist.irecv(values, source, self._host))
+
+    def all_to_all(self, values: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Send the next `sent[r]` rows of `values` to each rank `r`, and take `received[r]`.
 
         Returns:
@@ -94,17 +117,15 @@ class Group:
         """
         if self.size == 1:
             return values
-        shape = (int(received.sum()), *values.shape[1:])
+        shape = (sum(received), *values.shape[1:])
         result = memory.empty(*shape, dtype=values.dtype, device=values.device)
         group = self._backend_for(values)
-        dist.all_to_all_single(result, values, received.tolist(), sent.tolist(), group=group)
-        if len(values):
-            self.bytes_sent += int(len(values) - sent[self.rank]) * values[0].nbytes
+        dist.all_to_all_single(result, values, list(received), list(sent), group=group)
         return result
 
     def all_to_all_rows(self, matrix: np.ndarray) -> np.ndarray:
         """Send row `r` to rank `r`. Row `r` of the result came from rank `r`."""
-        ones = np.ones(self.size, np.int64)
+        ones = [1] * self.size
         return self.all_to_all(torch.from_numpy(matrix), ones, ones).numpy()
 
     def run_and_gather(self, step: Callable[[], T]) -> list[T]:
@@ -165,4 +186,17 @@ def new_group() -> Group:
         return job
     host = dist.new_group(backend="gloo")
     device = dist.new_group() if "nccl" in dist.get_backend_config() else host
+    _keep_gloo_from_spinning()
     return Group(job.rank, job.size, host, device)
+
+
+def _keep_gloo_from_spinning() -> None:
+    """Let gloo's network threads wait for their turn on a core, and not take it when they wake.
+
+    Such a thread spins on a lock that a sender holds. If it has taken that sender's core, it does
+    so for a whole time slice, which makes a small message take milliseconds where all cores work.
+    """
+    for thread in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):  # The thread has ended, or a sandbox forbids this.
+            if (thread / "comm").read_bytes().startswith(b"gloo_tcp_loop"):
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))

@@ -28,6 +28,18 @@ def offsets_to_lengths(offsets: np.ndarray) -> np.ndarray:
 
 
 @dataclass(slots=True)
+class Route:
+    """The order in which keys travel between ranks, and how many there are in each segment."""
+
+    order: Tensor
+    sizes: np.ndarray
+
+    def restore(self, travelled: Tensor) -> Tensor:
+        """Put values that are in travelling order back in the keys' order."""
+        return torch.empty_like(travelled).index_copy_(0, self.order, travelled)
+
+
+@dataclass(slots=True)
 class KeySet:
     """Table `t` has `keys[bounds[t]:bounds[t + 1]]`. Those that have a count are distinct."""
 
@@ -42,6 +54,8 @@ class KeySet:
 
     Kernels may raise a found key's time, in place, to its `last_seen`. `screen` always does.
     """
+    route: Route | None = None
+    """How the keys go to their owners, if that is known already."""
 
     @property
     def sizes(self) -> list[int]:

@@ -14,6 +14,7 @@ from embedloom.models.heads import targets
 from embedloom.models.layouts import places
 from embedloom.nn import LabelCounts
 from embedloom.nn.counts import counts_name
+from embedloom.nn.pipeline import Lookups
 
 _SMOOTHING = 0.5, 4.0, 32.0
 """Each mean is taken with so many more rows at the label's overall mean."""
@@ -72,6 +73,10 @@ class CountFeatures(nn.Module):
     _binary: Tensor
     _means: Tensor
     _rows: Tensor
+
+    def lookups(self, batch: Batch) -> Lookups:
+        """Return the lookup that a call makes."""
+        return [(self.tables, batch.ids)]
 
     def forward(self, batch: Batch) -> Tensor:
         labels = clicks = None

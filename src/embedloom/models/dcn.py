@@ -15,6 +15,8 @@ from embedloom.nn.dense import CrossNetwork, FusedMLP
 
 
 class DCNv2Config(Architecture):
+    looks_up_all = True
+
     cross_layers: Annotated[int, Field(gt=0, le=64)] = 2
     """DCN-v2: the number of cross layers."""
     cross_rank: Width = 64

@@ -15,6 +15,8 @@ from embedloom.nn.dense import DotInteraction
 
 
 class DLRMConfig(Architecture):
+    looks_up_all = True
+
     bottom: list[Width] = Field(default=[64])
     """DLRM: the hidden layers that the numbers go through, before a last one of `tables.dim`."""
     top: list[Width] = Field(default=[256, 128])

@@ -14,6 +14,7 @@ from embedloom.errors import InputError
 from embedloom.models.config import TablesConfig
 from embedloom.nn import EmbeddingCollection
 from embedloom.nn.module import TableOptions
+from embedloom.nn.pipeline import Lookups
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -119,6 +120,13 @@ class FeatureEncoder(nn.Module):
             elif name in batch.shared and name in batch.lists and name not in unpooled:
                 found[name] = found[name].expand(len(batch), -1)
         return {name: found[name] for name in names}
+
+    def lookups(self, batch: Batch) -> Lookups:
+        """Return the lookup that `by_name` makes for all features, pooled or not."""
+        if self.tables is None:
+            return []
+        lists = {name: bags(batch, name)[0] for name in self.tables.features[len(self._id_names) :]}
+        return [(self.tables, (batch.ids, lists) if self._id_names else lists)]
 
     def sequence(self, batch: Batch, name: str) -> tuple[Tensor, Tensor]:
         """Look up a list feature without pooling it.

@@ -24,7 +24,7 @@ __all__ = ["SUMMARY_WIDTH", "AttentionConfig", "attend", "attended_input", "atte
 class AttentionConfig(Architecture):
     """The base of the config of a model that reads `attended_input`."""
 
-    adaptive = True
+    adaptive = looks_up_all = True
 
     history_loss: NonNegative = 3.0
     """The weight of the loss that makes the ids of a history alike. 0: learn from labels only."""

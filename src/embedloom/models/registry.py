@@ -41,6 +41,11 @@ class Architecture(Section):
 
     adaptive: ClassVar[bool] = False
     """Whether the model is trained with the settings that `ranking/defaults.py` chooses."""
+    looks_up_all: ClassVar[bool] = False
+    """Whether a forward pass calls each of the model's encoders once, for all of its features.
+
+    Several ranks then fetch all rows in one exchange, and send their keys a step ahead.
+    """
 
     def memory_need(self, schema: Schema) -> MemoryNeed | None:
         """Override this if the model can outgrow memory on wide data, to be refused up front."""

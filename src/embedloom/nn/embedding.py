@@ -324,7 +324,20 @@ class EmbeddingCollection(TableModule):
     def _request_for(self, ids: Any) -> Request:
         if isinstance(ids, Mapping):
             return self._named_request(ids, self._in_order(ids))
-        return self._matrix_request(ids)
+        if not isinstance(ids, tuple):
+            return self._matrix_request(ids)
+        matrix, others = ids  # As `by_name` takes them.
+        first = self.features[: matrix.shape[1]]
+        if not self._suits_matrix(first):
+            return self._request_for({**dict(zip(first, matrix.unbind(1), strict=True)), **others})
+        request = MatrixRequest(self._layout(first), matrix)
+        if not others:
+            return request
+        bags: Any = self._request_for(others)
+        return MixedRequest(self._layout(first + self._in_order(others)), request, bags)
+
+    def _suits_matrix(self, features: tuple[str, ...]) -> bool:
+        return len(features) >= _FEWEST_IN_MATRIX and self._layout(features).has_one_dim
 
     def _in_order(self, names: Mapping[str, Feature]) -> tuple[str, ...]:
         """The collection's own order, so that sums and plans do not depend on the caller's."""
@@ -374,13 +387,9 @@ class EmbeddingCollection(TableModule):
         first, later = self.features[: ids.shape[1]], self._in_order(others)
         if later and later[0] in first:
             raise InputError(f"feature {later[0]!r} is in the matrix, and is named too")
-        if is_traced() or len(first) < _FEWEST_IN_MATRIX or not self._layout(first).has_one_dim:
+        if is_traced() or not self._suits_matrix(first):
             return self({**dict(zip(first, ids.unbind(1), strict=True)), **others}, clicks=clicks)
-        request: Any = MatrixRequest(self._layout(first), ids)
-        if later:
-            bags: Any = self._request_for(others)
-            request = MixedRequest(self._layout(first + later), request, bags)
-        matrix, *rest = self._look_up(request, False, clicks)
+        matrix, *rest = self._look_up(self._request_for((ids, others)), False, clicks)
         return dict(zip(first + later, [*matrix.unbind(1), *rest], strict=True))
 
     def _bags(self, name: str, feature: Any) -> Bags:

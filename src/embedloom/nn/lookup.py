@@ -1,11 +1,10 @@
-"""One lookup: fetching its rows, the forward and backward pass, and repeats of it."""
+"""One lookup: its forward and backward pass, and repeats of it."""
 
 import enum
 import functools
 import warnings
 import weakref
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -15,12 +14,12 @@ from torch import Tensor
 from embedloom import kernels
 from embedloom.errors import InputError
 from embedloom.kernels.layout import NO_ROW
-from embedloom.kernels.plans import NO_COUNTS, KeySet, Plan, offsets_to_lengths
-from embedloom.kernels.transfers import send
+from embedloom.kernels.plans import Plan
 from embedloom.nn.anchors import gradient_matrix, note_gradient
+from embedloom.nn.fetching import fetch_rows
 from embedloom.nn.requests import BagsRequest, FeatureLayout, Request, unpooled
 from embedloom.nn.views import TableView
-from embedloom.tables import FetchedRows, Table, gradients, owners_of
+from embedloom.tables import FetchedRows, Table, gradients
 from embedloom.tables.gradients import Gradient
 from embedloom.tables.keys import make_plan
 from embedloom.tables.rows import copy_rows
@@ -215,116 +214,6 @@ def read_rows(table: Table, keys: Tensor) -> Tensor:
     plan = make_plan(request.ids, request.id_bounds, False, request.world)
     with table.lock:
         return Lookup(request, plan, fetch_rows(request, plan), [False]).forward()[0]
-
-
-def fetch_rows(
-    request: Request, plan: Plan, counting: bool = False, clicks: Tensor | None = None
-) -> FetchedRows:
-    """Get the rows of a request's distinct keys from its tables' backend.
-
-    Args:
-        counting: Whether the keys are counted, and may be admitted.
-        clicks: One value per sample. Where it is not 0, the sample's ids count `click_weight` more.
-    """
-    layout, padding = request.layout, _padding_mask(request, plan.distinct)
-    counts = _counts(request, plan, clicks, padding) if counting else NO_COUNTS
-    times = _times(request, plan) if counting and layout.group.timed else None
-    distinct = plan.distinct
-    wanted = KeySet(distinct.keys, counts, distinct.bounds, distinct.by_owner, times)
-    if layout.fallbacks:
-        rows = _fetch_with_fallbacks(layout, wanted, plan.id_bounds, padding)
-    else:
-        rows = layout.tables[0].backend.fetch(layout.group, wanted)
-    if padding is not None:
-        rows.numbers.masked_fill_(padding, NO_ROW)
-        rows.known.masked_fill_(padding, True)
-    return rows
-
-
-def _counts(request: Request, plan: Plan, clicks: Tensor | None, padding: Tensor | None) -> Tensor:
-    counts = plan.distinct.counts
-    if clicks is not None:
-        weights = np.array([table.limits.click_weight for table in request.layout.tables])
-        per_id = request.ops.segmented_arange(
-            weights, 0, offsets_to_lengths(plan.id_bounds), request.device
-        )
-        clicked = request.per_id(clicks.to(request.device) != 0)
-        counts = counts.index_add(0, plan.inverse, per_id * clicked)
-    return counts if padding is None else counts.masked_fill(padding, 0)
-
-
-def _times(request: Request, plan: Plan) -> Tensor:
-    """When each distinct key was seen: with `ttl_seconds`, at the latest time of its own rows."""
-    group, bounds, device = request.layout.group, plan.distinct.bounds, request.device
-    times, latest = group.present_times(bounds, device), None
-    for number, table in group.timed.items():
-        if table.batch_times is None or table.batch_times.rows is None:
-            continue
-        if latest is None:  # `set_time` gives all tables the same rows' times.
-            per_id = request.per_id(send(table.batch_times.rows, device), default=table.now)
-            latest = torch.zeros_like(times).scatter_reduce_(0, plan.inverse.long(), per_id, "amax")
-        own = slice(*bounds[number : number + 2].tolist())
-        times[own] = latest[own]
-    return times
-
-
-def _padding_mask(request: Request, keys: KeySet) -> Tensor | None:
-    """Which of the distinct keys are their table's padding key, if any table has one."""
-    if not request.layout.has_padding:
-        return None
-    mask = torch.zeros_like(keys.keys, dtype=torch.bool)
-    for number, table in enumerate(request.layout.tables):
-        if table.padding_idx is not None:
-            own = slice(*keys.bounds[number : number + 2].tolist())
-            torch.eq(keys.keys[own], table.padding_idx, out=mask[own])
-    return mask
-
-
-def _fetch_with_fallbacks(
-    layout: FeatureLayout, wanted: KeySet, id_bounds: np.ndarray, padding: Tensor | None
-) -> FetchedRows:
-    """Fetch the keys and the fallback rows together, and point rowless keys at the latter.
-
-    A fallback row is key 0 of a table of its own, so it is sharded, updated and saved like any row.
-    """
-    tables, fallbacks = layout.tables, layout.fallbacks
-    extended = _with_key_zero(wanted, offsets_to_lengths(id_bounds)[list(fallbacks)])
-    if wanted.times is not None:
-        steps = send(np.array([table.clock for table in fallbacks.values()]), wanted.keys.device)
-        extended = replace(extended, times=torch.cat([wanted.times, steps]))
-    rows = tables[0].backend.fetch(layout.group_with_fallbacks, extended)
-
-    size, addresses, masks = len(wanted.keys), rows.addresses, {}
-    rowless = rows.numbers[:size] == NO_ROW
-    if padding is not None:
-        rowless &= ~padding
-    for place, number in enumerate(fallbacks, size):
-        own = slice(*wanted.bounds[number : number + 2].tolist())
-        masks[number] = rowless[own]
-        addresses[own] = torch.where(rowless[own], addresses[place], addresses[own])
-    return replace(
-        rows,
-        addresses=addresses[:size],
-        encodings=rows.encodings[: len(tables)],
-        numbers=rows.numbers[:size],
-        versions=rows.versions[: len(tables)],
-        known=rows.known[:size],
-        fallback_masks=masks,
-    )
-
-
-def _with_key_zero(wanted: KeySet, counts: np.ndarray) -> KeySet:
-    """Add a table to the set for each count, with key 0 alone."""
-    keys = torch.cat([wanted.keys, wanted.keys.new_zeros(len(counts))])
-    bounds = np.append(wanted.bounds, len(wanted.keys) + 1 + np.arange(len(counts)))
-    by_owner, all_counts = wanted.by_owner, wanted.counts
-    if len(all_counts):
-        all_counts = torch.cat([all_counts, send(counts, keys.device)])
-    if by_owner is not None:
-        by_owner = np.pad(by_owner, [(0, 0), (0, len(counts))])
-        owner = int(owners_of(torch.tensor(0, device="cpu"), len(by_owner)))
-        by_owner[owner, -len(counts) :] = 1
-    return KeySet(keys, all_counts, bounds, by_owner)
 
 
 def _fallback_gradient(fallback: Table, sums: Tensor, mask: Tensor) -> Gradient:

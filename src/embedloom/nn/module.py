@@ -16,11 +16,12 @@ from embedloom.kernels.plans import Plan
 from embedloom.nn.anchors import Anchors
 from embedloom.nn.copies import CopiedTable, Original
 from embedloom.nn.eager import eager
-from embedloom.nn.lookup import Lookup, RecentLookups, fetch_rows, is_recomputation
+from embedloom.nn.fetching import fetch_rows
+from embedloom.nn.lookup import Lookup, RecentLookups, is_recomputation
 from embedloom.nn.requests import FeatureLayout, Request
 from embedloom.nn.tracing import Handle, Shapes, is_traced, traced_lookup
 from embedloom.nn.views import TableView
-from embedloom.tables import Table
+from embedloom.tables import FetchedRows, Table
 from embedloom.tables.initializers import Initializer
 from embedloom.tables.keys import make_plan
 from embedloom.tables.lock import Lock
@@ -68,6 +69,8 @@ class TableModule(Module):
     def _hold(self, prefixes: dict[Table, str]) -> None:
         self._layouts: dict[tuple[str, ...], FeatureLayout] = {}
         self._prepared: dict[int, Plan] = {}
+        self._fetched: list[tuple[Plan, FetchedRows]] = []
+        """The rows of the next lookups, in their order, if `PlannedLookups` has fetched them."""
         self._recent = RecentLookups()
         self._with_state = True
         self.observers: list[Callable[[Lookup], None]] = []
@@ -141,7 +144,11 @@ class TableModule(Module):
         learning = [learns and table.anchor.requires_grad for table in tables]
         if DistributedDataParallel._active_ddp_module is not None and training and any(learning):
             _check_sharded(tables[0], DistributedDataParallel._active_ddp_module)
-        plan = self._plan(request, backward=any(learning) and request.needs_positions)
+        plan, fetched = self._fetched.pop(0) if self._fetched else (None, None)
+        if plan is None:
+            plan = self._plan(request, backward=any(learning) and request.needs_positions)
+        elif not request.fits(plan):
+            raise RuntimeError(f"{tables[0].name!r} is asked for other ids than were planned")
         request.check()
         repeated = training and is_recomputation()
         with tables[0].lock:
@@ -150,7 +157,7 @@ class TableModule(Module):
                 counting = training and not repeated and not tables[0].backend.replaying
                 if counting:
                     self._recent.preserve()
-                rows = fetch_rows(request, plan, counting, clicks)
+                rows = fetched or fetch_rows(request, plan, counting, clicks)
                 if counting or not self.training:
                     request.layout.group.count_lookup(plan, rows.known, counting)
             lookup = Lookup(request, plan, rows, learning)
@@ -216,7 +223,8 @@ class TableModule(Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # A layout holds addresses, which a copy must not share.
-        passing = {"_layouts": {}, "_recent": RecentLookups(), "_prepared": {}, "observers": []}
+        passing = {"_layouts": {}, "_recent": RecentLookups(), "observers": []}
+        passing |= {"_prepared": {}, "_fetched": []}
         originals = {name: Original(table) for name, table in self.tables.items()}
         return super().__getstate__() | passing | {"_handle": None, "_copies": originals}
 

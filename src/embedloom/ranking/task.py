@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from embedloom.data import Batch, Schema
 from embedloom.errors import InputError
-from embedloom.models.features import Features
+from embedloom.models.counts import CountFeatures
+from embedloom.models.features import FeatureEncoder, Features
 from embedloom.models.heads import Head, build_heads
 from embedloom.models.metrics import LabelMetrics
 from embedloom.nn import set_time, tables_of
+from embedloom.nn.pipeline import Lookups
 from embedloom.ranking.config import RankingConfig
 from embedloom.training.devices import explained_memory
 from embedloom.training.state import Evaluation
@@ -68,6 +70,11 @@ class RankingTask:
         self.model = build_model(schema, config, trusted_class=trusted_class)
         self.heads = build_heads(schema, config.data)
         self._features = [own for own in self.model.modules() if isinstance(own, Features)]
+        self._encoders = [
+            own for own in self.model.modules() if isinstance(own, FeatureEncoder | CountFeatures)
+        ]
+        architecture = config.model.architecture
+        self.knows_lookups = architecture is not None and architecture.looks_up_all
         first, *others = self.heads
         self.objective, self.higher_is_better = first.objective, first.higher_is_better
         self.score_names = [f"score_{head.label}" for head in self.heads] if others else ["score"]
@@ -79,6 +86,9 @@ class RankingTask:
         if self._timed:
             assert batch.times is not None
             set_time(self.model, batch.times)
+
+    def lookups(self, batch: Batch) -> Lookups:
+        return [lookup for encoder in self._encoders for lookup in encoder.lookups(batch)]
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         first, *others = (head.loss(output, batch) for head, output in self._outputs(model, batch))

@@ -12,6 +12,7 @@ from torch.nn.functional import softplus
 from embedloom.data import Schema
 from embedloom.distributed.collectives import world
 from embedloom.kernels.transfers import send
+from embedloom.nn.pipeline import Lookups
 from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.config import RetrievalConfig
 from embedloom.retrieval.datasets import NextItemBatch, TrainingEvents
@@ -39,6 +40,7 @@ class TreeTask:
     """
 
     higher_is_better = True
+    knows_lookups = False
 
     def __init__(
         self,
@@ -69,6 +71,9 @@ class TreeTask:
 
     def begin_step(self, batch: NextItemBatch) -> None:
         pass
+
+    def lookups(self, batch: NextItemBatch) -> Lookups:
+        return []
 
     def loss(self, model: nn.Module, batch: NextItemBatch) -> Tensor:
         draws = self._sampler.draw(batch.histories, batch.targets, batch.seed)

@@ -5,7 +5,7 @@ import abc
 from torch import Tensor
 
 from embedloom.kernels.layout import NO_ROW
-from embedloom.kernels.plans import KeySet
+from embedloom.kernels.plans import KeySet, Route
 from embedloom.tables.group import TableGroup
 from embedloom.tables.rows import FetchedRows
 from embedloom.tables.state import TableState
@@ -35,6 +35,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def contains(self, table: TableState, keys: Tensor) -> Tensor:
         """Return whether each int64 key has a row, in the shape and on the device of `keys`."""
+
+    def route(self, group: TableGroup, keys: KeySet) -> Route | None:
+        """Return how `fetch` would send the keys to other ranks. It is the one local method."""
+        return None
 
     def deliver_gradients(self) -> None:  # noqa: B027
         """Move every collected gradient to the rank that owns its key."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import repeat
+from itertools import count, repeat
 from typing import Protocol
 
 import numpy as np
@@ -16,6 +16,8 @@ from embedloom.kernels.plans import NO_COUNTS, KeySet, lengths_to_offsets, offse
 from embedloom.tables.hash_table import HashTable, HashTables
 from embedloom.tables.keys import make_plan
 from embedloom.tables.rows import addresses_in
+
+_serials = count()
 
 
 class GroupGradient:
@@ -32,6 +34,7 @@ class GroupGradient:
     Attributes:
         parts: A `GRADIENT` record for each table. A step needs these, and no views.
         address: That of the first record.
+        serial: Higher for a gradient that was made later.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class GroupGradient:
     ) -> None:
         self.stores, self.keys, self.bounds, self.values = stores, keys, bounds, values
         self.parts, self._versions = np.empty(len(bounds) - 1, GRADIENT), versions
+        self.serial = next(_serials)
         self.replace_rows(rows)
 
     def split(self) -> list["Gradient"]:
@@ -121,7 +125,7 @@ class HasGradients(Protocol):
     delivered: list[Gradient]
 
 
-def live_vectors(
+def _live_vectors(
     lists: Sequence[list[Gradient]], device: torch.device
 ) -> tuple[Tensor, Tensor, np.ndarray]:
     """Return the keys that take an update, their vectors' addresses, and each list's bounds."""
@@ -163,7 +167,7 @@ def merge(stores: Sequence[HashTable], lists: Sequence[list[Gradient]]) -> None:
             by_device.setdefault(stores[number].device, []).append(number)
     for device, numbers in by_device.items():
         several = [lists[n] for n in numbers]
-        sums = sum_by_key(HashTables([stores[n] for n in numbers]), *live_vectors(several, device))
+        sums = sum_by_key(HashTables([stores[n] for n in numbers]), *_live_vectors(several, device))
         for parts, total in zip(several, sums, strict=True):
             parts[:] = [total]
 

@@ -42,13 +42,13 @@ class FetchedRows:
 def copy_vectors(
     addresses: Tensor,
     bounds: np.ndarray,
-    dims: list[int],
+    dims: list[int] | np.ndarray,
     encodings: list[int],
     targets: np.ndarray,
 ) -> None:
     """Write the vectors of each segment of `addresses` to its target, as packed float32."""
     ops = kernels.on(addresses.device)
-    ops.copy_vectors(addresses, bounds, np.array(dims), np.array(encodings), targets)
+    ops.copy_vectors(addresses, bounds, np.asarray(dims), np.array(encodings), targets)
 
 
 def addresses_in(

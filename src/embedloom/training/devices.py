@@ -17,6 +17,8 @@ from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.kernels import checked_device
 from embedloom.kernels.transfers import send
+from embedloom.nn import dense_state_dict, table_behind
+from embedloom.nn.parallel import shard_tables
 from embedloom.training.config import RunConfig
 from embedloom.training.task import Rows
 
@@ -115,25 +117,31 @@ class Replica:
 
     Attributes:
         device: Where the model is.
-        model: The module to call. On several ranks it may wrap the one that was given.
-        backend: Under `deterministic`, the tables' backend, which must be synchronized after the
-            last slice of each batch. Otherwise None.
+        model: The model.
+        backend: The tables' backend, on several ranks or under `deterministic`. Otherwise None.
+        own_slices: The indices of this rank's slices.
     """
 
     def __init__(self, model: nn.Module, config: RunConfig) -> None:
-        self.device = take_device(config.device)
+        self.device, self._deterministic = take_device(config.device), config.deterministic
         self.model, self.backend = model.to(self.device), None
         self._bf16 = config.train.precision == "bf16"
         self._num_slices = config.train.slices if config.deterministic else world().size
-        self._own_slices = range(*equal_share(self._num_slices))
-        if config.deterministic or world().size > 1:
-            from embedloom.nn.parallel import parallelize, shard_tables
+        self.own_slices = range(*equal_share(self._num_slices))
+        self._buffers: list[str] = []
+        if config.deterministic:
+            _refuse_running_statistics(model)
+            self.backend = shard_tables(model, ordered=True)
+        elif world().size > 1:
+            self.backend = shard_tables(model)
+            state, buffers = dense_state_dict(model), dict(model.named_buffers())
+            self.backend.ranks.copy_from_first([*dense_weights(model), *buffers.values()])
+            self._buffers = [name for name in buffers if name in state]
 
-            if config.deterministic:
-                _refuse_running_statistics(model)
-                self.backend = shard_tables(model, ordered=True)
-            else:
-                self.model = parallelize(model)
+    def share_buffers(self) -> None:
+        """Take rank 0's running statistics and the like, as DDP does before a forward pass."""
+        if self.backend is not None and self._buffers:
+            self.backend.ranks.copy_from_first(list(map(self.model.get_buffer, self._buffers)))
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[Self]:
@@ -150,9 +158,12 @@ class Replica:
         return bounds[0], bounds[-1]
 
     def slices(self, batch: Rows) -> Iterator[tuple[int, Rows]]:
-        """Yield the slices of this rank's share that have rows, each with its index."""
+        """Yield this rank's slices with their indices. `deterministic` leaves out empty ones."""
+        if not self._deterministic:
+            yield self.own_slices.start, batch
+            return
         bounds = self._bounds(batch.global_rows)
-        for index, (low, high) in zip(self._own_slices, itertools.pairwise(bounds), strict=True):
+        for index, (low, high) in zip(self.own_slices, itertools.pairwise(bounds), strict=True):
             if low < high:
                 # Copied, since vector kernels round differently at different alignments.
                 yield index, batch[low - bounds[0] : high - bounds[0]].clone()
@@ -173,9 +184,9 @@ class Replica:
         Returns:
             What the calls returned, in order of their rows.
         """
-        parts = [batch] if self.backend is None else (rows for _, rows in self.slices(batch))
         results = []
-        for rows in parts:
+        self.share_buffers()
+        for _, rows in self.slices(batch):
             rows = rows.map(lambda tensor: send(tensor, self.device))
             with torch.no_grad(), self.autocast():
                 results.append(compute(self.model, rows))
@@ -184,8 +195,13 @@ class Replica:
         return results
 
     def _bounds(self, global_rows: int) -> list[int]:
-        edges = range(self._own_slices.start, self._own_slices.stop + 1)
+        edges = range(self.own_slices.start, self.own_slices.stop + 1)
         return [global_rows * edge // self._num_slices for edge in edges]
+
+
+def dense_weights(model: nn.Module) -> list[Tensor]:
+    """Return the parameters that do not stand for a table."""
+    return [weight for weight in model.parameters() if not table_behind(weight)]
 
 
 def _refuse_running_statistics(model: nn.Module) -> None:

@@ -154,21 +154,30 @@ class Learner:
             except Diverged as error:
                 learner._reject(f"{error}. {_LOWER_THE_RATES}")
 
-    def _step(self, prefetched: PrefetchedBatch, weight: float = 1.0) -> int:
+    def _step(
+        self,
+        prefetched: PrefetchedBatch,
+        following: PrefetchedBatch | None = None,
+        weight: float = 1.0,
+    ) -> int:
         """Train on the batch. Returns the stop signal that any rank has had, or 0."""
         state, batch = self.state, prefetched.on_host
         self.task.begin_step(batch)
-        own_loss = self.train_step.backward(prefetched.on_device(), state.step, weight)
-        own = [own_loss, self.task.label_sum(batch), self.stop.signal]
-        losses, label_sums, signals = world().all_gather_floats(own)
-        if not math.isfinite(loss := sum(losses)):
+        loss, (label_sums, signals) = self.train_step.backward(
+            prefetched.on_device(),
+            state.step,
+            weight,
+            notes=lambda: (self.task.label_sum(batch), self.stop.signal),
+            following=None if following is None else following.on_device,
+        )
+        if not math.isfinite(loss):
             raise Diverged(
                 f"the loss at step {state.step + 1} is {loss}, so that update was not made"
             )
         state.first_loss = state.first_loss or loss
         if self._unproven and not self._judge.has_diverged(loss):
             state.sound, self._unproven = self._unproven.name, None
-        self.optimizers.step(state.step, state.annealing, batch.global_rows)
+        self.train_step.update(self.optimizers, state.step, state.annealing, batch.global_rows)
         state.note_step(loss, batch.global_rows, sum(label_sums))
         self._unsaved, self._last_batch = True, batch
         return int(max(signals))

@@ -1,6 +1,7 @@
 """A run's dense and sparse optimizers, each on its own schedule."""
 
 import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -87,20 +88,30 @@ class Optimizers:
             "sparse_lr": self._sparse.rate(steps_done, annealing),
         }
 
-    def step(self, steps_done: int, annealing: float = 1.0, rows: int | None = None) -> None:
+    def step(
+        self,
+        steps_done: int,
+        annealing: float = 1.0,
+        rows: int | None = None,
+        *,
+        await_dense: Callable[[], None] = lambda: None,
+    ) -> None:
         """Clip the gradients if the config asks, update all weights, and clear the gradients.
 
         Args:
             steps_done: The steps before this one.
             annealing: The factor on the rate of an optimizer with `anneal`.
             rows: The size of the global batch, if it may differ from the config's.
+            await_dense: Called before the dense gradients are read, which is as late as can be.
         """
         if self._damping and (eps := self._sparse.optimizer.defaults.get("eps")):
             # The loss is a mean, so one sample's gradient shrinks as the batch grows.
             for group in self._sparse.optimizer.param_groups:
                 group["eps"] = eps + self._damping / (rows or self._batch_size)
         if self._clip_norm is not None:
+            await_dense()
             clip_grad_norm_(self._model, self._clip_norm)
         self._sparse.step(steps_done, annealing)
+        await_dense()
         self._dense.step(steps_done, annealing)
         self._dense.optimizer.zero_grad()

@@ -1,44 +1,64 @@
 """The train step: forward and backward over a global batch, and how gradients come together."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
+import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from embedloom.distributed.collectives import world
+from embedloom.distributed.dense import DenseGradients
+from embedloom.distributed.exchange import Part
 from embedloom.kernels.transfers import request
+from embedloom.nn.pipeline import PlannedLookups, can_plan
 from embedloom.training.config import RunConfig
-from embedloom.training.devices import Replica, open_replica
+from embedloom.training.devices import Replica, dense_weights, open_replica
+from embedloom.training.optimizers import Optimizers
 from embedloom.training.task import Rows, Task
 
 
+class Outcome(NamedTuple):
+    """What all ranks know after a backward pass."""
+
+    loss: float
+    """The mean loss of the global batch."""
+    notes: list[list[float]]
+    """For each of the notes, every rank's."""
+
+
 class TrainStep:
-    """Each rank computes its share of the batch in one piece, and DDP averages the gradients."""
+    """The step of a lone rank, which computes the batch in one piece."""
 
     def __init__(self, task: Task, replica: Replica, seed: int) -> None:
         self.replica = replica
         self._task, self._seed = task, seed
-        self._rank, self._ranks = world().rank, world().size
 
-    def backward(self, batch: Rows, step: int, weight: float = 1.0) -> float:
-        """Compute the gradients of the global batch's mean loss.
+    def backward(
+        self,
+        batch: Rows,
+        step: int,
+        weight: float = 1.0,
+        *,
+        notes: Callable[[], Sequence[float]] = list,
+        following: Callable[[], Rows] | None = None,
+    ) -> Outcome:
+        """Compute the gradients of the global batch's mean loss. This is collective.
 
         Args:
             batch: This rank's share, on the device.
             step: The number of steps taken so far.
             weight: A factor on the gradients.
-
-        Returns:
-            This rank's term of the mean loss. The ranks' terms add up to it.
+            notes: Called afterwards, for numbers that all ranks should learn.
+            following: Returns the next step's `batch`, if all ranks know theirs already.
         """
-        # Gradients are averaged over ranks, and shares may differ in size.
-        loss = self._loss(batch, step, self._rank) * (self._ranks / batch.global_rows)
-        value = request(loss.detach())  # A GPU is still busy with backward when it is read.
-        (loss if weight == 1 else weight * loss).backward()
-        return value().item() / self._ranks
+        loss = _run_backward(self._loss(batch, step, 0) * (1 / batch.global_rows), weight)
+        return Outcome(loss(), [[note] for note in notes()])
+
+    def update(self, optimizers: Optimizers, step: int, annealing: float, rows: int) -> None:
+        """Apply the gradients, with the arguments of `Optimizers.step`."""
+        optimizers.step(step, annealing, rows)
 
     def _loss(self, rows: Rows, step: int, index: int) -> Tensor:
         # Seeding each step makes dropout the same in a resumed run.
@@ -50,65 +70,111 @@ class TrainStep:
             return self._task.loss(replica.model, rows)
 
 
-class DeterministicStep(TrainStep):
-    """A step that gives the same bits on any number of ranks.
+def _run_backward(loss: Tensor, weight: float) -> Callable[[], float]:
+    """Returns how to read the loss, which on a GPU does not wait for the backward pass."""
+    value = request(loss.detach())
+    (loss if weight == 1 else weight * loss).backward()
+    return lambda: value().item()
 
-    A batch is always cut into the same slices, each is computed by one thread, and their gradients
-    are added up from first to last. Ranks differ only in which slices they compute.
+
+class _Prepared(NamedTuple):
+    batch: Rows
+    slices: list[tuple[int, Rows]]
+    lookups: PlannedLookups | None
+
+
+class ShardedStep(TrainStep):
+    """The step of several ranks, each of which computes its slices of the batch.
+
+    One message has the rows' gradients, the dense ones, the loss, the notes and, if the task knows
+    its lookups, the next batch's keys. That batch then needs only the owners' answer.
+
+    Under `deterministic` it gives the same bits on any number of ranks. A batch is always cut into
+    the same slices, each is computed by one thread, and their gradients are added up from first to
+    last. Ranks differ only in which slices they compute.
     """
 
     def __init__(self, task: Task, replica: Replica, seed: int) -> None:
         super().__init__(task, replica, seed)
         assert replica.backend is not None
-        self._backend = replica.backend
-        self._weights = [w for w in replica.model.parameters() if w.requires_grad and w.numel()]
+        self._backend = backend = replica.backend
+        weights = [own for own in dense_weights(replica.model) if own.requires_grad]
+        self._dense = DenseGradients(weights, backend.ranks, replica.device)
+        self._plans = task.knows_lookups and can_plan(backend)
+        self._following: _Prepared | None = None
+        # Unless they are ordered, the ranks' gradients are averaged.
+        self._scale = 1 if backend.ordered else backend.world
 
-    def backward(self, batch: Rows, step: int, weight: float = 1.0) -> float:
-        terms = []
+    def backward(
+        self,
+        batch: Rows,
+        step: int,
+        weight: float = 1.0,
+        *,
+        notes: Callable[[], Sequence[float]] = list,
+        following: Callable[[], Rows] | None = None,
+    ) -> Outcome:
+        prepared, self._following = self._following, None
+        if prepared is None or prepared.batch is not batch:
+            prepared = self._prepare(batch)
+        self.replica.share_buffers()
+        losses = []
+        with prepared.lookups.fetched() if prepared.lookups else self._unplanned(batch, step):
+            for index, rows in prepared.slices:
+                loss = self._loss(rows, step, index) * self._scale / batch.global_rows
+                losses.append(_run_backward(loss, weight))
+                # Only the first slices' sum is a step on the way to that of all.
+                self._dense.take(onto_last=self.replica.own_slices.start == 0)
+        if following is not None and self._plans:
+            self._following = self._prepare(following())
+        return self._deliver(notes(), [loss() for loss in losses])
+
+    def update(self, optimizers: Optimizers, step: int, annealing: float, rows: int) -> None:
+        with self._backend.all_delivered():
+            optimizers.step(step, annealing, rows, await_dense=self._dense.wait)
+
+    def _prepare(self, batch: Rows) -> _Prepared:
+        slices = list(self.replica.slices(batch))
+        if not self._plans:
+            return _Prepared(batch, slices, None)
+        lookups = [lookup for _, rows in slices for lookup in self._task.lookups(rows)]
+        return _Prepared(batch, slices, PlannedLookups(self._backend, lookups))
+
+    @contextlib.contextmanager
+    def _unplanned(self, batch: Rows, step: int) -> Iterator[None]:
+        """Each lookup is a round of its own, and ranks may differ in their number of slices."""
         with self._admitted(batch, step):
-            for index, rows in self.replica.slices(batch):
-                loss = self._loss(rows, step, index) / batch.global_rows
-                (loss if weight == 1 else weight * loss).backward()
-                terms.append([loss.detach(), *(own.grad for own in self._weights)])
-                for own in self._weights:
-                    own.grad = None
-        self._backend.synchronize()
-        loss, *gradients = self._sum_in_order(terms)
-        for own, gradient in zip(self._weights, gradients, strict=True):
-            own.grad = gradient
-        return loss.item() if self._rank == 0 else 0.0
+            yield
+        if self._backend.ordered:
+            self._backend.synchronize()
 
     def _admitted(self, batch: Rows, step: int) -> AbstractContextManager[None]:
-        """Count and date the whole batch's ids first, if the tables' limits depend on that."""
-        if not self._backend.needs_whole_batch:
+        """Count and date the whole batch's ids first, if the slices' order would matter."""
+        if not (self._backend.ordered and self._backend.needs_whole_batch):
             return contextlib.nullcontext()
         with torch.no_grad():
             self._loss(batch, step, 0)
         self._backend.synchronize()
         return self._backend.replay()
 
-    def _sum_in_order(self, terms: list[list[Tensor | None]]) -> list[Tensor]:
-        """Pass a running total from rank to rank. The last rank broadcasts it."""
-        sizes = [1, *(weight.numel() for weight in self._weights)]
-        total = torch.zeros(sum(sizes), device=self.replica.device)
-        shapes = [(), *(weight.shape for weight in self._weights)]
-        sums = [part.view(shape) for part, shape in zip(total.split(sizes), shapes, strict=True)]
-        last = self._ranks - 1
-        if self._rank > 0:
-            dist.recv(total, self._rank - 1)
-        for tensors in terms:
-            for running, tensor in zip(sums, tensors, strict=True):
-                if tensor is not None:
-                    running.add_(tensor)
-        if self._rank < last:
-            dist.send(total, self._rank + 1)
-        if last:
-            dist.broadcast(total, last)
-        return sums
+    def _deliver(self, notes: Sequence[float], losses: list[float]) -> Outcome:
+        backend, used = self._backend, self._dense.used
+        lookups = None if self._following is None else self._following.lookups
+        ahead = None if lookups is None else lookups.order
+        own = Part.of_rows(np.array([[*notes, *used, *losses]] * backend.world, np.float64))
+        shards, gathered = backend.deliver(self._dense.shards(), own, ahead)
+
+        by_rank = np.split(gathered.values.numpy(), np.cumsum(gathered.sizes[:-1], dtype=np.intp))
+        fixed = np.array([values[: len(notes) + len(used)] for values in by_rank])
+        used = (fixed[:, len(notes) :].sum(0) > 0).tolist()
+        self._dense.add_up(shards.values, used, 1 / self._scale)
+        terms = np.concatenate([values[fixed.shape[1] :] for values in by_rank], dtype=np.float32)
+        loss = float(np.add.accumulate(terms)[-1]) / self._scale
+        return Outcome(loss, fixed[:, : len(notes)].T.tolist())
 
 
 @contextlib.contextmanager
 def open_step(task: Task, config: RunConfig) -> Iterator[TrainStep]:
     """Put the task's model on this rank's device, and yield the step that the config asks for."""
     with open_replica(task.model, config) as replica:
-        yield (DeterministicStep if config.deterministic else TrainStep)(task, replica, config.seed)
+        yield (TrainStep if replica.backend is None else ShardedStep)(task, replica, config.seed)

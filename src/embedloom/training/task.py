@@ -7,6 +7,7 @@ from typing import Any, Protocol, Self
 from torch import Tensor, nn
 
 from embedloom.models.metrics import Metrics
+from embedloom.nn.pipeline import Lookups
 from embedloom.training.state import Evaluation
 
 
@@ -69,19 +70,21 @@ class Feed(Protocol):
 
 
 class Task(Protocol):
-    """A model with its loss and its metrics.
-
-    `loss` and `eval_step` are given the module to call, which on several ranks wraps `model`.
-    """
+    """A model with its loss and its metrics."""
 
     model: nn.Module
     objective: str
     """The metric that picks the best checkpoint."""
     higher_is_better: bool
     """The direction of `objective`."""
+    knows_lookups: bool
+    """Whether `lookups` can say exactly which ids `loss` will look up."""
 
     def begin_step(self, batch: Any) -> None:
         """Called once per training step on every rank, with its whole share on the host."""
+
+    def lookups(self, batch: Any) -> Lookups:
+        """Return the lookups that `loss` will make for the batch, if `knows_lookups`."""
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         """Return the loss summed over the batch's rows. The batch may be empty."""

@@ -186,10 +186,10 @@ class Trainer(Learner):
         batches = self._batches(self.train_data, state.epoch, state.batch)
         with contextlib.closing(batches):
             started = time.perf_counter()
-            for batch, ends_epoch in batches:
+            for batch, following in batches:
                 self._anneal(state.batch)
-                signal = self._step(batch)
-                self._advance(ends_epoch)
+                signal = self._step(batch, following)
+                self._advance(ends_epoch=following is None)
                 self._throughput.add(batch.on_host.global_rows, time.perf_counter() - started)
                 self._do_what_is_due()
                 if self._finished():
@@ -226,11 +226,8 @@ class Trainer(Learner):
 
     def _batches(
         self, data: Source, epoch: int, start: int
-    ) -> Generator[tuple[PrefetchedBatch, bool]]:
-        """The rest of a pass's batches, each with whether it is the last.
-
-        The batch after it has been read by then, and is on its way to the device.
-        """
+    ) -> Generator[tuple[PrefetchedBatch, PrefetchedBatch | None]]:
+        """The rest of a pass's batches, each with the next, which is on its way to the device."""
         with data.batches(
             self.config.train.batch_size,
             epoch=epoch,
@@ -245,10 +242,10 @@ class Trainer(Learner):
                 raise InputError("the training data has no rows")
             for following in batches:
                 assert batch is not None
-                yield batch, False
+                yield batch, following
                 batch = following
             if batch is not None:
-                yield batch, True
+                yield batch, None
 
     def _advance(self, ends_epoch: bool) -> None:
         state = self.state
@@ -315,13 +312,13 @@ class Trainer(Learner):
             self._plan_pass(data, held_out.batch)
             with contextlib.closing(self._batches(data, 0, held_out.batch)) as batches:
                 started = time.perf_counter()
-                for batch, is_last in batches:
+                for batch, following in batches:
                     self._anneal(held_out.batch, _HELD_OUT_ANNEALING)
-                    signal = self._step(batch)
+                    signal = self._step(batch, following)
                     held_out.batch += 1
                     self._throughput.add(batch.on_host.global_rows, time.perf_counter() - started)
-                    if is_last or self._out_of_steps():
-                        held_out.done = is_last
+                    if following is None or self._out_of_steps():
+                        held_out.done = following is None
                         break
                     self._log_if_due(False)
                     if self._every(self.config.train.checkpoint_every):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, from_numpy
 
 from embedloom.kernels.cpu import (
+    arrays,
     dedup,
     eviction,
     gradients,
@@ -77,16 +78,18 @@ def _selection(
 def segmented_arange(
     firsts: np.ndarray, steps: np.ndarray | int, sizes: np.ndarray, device: torch.device
 ) -> Tensor:
-    bounds = lengths_to_offsets(sizes)
-    slopes = steps if isinstance(steps, int) else steps.repeat(sizes)
-    origins = (firsts - steps * bounds[:-1]).repeat(sizes)
-    return from_numpy(origins + slopes * np.arange(bounds[-1]))
+    lines = np.empty((3, len(sizes)), np.int64)
+    lines[0], lines[1], lines[2] = firsts, steps, sizes
+    values = _int64s(sum(sizes.tolist()))
+    arrays.segmented_arange(lines, values.data_ptr())
+    return values
 
 
 def group(labels: Tensor, num_labels: int) -> tuple[Tensor, Download]:
-    # NumPy sorts 16-bit integers by radix, in linear time.
-    order = labels.numpy().astype(np.min_scalar_type(num_labels)).argsort(kind="stable")
-    return from_numpy(order), Download(np.bincount(labels.numpy(), minlength=num_labels))
+    size, (counts, ends) = labels.numel(), np.zeros((2, num_labels), np.int64)
+    order = _int64s(size)
+    arrays.counting_sort(size, labels.data_ptr(), counts, ends, order.data_ptr())
+    return order, Download(counts)
 
 
 def hash_keys(keys: Tensor) -> Tensor:

@@ -1,0 +1,92 @@
+"""The sum of the ranks' dense gradients, added in a fixed order.
+
+It is an all-reduce in two halves. Each rank gets one shard of every gradient, in the message that
+has the rows' gradients, and adds those up. The sums are then gathered while the rows are updated.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from embedloom.distributed.collectives import Group
+from embedloom.distributed.exchange import Part
+from embedloom.kernels import memory
+
+
+class DenseGradients:
+    """Takes gradients from the weights, and gives them back summed over the ranks.
+
+    Args:
+        weights: The same on every rank, and all on `device`.
+        ranks: The ranks, over a group that nothing else uses between `add_up` and `wait`.
+        device: Where the sums are made.
+    """
+
+    def __init__(self, weights: Sequence[Tensor], ranks: Group, device: torch.device) -> None:
+        self._weights, self._ranks = list(weights), ranks
+        sizes = [weight.numel() for weight in weights]
+        self._shard = -(-sum(sizes) // ranks.size)
+        self._total = torch.zeros(ranks.size * self._shard, device=device)
+        *sums, self._padding = self._total.split([*sizes, len(self._total) - sum(sizes)])
+        self._sums = [own.view(weight.shape) for own, weight in zip(sums, weights, strict=True)]
+        self._terms: list[Tensor] = []
+        self._gathering: torch.distributed.Work | None = None
+        self.used = [False] * len(weights)
+        """Whether each weight has had a gradient on this rank, since the last `add_up`."""
+
+    def take(self, onto_last: bool = False) -> None:
+        """Move the weights' gradients into a new term of the sum, or add them to the last one."""
+        pieces = []
+        for number, weight in enumerate(self._weights):
+            if (gradient := weight.grad) is None:
+                gradient = torch.zeros_like(weight)
+            else:
+                self.used[number], weight.grad = True, None
+            pieces.append(gradient.reshape(-1).float())
+        term = memory.empty(len(self._total), device=self._total.device)
+        torch.cat([*pieces, self._padding], out=term)
+        if onto_last and self._terms:
+            self._terms[-1].add_(term)
+        else:
+            self._terms.append(term)
+
+    def shards(self) -> Part:
+        """Return the terms that were taken, cut into each rank's shard of them."""
+        terms, self._terms, size = self._terms, [], self._ranks.size
+        if len(terms) == 1:
+            return Part(terms[0], [self._shard] * size)
+        values = memory.empty(size, len(terms), self._shard, device=self._total.device)
+        if terms:
+            torch.stack([term.view(size, self._shard) for term in terms], dim=1, out=values)
+        return Part(values.view(-1), [len(terms) * self._shard] * size)
+
+    def add_up(self, shards: Tensor, used: Sequence[bool], factor: float) -> None:
+        """Sum the shards that have arrived, from first to last, and begin to gather the sums.
+
+        The weights get their gradients at once, but those hold their values only after `wait`.
+
+        Args:
+            shards: What the ranks' `shards` had for this one.
+            used: Which weights have a gradient on some rank.
+            factor: What to multiply the sum by.
+        """
+        self.used = [False] * len(self._weights)
+        if not any(used):
+            return
+        total, *others = shards.view(-1, self._shard)
+        for term in others:
+            total.add_(term)
+        self._gathering = self._ranks.start_gathering(
+            total if factor == 1 else total.mul_(factor), self._total
+        )
+        for weight, gradient, is_used in zip(self._weights, self._sums, used, strict=True):
+            if is_used and weight.dtype != gradient.dtype:
+                self.wait()
+            weight.grad = gradient.to(weight.dtype) if is_used else None
+
+    def wait(self) -> None:
+        """Return once the weights' gradients may be read."""
+        if self._gathering is not None:
+            self._gathering.wait()
+            self._gathering = None
