@@ -119,6 +119,22 @@ def test_fitted_files_give_histories_and_are_not_learned_again(command, own_run,
     )
 
 
+@pytest.mark.parametrize("seen_before", [False, True])
+def test_of_a_fitted_file_that_grows_only_the_new_rows_are_learned(
+    command, own_run, folder, world, seen_before
+):
+    following = "tree", "train", own_run, "--data", folder, "--follow", *IDLE, "--json"
+    log = shutil.copyfile(world / "log.csv", folder / "log.csv")
+    earlier = len(log.read_text().splitlines()) - 1
+    if seen_before:
+        news(folder / "news.csv", "fresh", range(1))
+        assert command(*following)["events"] == 3
+    with log.open("a") as file:
+        file.write("u1,g1-1,1700009000\nu2,later,1700009000\n")
+    new = 2 + 3 * seen_before
+    assert (command(*following)["events"], kept_events(own_run)) == (new, new + earlier)
+
+
 def test_the_kept_events_are_those_of_one_long_list(fitted):
     catalogue, random = Catalogue.load(fitted), np.random.default_rng(0)
     sizes = [700, 1, 90, 5000, 300, 40, 41, 3]

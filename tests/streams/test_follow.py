@@ -54,6 +54,9 @@ def test_files_and_a_stream_take_turns_on_one_folder(command, follow, folder, ru
     command(*daily)
     assert follow(folder)["rows"] == 0
     assert times_learned(run) == once(1500)
+    (folder / "0.csv").write_text(as_csv([*events(0, 600), *events(1500, 1700)]))
+    assert follow(folder)["rows"] == 200
+    assert times_learned(run) == once(1700)
 
 
 def test_a_broken_stream_stops_and_is_not_published(follow, folder, run, tmp_path):

@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -20,7 +20,7 @@ from embedloom.data.chunks import Chunk
 from embedloom.data.columns import Columns, WrongTypeError
 from embedloom.data.config import DataConfig
 from embedloom.data.encoding import Encoder
-from embedloom.data.formats import Hints
+from embedloom.data.formats import Hints, InputFile
 from embedloom.data.id_texts import IdTextWriter
 from embedloom.data.names import listing
 from embedloom.data.schema import INPUTS
@@ -46,7 +46,10 @@ def is_topic(paths: object) -> bool:
 
 
 def open_stream(
-    paths: Paths, hints: Hints, since: datetime | None = None, learned: Collection[str] = ()
+    paths: Paths,
+    hints: Hints,
+    since: datetime | None = None,
+    learned: Callable[[InputFile], int] | None = None,
 ) -> Stream:
     """Returns the stream of a topic, or of folders. `FolderStream` explains the arguments.
 

@@ -105,7 +105,7 @@ def follow(
             if world().rank:
                 return Feed(None, sides, config.data, folder.set_aside)
             hints = Hints(config.data, tuple(c.name for c in sides.logged.columns), schema.label)
-            stream = open_stream(source, hints, config.follow.since, learned.earlier)
+            stream = open_stream(source, hints, config.follow.since, learned.prefix_sizes())
             stack.callback(stream.close)
             return Feed(stream, sides, config.data, folder.set_aside, texts.writer)
 

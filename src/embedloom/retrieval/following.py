@@ -23,7 +23,7 @@ from embedloom.data.batch import join_tables
 from embedloom.data.feed import is_topic, open_stream
 from embedloom.data.formats import Hints
 from embedloom.data.sources.files import FileSource
-from embedloom.data.sources.folder import file_mark, present_files
+from embedloom.data.sources.folder import prefix_of, present_files
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.retrieval.catalogue import Catalogue
@@ -57,7 +57,7 @@ from embedloom.storage import PathLike
 from embedloom.training import trainer
 from embedloom.training.devices import take_device
 from embedloom.training.follower import any_signal
-from embedloom.training.learned_files import LearnedFiles, marks_of
+from embedloom.training.learned_files import LearnedFiles
 from embedloom.training.reports import open_reports
 from embedloom.training.run_folder import CONFIG_FILE, Resume, SavedModel
 from embedloom.training.settings import to_toml
@@ -125,7 +125,7 @@ def follow(
 
         def open_feed() -> None:
             stream = open_stream(
-                source, Hints(config.data), config.follow.since, follower.learned.earlier
+                source, Hints(config.data), config.follow.since, follower.learned.prefix_sizes()
             )
             stack.callback(stream.close)
             feeds.append(EventFeed(stream, config.data, run.set_aside, numeric))
@@ -188,11 +188,13 @@ class _Follower:
 
     def begin_with(self, source: Paths, history: Data | None) -> None:
         """Take the users' histories from a log, or else from the source's learned files."""
-        if history is None and not is_topic(source) and (known := set(self.learned.earlier)):
-            files = [file for file in present_files(source) if file_mark(file) in known]
+        if history is not None:
+            self.learned.add(open_source(history))
+        elif not is_topic(source):
+            learned = self.learned.prefix_sizes()
+            files = [prefix_of(f, size) for f in present_files(source) if (size := learned(f))]
             history = FileSource(files, Hints(self.config.data)) if files else None
         if history is not None:
-            self.learned.earlier += marks_of(open_source(history))
             self.recent = RecentEvents.of(read_interactions(history, self.config.data))
 
     def take(self, events: pa.Table, position: dict[str, Any]) -> None:

@@ -26,7 +26,7 @@ VERSION = 1
 _FOLDER = "recent"
 _MOST_EVENTS, _SEGMENT_EVENTS = 1 << 21, 1 << 18
 _RECORD = np.dtype([("user", "<i8"), ("key", "<i8"), ("seconds", "<f8")])
-_HORIZONS = 4 ** np.arange(5, 11)
+_HORIZONS = [4**power for power in range(5, 11)]
 _EVENTS_PER_HORIZON = 4096
 _LEAST_HALF_LIFE = 500
 

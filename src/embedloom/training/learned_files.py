@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,6 +66,28 @@ class LearnedFiles:
             return state.held_out.done
         return bool(state.epoch) and (state.concluded or not (state.batch or self.holds_out))
 
+    def add(self, source: DataSource) -> None:
+        """Count a source's files as learned. It is collective."""
+        self.earlier += marks_of(source)
+        if isinstance(source, FileSource):
+            self.sizes |= world().run_on_first(lambda: _sizes_of(source.files))
+
+    def prefix_sizes(self) -> Callable[[InputFile], int]:
+        """Return a function from a file to how many of its first bytes are an earlier file."""
+        marks, sizes = set(self.earlier), dict(self.sizes)
+        small = sorted({size for size in sizes.values() if size < _START_BYTES}, reverse=True)
+
+        def prefix_size(file: InputFile) -> int:
+            if not marks:
+                return 0
+            if file_mark(file) in marks:
+                return file.size
+            possible = sizes.get(_start_mark(file), 0), *small
+            shorter = (size for size in possible if 0 < size < file.size)
+            return next((size for size in shorter if file_mark(file, size) in marks), 0)
+
+        return prefix_size
+
     def texts(self) -> dict[str, str]:
         """Return the file that holds the record, by name."""
         return {FILES_FILE: json.dumps({"version": _VERSION, **vars(self)})}
@@ -100,7 +122,8 @@ def unlearned(data: Data, saved: SavedModel | None, skip: bool) -> tuple[Data, L
             "of labels would give their rows away. To train on them again, start a new run"
         )
     if skip:
-        record.sizes |= world().run_on_first(lambda: _check_sizes(fresh, record))
+        world().run_on_first(lambda: _refuse_grown(fresh, record))
+    record.sizes |= world().run_on_first(lambda: _sizes_of(fresh))
     if left_out := len(marks) - len(fresh):
         log.info("Left out %s file(s) that the run has learned from already", f"{left_out:,}")
     return FileSource(fresh, source.hints), record
@@ -133,17 +156,20 @@ def marks_of(source: DataSource) -> list[str]:
     return marks
 
 
-def _check_sizes(files: Sequence[InputFile], record: LearnedFiles) -> dict[str, int]:
-    """Return the files' entries for `sizes`, and refuse one that begins with a learned file."""
-    sizes = {}
+def _start_mark(file: InputFile) -> str:
+    return file_mark(file, min(file.size, _START_BYTES))
+
+
+def _sizes_of(files: Sequence[InputFile]) -> dict[str, int]:
+    return {_start_mark(file): file.size for file in files}
+
+
+def _refuse_grown(files: Sequence[InputFile], record: LearnedFiles) -> None:
+    prefix_size = record.prefix_sizes()
     for file in files:
-        start = file_mark(file, min(file.size, _START_BYTES))
-        before = record.sizes.get(start, file.size)
-        if before < file.size and file_mark(file, before) in record.earlier:
+        if before := prefix_size(file):
             raise InputError(
                 f"{file.name}: the run has learned from its first {before:,} bytes already, and "
                 "its counts of labels would give those rows away. Give the later rows in a file "
                 "of their own, or start a new run"
             )
-        sizes[start] = file.size
-    return sizes

@@ -2,11 +2,11 @@
 
 import collections
 import contextlib
-import dataclasses
+import io
 import os
 import re
 import time
-from collections.abc import Collection, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -51,6 +51,11 @@ def file_mark(file: InputFile, size: int | None = None) -> str:
     return digest.hexdigest()
 
 
+def prefix_of(file: InputFile, size: int) -> InputFile:
+    """Returns a file as it was when it had `size` bytes, before rows were appended."""
+    return file if size == file.size else _Prefix(**vars(file) | {"size": size})
+
+
 def present_files(paths: Paths) -> list[InputFile]:
     """Returns the files that a stream would read now, which may be none.
 
@@ -92,7 +97,7 @@ class FolderStream(Stream):
         paths: Folders, globs or URLs, which may have no files yet.
         hints: How to read the files.
         since: Pass over the files that were last written before this time.
-        learned: The `file_mark` of each file to pass over.
+        learned: Gives the number of bytes at a file's start whose rows are to be passed over.
 
     Raises:
         InputError: A folder does not exist.
@@ -103,10 +108,11 @@ class FolderStream(Stream):
         paths: Paths,
         hints: Hints,
         since: datetime | None = None,
-        learned: Collection[str] = (),
+        learned: Callable[[InputFile], int] | None = None,
     ) -> None:
         self._paths = paths
-        self._learned = set(learned)
+        self._learned = learned or (lambda file: 0)
+        self._counted: dict[str, int] = {}
         self._progress: dict[str, _Progress] = {}
         self._waiting: collections.deque[InputFile] = collections.deque()
         self._reading: Generator[Events | BadEvent, None, None] | None = None
@@ -203,8 +209,7 @@ class FolderStream(Stream):
             candidates = (path for path in (by_mark.get(mark), *newest) if path in gone)
             earlier = next((path for path in candidates if _was(file, mark, gone[path])), None)
             if earlier is None:
-                is_learned = mark in self._learned
-                self._progress[file.path] = _Progress(file.size, file.modified, mark, 0, is_learned)
+                self._progress[file.path] = _Progress(file.size, file.modified, mark)
             else:
                 del self._progress[earlier]
                 self._note(file, mark, gone.pop(earlier))
@@ -218,12 +223,25 @@ class FolderStream(Stream):
         done = before.done and before.size == file.size
         self._progress[file.path] = _Progress(file.size, file.modified, mark, before.rows, done)
 
+    def _rows_in(self, file: InputFile, size: int) -> int:
+        """Counts the rows in a file's first bytes, once."""
+        if not size:
+            return 0
+        if (mark := file_mark(file, size)) not in self._counted:
+            decoders = open_reader(prefix_of(file, size), self.hints).decoders()
+            self._counted[mark] = sum(decode().rows for decode in decoders)
+        return self._counted[mark]
+
     def _read(self, file: InputFile) -> Generator[Events | BadEvent, None, None]:
         own, is_quiet = self._progress[file.path], time.time() - file.modified > _QUIET_SECONDS
         started, seeking, first, is_whole = time.monotonic(), None, 0, True
         try:
             if file_mark(file) != own.mark:  # It was replaced while it waited for its turn.
                 return
+            if (learned := self._learned(file)) == file.size:
+                own.done = True
+                return
+            own.rows = max(own.rows, self._rows_in(file, learned))
             reader = open_reader(file, self.hints)
             with contextlib.closing(reader.decoders()) as decoders:
                 for chunk, is_last in _with_last(decode() for decode in decoders):
@@ -297,6 +315,32 @@ def _was(file: InputFile, mark: str, gone: _Progress) -> bool:
 
 
 @dataclass(frozen=True)
+class _Prefix(InputFile):
+    def open(self) -> pa.NativeFile:
+        return pa.PythonFile(_Limited(super().open(), self.size), "r")
+
+
+class _Limited(io.RawIOBase):
+    """An open file that seems to end after `size` bytes."""
+
+    def __init__(self, source: pa.NativeFile, size: int) -> None:
+        self._source, self._size = source, size
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._source.readinto(memoryview(buffer)[: max(self._size - self.tell(), 0)])
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._source.seek(offset + (0, self._source.tell(), self._size)[whence])
+
+    def close(self) -> None:
+        self._source.close()
+        super().close()
+
+
+@dataclass(frozen=True)
 class _Copy(InputFile):
     data: bytes = b""
 
@@ -311,6 +355,4 @@ def _as_it_is_now(file: InputFile, hints: Hints) -> InputFile:
     with file.explained(), file.open() as source:
         data = source.read(_SAMPLE_BYTES)
     data = data[: (data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1)]
-    fields = {field.name: getattr(file, field.name) for field in dataclasses.fields(file)}
-    fields |= {"size": len(data), "data": data}
-    return _Copy(**fields)
+    return _Copy(**vars(file) | {"size": len(data), "data": data})
