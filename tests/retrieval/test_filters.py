@@ -82,7 +82,7 @@ def test_a_filter_that_cannot_apply_is_refused(retriever, filters, message):
 
 def test_the_command_filters_as_python_does(command, fitted, retriever, world, tmp_path):
     (tmp_path / "allow.csv").write_text("\n".join(["item_id", *ITEMS[:30], ITEMS[0]]))
-    (tmp_path / "exclude.csv").write_text("item_id\ng0-1\n")
+    (tmp_path / "exclude.csv").write_text("g0-1\ng3-9\n")
     options = ["--allow", tmp_path / "allow.csv", "--exclude", tmp_path / "exclude.csv"]
     options += ["--where", "tags=t0", "--where", "tags=t1", "--where", "price < 20", "--top", 4]
     out = tmp_path / "top.parquet"

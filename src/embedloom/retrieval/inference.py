@@ -24,7 +24,7 @@ from embedloom.retrieval.inputs import (
     RequestReader,
     Requests,
     read_feature_table,
-    read_item_keys,
+    read_item_list,
     seconds_of,
 )
 from embedloom.retrieval.retriever import Retriever
@@ -140,7 +140,7 @@ def _open_model(run: Path, overrides: Sequence[str]) -> tuple[Retriever, Interac
 
 
 def _item_keys(path: Paths | None, config: InteractionsConfig) -> np.ndarray | None:
-    return None if path is None else read_item_keys(path, config)
+    return None if path is None else read_item_list(path, config)[0]
 
 
 def _open_input(

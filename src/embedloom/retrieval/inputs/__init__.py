@@ -4,7 +4,7 @@ from embedloom.retrieval.inputs.features import (
     NO_COLUMNS,
     FeatureTable,
     read_feature_table,
-    read_item_keys,
+    read_item_list,
     read_new_items,
 )
 from embedloom.retrieval.inputs.interactions import Interactions, read_interactions
@@ -30,7 +30,7 @@ __all__ = [
     "original_ids",
     "read_feature_table",
     "read_interactions",
-    "read_item_keys",
+    "read_item_list",
     "read_new_items",
     "refuse_duplicates",
     "seconds_of",

@@ -81,12 +81,23 @@ def read_feature_table(
     return _read(table, role, schema, feature_columns(table, schema))[0]
 
 
-def read_item_keys(data: Data, config: InteractionsConfig) -> np.ndarray:
-    """Reads the keys of a list of items, which may be empty and may repeat."""
+def read_item_list(data: Data, config: InteractionsConfig) -> tuple[np.ndarray, pa.Array]:
+    """Reads the keys of a list of items, and their ids as text. It may be empty and may repeat.
+
+    A file of one column needs no header.
+    """
     table = InputTable(data, config, may_be_lines=False)
-    column = _id_column(table, "item")
-    chunks = table.read([column], lambda columns: {"key": columns.single_keys(column)})
-    return np.concatenate([np.empty(0, np.int64), *(chunk["key"].to_numpy() for chunk in chunks)])
+    if len(table.names) == 1 and not _named_id_column(table, "item") and config.header is None:
+        table = InputTable(data, config.model_copy(update={"header": False}), may_be_lines=False)
+    column = table.names[0] if len(table.names) == 1 else _id_column(table, "item")
+
+    def convert(columns: Columns) -> dict[str, Any]:
+        ids = columns.raw(column).cast(pa.large_string())
+        return {"key": columns.single_keys(column), "id": ids}
+
+    nothing = pa.table({"key": np.empty(0, np.int64), "id": pa.array([], pa.large_string())})
+    rows = pa.concat_tables([nothing, *table.read([column], convert)])
+    return rows["key"].to_numpy(), rows["id"].combine_chunks()
 
 
 def read_new_items(
@@ -151,7 +162,11 @@ def _read(
 def _id_column(table: InputTable, role: Literal["item", "user"]) -> str:
     if table.names[0] == names.positional(0):
         return table.names[0]
-    return table.find(role) or names.match(["id"], table.names).get("id") or table.require(role)
+    return _named_id_column(table, role) or table.require(role)
+
+
+def _named_id_column(table: InputTable, role: Literal["item", "user"]) -> str | None:
+    return table.find(role) or names.match(["id"], table.names).get("id")
 
 
 def _values(columns: Columns, column: Column, name: str) -> pa.Array:

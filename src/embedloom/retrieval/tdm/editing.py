@@ -10,13 +10,12 @@ import pyarrow as pa
 
 from embedloom.data import Paths, names
 from embedloom.errors import InputError
-from embedloom.retrieval.catalogue import Catalogue, Items, KeyIndex, concat_ids
+from embedloom.retrieval.catalogue import Catalogue, Items, KeyIndex
 from embedloom.retrieval.export import TreeExport, export_folder
 from embedloom.retrieval.inputs import (
-    NO_COLUMNS,
     FeatureTable,
     keys_of,
-    read_feature_table,
+    read_item_list,
     read_new_items,
 )
 from embedloom.retrieval.run import TreeRun, run_of
@@ -63,11 +62,11 @@ def remove(path: Path, ids: Sequence[str] = (), items: Paths | None = None) -> d
     """
 
     def change(export: TreeExport) -> TreeExport:
-        listed = [pa.array(ids, pa.large_string())]
-        if items is not None:
-            listed.append(read_feature_table(items, "item", export.config.data, NO_COLUMNS).ids)
-        named = concat_ids(listed)
+        named = pa.array(ids, pa.large_string())
         keys = keys_of(named)
+        if items is not None:
+            more_keys, more = read_item_list(items, export.config.data)
+            keys, named = np.append(keys, more_keys), pa.concat_arrays([named, more])
         if not len(keys):
             raise InputError("name the items to remove, or give a file of them with --items")
         if len(absent := np.flatnonzero(export.catalogue.index.find(keys) < 0)):
