@@ -37,3 +37,9 @@ def small_blocks(monkeypatch):
     for module in ("csv", "columnar", "streams", "tfrecord"):
         monkeypatch.setattr(f"embedloom.data.formats.{module}.chunk_rows", lambda columns: 3)
     monkeypatch.setattr("embedloom.data.pieces.chunk_rows", lambda columns: 3)
+
+
+@pytest.fixture
+def traceable(monkeypatch):
+    """Takes large buffers from NumPy, since tracemalloc does not see those that are recycled."""
+    monkeypatch.setattr("embedloom.kernels.cpu.memory._SMALLEST_RECYCLED", 2**62)

@@ -12,6 +12,8 @@ import pytest
 from embedloom.data import Column, DataConfig, Dataset, Schema, infer_schema, open_source
 
 MIB = 1 << 20
+pytestmark = pytest.mark.usefixtures("traceable")
+
 ROWS, IDS = 120_000, 1000  # 915 MiB of keys
 SCHEMA = Schema(
     columns=[

@@ -290,7 +290,7 @@ def test_threads_end_when_batches_are_closed_or_dropped(folder, small_blocks):
     assert set(threading.enumerate()) <= before
 
 
-def test_rows_that_were_read_are_not_held(save, monkeypatch):
+def test_rows_that_were_read_are_not_held(save, monkeypatch, traceable):
     monkeypatch.setattr("embedloom.data.formats.streams.BLOCK_BYTES", 1 << 16)
     rows = 2_000_000
     path = save("label,row,bag\n" + "1,123456,7\n" * rows)

@@ -1,5 +1,7 @@
 """Encoded rows, as a model takes them."""
 
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ from torch import Tensor
 Bags = tuple[Tensor, Tensor]
 
 _PER_ROW = ("numbers", "ids", "labels", "weights", "groups", "times", "vectors")
+_per_row = operator.attrgetter(*_PER_ROW)
 
 
 class BatchNames(NamedTuple):
@@ -86,6 +89,17 @@ class Batch:
             shared=self.shared,
             names=self.names,
         )
+
+    def split(self, sizes: Sequence[int]) -> list["Batch"]:
+        """Returns views of consecutive rows. The sizes must add up to the batch's."""
+        if self.lists or self.kept is not None:
+            bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+            return [self[start:stop] for start, stop in bounds]
+        # Each call of torch gives up the GIL, so there is one for each tensor and not each part.
+        tensors = self.per_row()
+        parts = zip(*(tensor.split_with_sizes(sizes) for tensor in tensors.values()), strict=True)
+        common: dict[str, Any] = {"global_rows": self.global_rows, "names": self.names}
+        return [Batch(**dict(zip(tensors, part, strict=True)), **common) for part in parts]
 
     def id(self, name: str) -> Tensor:
         """Returns the keys of one id feature, as int64 [rows]. Raises KeyError if there is none."""
@@ -164,9 +178,13 @@ def _position(name: str, names: tuple[str, ...], what: str) -> int:
 
 def tensor_bytes(batch: Batch) -> int:
     """Returns the size of a batch's tensors."""
-    packed = [*(getattr(batch, name) for name in _PER_ROW), *batch.list_weights.values()]
-    lists = sum(keys.nbytes + offsets.nbytes for keys, offsets in batch.lists.values())
-    return lists + sum(tensor.nbytes for tensor in packed if tensor is not None)
+    size = 0
+    for tensor in itertools.chain(
+        _per_row(batch), batch.list_weights.values(), *batch.lists.values()
+    ):
+        if tensor is not None:
+            size += tensor.nbytes
+    return size
 
 
 def row_bytes(batch: Batch) -> np.ndarray:

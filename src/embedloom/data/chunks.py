@@ -20,6 +20,7 @@ from embedloom.keys.text import MISSING_KEY, text_keys
 
 FIRST = np.zeros(1, np.int64)
 """The column indices of a grid with one column."""
+_NARROW_TEXTS = pa.string(), pa.binary()
 
 
 @dataclass
@@ -111,7 +112,9 @@ class Numbers:
     def _copy(self, values: np.ndarray, out: np.ndarray, targets: np.ndarray, gap: float) -> None:
         out[:, _as_slice(targets)] = values
         if self.missing is not None:
-            out[np.ix_(self.missing, targets)] = gap
+            rows = np.flatnonzero(self.missing)
+            for target in targets.tolist():
+                out[rows, target] = gap
 
 
 @dataclass
@@ -213,8 +216,9 @@ def arrow_chunk(table: pa.Table | pa.RecordBatch, place: Callable[[int], str]) -
     """Wraps Arrow rows. The fields of a struct become columns named `struct.field`."""
     arrays: dict[str, pa.Array] = {}
     for name, column in zip(table.schema.names, table.columns, strict=True):
-        array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-        arrays.update(_flatten(name, array))
+        if isinstance(column, pa.ChunkedArray):  # Combining copies even a single chunk.
+            column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        arrays.update(_flatten(name, column))
     return Chunk(table.num_rows, place, arrays=arrays)
 
 
@@ -275,9 +279,11 @@ def _numbers(array: pa.Array) -> Numbers:
 
 
 def _texts(array: pa.Array, mark: str | None = None) -> Texts:
-    array = array.cast(pa.large_binary())
+    is_narrow = array.type in _NARROW_TEXTS
+    array = array if is_narrow else array.cast(pa.large_binary())
     _, offsets, data = array.buffers()
-    bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset).copy()[:, None]
+    offsets = np.frombuffer(offsets, "i4" if is_narrow else "i8", array.offset + len(array) + 1)
+    bounds = offsets[array.offset :].astype(np.int64)[:, None]
     starts, ends = bounds[:-1], bounds[1:]
     if (nulls := _nulls(array)) is not None:
         ends = np.where(nulls[:, None], starts, ends)
@@ -285,4 +291,8 @@ def _texts(array: pa.Array, mark: str | None = None) -> Texts:
 
 
 def _nulls(array: pa.Array) -> np.ndarray | None:
-    return array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
+    if not array.null_count:
+        return None
+    first, skipped = divmod(array.offset, 8)
+    bits = np.frombuffer(array.buffers()[0], np.uint8, -(-(skipped + len(array)) // 8), first)
+    return np.unpackbits(~bits, count=skipped + len(array), bitorder="little")[skipped:].view(bool)

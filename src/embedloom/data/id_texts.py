@@ -9,12 +9,14 @@ import logging
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
-from numpy import int64
+from llvmlite import ir
+from numba import types
+from numpy import int64, uint64
 
 from embedloom import storage
 from embedloom.checkpoint.attachments import Attachment
@@ -22,7 +24,7 @@ from embedloom.data.chunks import Texts
 from embedloom.errors import InputError
 from embedloom.kernels.cpu import memory
 from embedloom.kernels.cpu.jit import helper, kernel
-from embedloom.kernels.cpu.pointers import prefetch
+from embedloom.kernels.cpu.pointers import instruction, prefetch
 from embedloom.keys.text import MINUS, MISSING_KEY, ZERO
 
 log = logging.getLogger("embedloom.data")
@@ -34,7 +36,7 @@ _PART_BYTES = 16 << 20
 _ENTRY_BYTES = 16  # a key and an offset
 _FEW_PARTS = 8
 _SETS, _WAYS = 1 << 19, 4
-_PREFETCHED_KEYS = 24
+_PREFETCHED_KEYS = 96
 
 
 class _Part(NamedTuple):
@@ -242,7 +244,19 @@ def _spells(data: np.ndarray, start: int, end: int, key: int64) -> bool:
 @helper
 def _is_hash(key: int64) -> bool:
     """A small key is an integer id, but for one hash in two billion."""
-    return key != MISSING_KEY and not -(1 << 32) < key < 1 << 32
+    return (key != MISSING_KEY) & (uint64(key + (1 << 32)) > uint64(1 << 33))
+
+
+@instruction(types.int64(types.int64, types.int64))
+def _matches(builder: Any, address: Any, key: Any) -> Any:
+    """A mask of the ways of the set at `address` that hold `key`."""
+    vector = ir.VectorType(key.type, _WAYS)
+    wanted = vector(None)
+    for way in range(_WAYS):
+        wanted = builder.insert_element(wanted, key, ir.IntType(32)(way))
+    ways = builder.load(builder.inttoptr(address, vector.as_pointer()), align=8)
+    equal = builder.icmp_unsigned("==", ways, wanted)
+    return builder.zext(builder.bitcast(equal, ir.IntType(_WAYS)), key.type)
 
 
 @kernel
@@ -260,14 +274,14 @@ def _unseen(
     count, rows, address = 0, len(starts), int64(seen.ctypes.data)
     ahead = _PREFETCHED_KEYS // len(sources) + 1
     for row in range(rows):
-        later = min(row + ahead, rows - 1)
+        now, later = keys[row], keys[uint64(min(row + ahead, rows - 1))]
         for i in range(len(sources)):
-            prefetch(address + 8 * _WAYS * (keys[later, targets[i]] & _SETS - 1))
-            key = keys[row, targets[i]]
-            line, known = key & _SETS - 1, False
-            for way in range(_WAYS):
-                known |= seen[line, way] == key
-            if known or not _is_hash(key):
+            target = uint64(targets[i])
+            prefetch(address + 8 * _WAYS * (later[target] & _SETS - 1))
+            key = now[target]
+            line = key & _SETS - 1
+            # One branch, since neither the way nor a missing id can be predicted.
+            if _matches(address + 8 * _WAYS * line, key) + (not _is_hash(key)):
                 continue
             start, end = starts[row, sources[i]], ends[row, sources[i]]
             if start < end and not _spells(data, start, end, key):

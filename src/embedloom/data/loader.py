@@ -40,8 +40,8 @@ log = logging.getLogger("embedloom.data")
 Item = TypeVar("Item")
 
 _MAX_THREADS = 4
-_ROWS_AHEAD = 65_536
-_BATCHES_AHEAD = 64
+_ROWS_AHEAD = 131_072
+_BATCHES_AHEAD = 512
 _LABEL_SAMPLE_ROWS = 65_536
 
 
@@ -149,7 +149,7 @@ class Dataset:
                 read = functools.partial(self._selected, workers, thinning)
                 if shuffle:
                     rounds = plan.rounds(self._index.window_rows, seed, epoch, start, stop)
-                    own = batching.shuffled(plan, rounds, self._index, read)
+                    own = batching.shuffled(plan, rounds, self._index, read, workers)
                 else:
                     own = batching.in_order(plan, read, start, self._any_order and not training)
                 return batching.shares(own, plan, start, self._no_rows)
@@ -365,11 +365,15 @@ class Dataset:
             yield from self._read(encoder, pieces, workers, lambda _, batch, bad: (batch, bad))
 
     def _selected(
-        self, workers: Workers, thinning: Downsampling | None, pieces: np.ndarray
-    ) -> Iterator[batching.Part]:
-        """Reads the rows of some pieces that this pass takes."""
+        self,
+        workers: Workers,
+        thinning: Downsampling | None,
+        pieces: np.ndarray,
+        use: Callable[[np.ndarray, Batch], Item],
+    ) -> Iterator[Item]:
+        """Reads the rows of some pieces that this pass takes. The decoding threads `use` them."""
 
-        def select(run: np.ndarray, batch: Batch, bad: np.ndarray) -> batching.Part:
+        def select(run: np.ndarray, batch: Batch, bad: np.ndarray) -> Item:
             taken = ~bad
             if self._cut:
                 times = None if batch.times is None else batch.times.numpy()
@@ -377,7 +381,7 @@ class Dataset:
                 taken &= held == self._is_held_out
             if thinning:
                 thinning.apply(self._index, run, batch, taken)
-            return run, batch if taken.all() else batch.take(np.flatnonzero(taken))
+            return use(run, batch if taken.all() else batch.take(np.flatnonzero(taken)))
 
         return self._read(self._encoder, pieces, workers, select)
 

@@ -120,7 +120,7 @@ class Index:
             by_file = np.split(pieces, np.flatnonzero(np.diff(self.files[pieces])) + 1)
             for own in filter(len, by_file):
                 reader = self._reader(int(self.files[own[0]]))
-                runs = list(self._runs(own, chunk_rows(len(reader.names))))
+                runs = list(self.runs(own, chunk_rows(len(reader.names))))
                 decoders = reader.run_decoders((self._pieces[run] for run in runs), wanted(reader))
                 with contextlib.closing(decoders):
                     for decode, run in zip(decoders, runs, strict=True):
@@ -129,7 +129,8 @@ class Index:
         with contextlib.closing(tasks()) as pending:
             yield from workers.map(pending)
 
-    def _runs(self, pieces: np.ndarray, most_rows: int) -> Iterator[np.ndarray]:
+    def runs(self, pieces: np.ndarray, most_rows: int) -> Iterator[np.ndarray]:
+        """Cuts some pieces into runs of about `most_rows` rows, or fewer if those are large."""
         loads = np.maximum(self.rows[pieces] / most_rows, 2 * self.sizes[pieces] / CHUNK_BYTES)
         yield from np.split(pieces, np.flatnonzero(np.diff((loads.cumsum() - loads) // 1)) + 1)
 

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import os
-import queue
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator
@@ -68,26 +67,46 @@ class StoppedError(Exception):
     """Raised within a producer that is asked to stop before its next item is ready."""
 
 
-class _ByteQueue(queue.Queue[Any]):
-    """A queue that is full at `depth` items or `_QUEUE_BYTES`, but always has room for two."""
+class _Queue:
+    """A queue that is full at `depth` items or `_QUEUE_BYTES`, but always has room for two.
+
+    Once it is full, the producer sleeps until it is half empty. Waking that thread for every item
+    would take the GIL from each training step.
+    """
 
     def __init__(self, depth: int, size: Callable[[Any], int]) -> None:
-        super().__init__(_QUEUE_BYTES)
         self._least, self._size, self._bytes = -(-_QUEUE_BYTES // max(depth, 2)), size, 0
+        self._items: collections.deque[tuple[Any, int]] = collections.deque()
+        self._changed, self._is_full = threading.Condition(), False
+        self.closed = threading.Event()
 
-    def _qsize(self) -> int:
-        return self._bytes
-
-    def _put(self, item: Any) -> None:
+    def put(self, item: Any) -> None:
         size = 0 if isinstance(item, BaseException) else self._size(item)
         size = min(max(size, self._least), _QUEUE_BYTES // 2)
-        self._bytes += size
-        self.queue.append((item, size))
+        with self._changed:
+            while self._is_full and not self.closed.is_set():
+                self._changed.wait()
+            self._items.append((item, size))
+            self._bytes += size
+            self._is_full = self._bytes >= _QUEUE_BYTES
+            self._changed.notify()
 
-    def _get(self) -> Any:
-        item, size = self.queue.popleft()
-        self._bytes -= size
+    def get(self) -> Any:
+        with self._changed:
+            while not self._items:
+                self._changed.wait()
+            item, size = self._items.popleft()
+            self._bytes -= size
+            if self._is_full and self._bytes <= _QUEUE_BYTES // 2:
+                self._is_full = False
+                self._changed.notify_all()
         return item
+
+    def close(self) -> None:
+        self.closed.set()
+        with self._changed:
+            self._items.clear()
+            self._changed.notify_all()
 
 
 class ReadAhead(Generic[Item]):
@@ -105,13 +124,12 @@ class ReadAhead(Generic[Item]):
         depth: int,
         size: Callable[[Item], int],
     ) -> None:
-        stop = threading.Event()
-        self._items: queue.Queue[Item | BaseException] = _ByteQueue(depth, size)
+        self._items = items = _Queue(depth, size)
         thread = threading.Thread(
-            target=_run, args=(produce(stop), self._items, stop), name="embedloom-read", daemon=True
+            target=_run, args=(produce(items.closed), items), name="embedloom-read", daemon=True
         )
         self._process = os.getpid()
-        self._finish = weakref.finalize(self, _stop, thread, self._items, stop, self._process)
+        self._finish = weakref.finalize(self, _stop, thread, items, self._process)
         thread.start()
 
     def __iter__(self) -> Self:
@@ -125,7 +143,7 @@ class ReadAhead(Generic[Item]):
                 "these batches were started before a fork, and their thread did not follow:"
                 " call batches() again in this process"
             )
-        item = self._items.get()
+        item: Item | BaseException = self._items.get()
         if isinstance(item, BaseException):
             self.close()
             raise item
@@ -142,27 +160,22 @@ class ReadAhead(Generic[Item]):
         self.close()
 
 
-def _run(items: Generator[Item, None, None], out: queue.Queue, stop: threading.Event) -> None:
+def _run(items: Generator[Item, None, None], out: _Queue) -> None:
     try:
         with contextlib.closing(items):
             for item in items:
                 out.put(item)
-                if stop.is_set():
+                if out.closed.is_set():
                     return
         out.put(StopIteration())
     except BaseException as error:
         out.put(error)
 
 
-def _stop(
-    thread: threading.Thread, items: queue.Queue, stop: threading.Event, process: int
-) -> None:
+def _stop(thread: threading.Thread, items: _Queue, process: int) -> None:
     if os.getpid() != process:  # A forked child has no such thread, and may find its locks held.
         return
-    stop.set()
-    with contextlib.suppress(queue.Empty):
-        while True:  # The thread puts at most two more, and there is now room for those.
-            items.get_nowait()
+    items.close()
     # The garbage collector may call this on a reader thread, which must not wait for itself.
     if not threading.current_thread().name.startswith("embedloom-"):
         thread.join()

@@ -13,8 +13,10 @@ from embedloom.data.chunks import Chunk, arrow_chunk
 from embedloom.data.formats.base import Decode, FormatReader, even_pieces, numbered
 from embedloom.data.limits import chunk_rows, rows_per_chunk
 
-Batches = Callable[[int], Iterator[pa.RecordBatch]]
-"""Yields the rows from a given row group or stripe on."""
+Read = Callable[[int | None], pa.RecordBatch | None]
+"""Returns the next rows, or None at the end: a given number if the format allows, else a chunk."""
+Batches = Callable[[int], Read]
+"""Starts reading at a given row group or stripe."""
 
 _FIRST_ROWS = 1024
 _BUFFER_BYTES = 32 << 20
@@ -66,7 +68,8 @@ class _ColumnarReader(FormatReader):
     def _decoders(self, wanted: Collection[str] | None) -> Iterator[Decode]:
         first = 1
         with self._open(wanted) as batches:
-            for batch in batches(0):
+            read = batches(0)
+            while (batch := read(None)) is not None:
                 yield functools.partial(arrow_chunk, batch, functools.partial(_place, first))
                 first += batch.num_rows
 
@@ -74,7 +77,7 @@ class _ColumnarReader(FormatReader):
         row_bytes = self._layout[1] / max(self._rows, 1)
         with self._open(None) as batches:
             # The footer does not show how far dictionary-encoded text expands.
-            if first := next(batches(0), None):
+            if first := batches(0)(None):
                 row_bytes = max(row_bytes, first.nbytes / first.num_rows)
         return even_pieces(self._rows, rows, size, row_bytes)
 
@@ -89,10 +92,12 @@ class _ColumnarReader(FormatReader):
                 for row, stop in _joined(run):
                     group = int(bounds.searchsorted(row, "right")) - 1
                     if bounds[group] > end:
-                        stream, end = batches(group), bounds[group]
+                        read, end = batches(group), bounds[group]
                     while row < stop:
                         while end <= row:
-                            batch = next(stream)
+                            # Rows that are read in one go need no copy to join them.
+                            if (batch := read(stop - row if end == row else None)) is None:
+                                raise EOFError("it has fewer rows than its footer says")
                             first, end = end, end + batch.num_rows
                         parts.append(batch.slice(row - first, stop - row))
                         row += parts[-1].num_rows
@@ -118,13 +123,22 @@ class ParquetReader(_ColumnarReader):
         groups = list(_row_groups(parquet.metadata))
         most = min([chunk_rows(len(fields)), *(rows_per_chunk(*g) for g in groups if g[0])])
 
-        def batches(first: int) -> Iterator[pa.RecordBatch]:
-            rest = range(first, len(groups))
-            for batch in parquet.iter_batches(min(most, _FIRST_ROWS), rest, fields, False):
-                # The footer does not show how far dictionary-encoded text expands.
-                fitting = rows_per_chunk(batch.num_rows, batch.get_total_buffer_size())
-                parquet.reader.set_batch_size(min(most, fitting))
-                yield batch
+        def batches(first: int) -> Read:
+            size = min(most, _FIRST_ROWS)
+            # Arrow has as many threads as OMP_NUM_THREADS says, which a rank's launcher sets.
+            stream = parquet.iter_batches(
+                size, range(first, len(groups)), fields, pa.cpu_count() > 1
+            )
+
+            def read(rows: int | None) -> pa.RecordBatch | None:
+                nonlocal size
+                parquet.reader.set_batch_size(rows or size)
+                if (batch := next(stream, None)) is not None and not rows:
+                    # The footer does not show how far dictionary-encoded text expands.
+                    size = min(most, rows_per_chunk(len(batch), batch.get_total_buffer_size()))
+                return batch
+
+            return read
 
         return batches
 
@@ -149,12 +163,16 @@ class OrcReader(_ColumnarReader):
 
         opened = orc.ORCFile(source)
 
-        def batches(first: int) -> Iterator[pa.RecordBatch]:
+        def chunks(first: int) -> Iterator[pa.RecordBatch]:
             for index in range(first, opened.nstripes):
                 stripe = opened.read_stripe(index, columns=fields)
                 step = min(chunk_rows(len(fields)), rows_per_chunk(stripe.num_rows, stripe.nbytes))
                 for start in range(0, stripe.num_rows, step):
                     yield stripe.slice(start, step)
+
+        def batches(first: int) -> Read:
+            stream = chunks(first)
+            return lambda _: next(stream, None)
 
         return batches
 
