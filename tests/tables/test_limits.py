@@ -81,17 +81,38 @@ def test_a_key_whose_gradient_is_still_to_come_stays():
 
 
 @pytest.mark.parametrize("when_full", ["lru", "lfu"])
-def test_victims_in_a_table_that_is_larger_than_its_queue(when_full):
+def test_victims_in_a_large_table(when_full):
+    """Many victims are found by a scan, and few through a queue that is shorter than the table."""
     table = el.Embedding(1, name="t", max_keys=30_000, when_full=when_full)
     optimizer, scores = el.optim.SGD(table), {}
-    for step in range(14):
-        ids = (torch.rand(9000) ** 2 * 200_000).long()
+    for step, size in enumerate([9000] * 6 + [300, 9000, 200, 200, 40_000, 300, 900, 100]):
+        ids = (torch.rand(size) ** 2 * 200_000).long()
         learn(table, optimizer, *ids.tolist())
         for key in ids.tolist():
             count = scores.get(key, (0,))[0] + (when_full == "lfu")
             scores[key] = count, step, mix64(key)
         scores = dict(sorted(scores.items(), key=lambda item: item[1])[-30_000:])
         assert held(table) == sorted(scores)
+
+
+def test_a_scan_outlasts_a_misleading_sample():
+    table = el.Embedding(1, name="t", max_keys=4096 - 100)
+    optimizer, keys = el.optim.SGD(table), torch.arange(4096)
+    table(keys)  # The rows that a scan samples will be the oldest, and there are too few of them.
+    table.table.clock = 1
+    table(keys[(keys % 16 != 0) | (keys >= 16 * 40)])
+    learn(table, optimizer, 1)
+    by_age = sorted(range(4096), key=lambda key: (key % 16 != 0 or key >= 16 * 40, mix64(key)))
+    assert held(table) == sorted(by_age[100:])
+
+
+def test_an_assigned_padding_key_is_never_evicted():
+    table = el.Embedding(1, name="t", max_keys=2, padding_idx=7)
+    optimizer = el.optim.SGD(table)
+    table.assign(torch.tensor([7]), torch.ones(1, 1))
+    for key in range(3):
+        learn(table, optimizer, key)
+    assert held(table) == [2, 7]
 
 
 def test_statistics():

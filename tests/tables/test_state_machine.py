@@ -6,9 +6,16 @@ import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
 
 import embedloom as el
+from embedloom.tables import eviction
 from tests.oracle import EXTREME_KEYS, Oracle, adagrad, assert_holds
 
 pytestmark = pytest.mark.filterwarnings("ignore:one step touches", "ignore:.*found no gradient")
@@ -89,5 +96,15 @@ class TableAndOracle(RuleBasedStateMachine):
             assert kept | {key: present[key] for key in changed} == present
 
 
-TestTableAndOracle = TableAndOracle.TestCase
-TestTableAndOracle.settings = settings(max_examples=60, stateful_step_count=30)
+def test_with_eviction_by_scans():
+    run_state_machine_as_test(
+        TableAndOracle, settings=settings(max_examples=60, stateful_step_count=30)
+    )
+
+
+def test_with_the_eviction_queues_of_large_tables(monkeypatch):
+    monkeypatch.setattr(eviction, "_MOST_SCANNED", 0)
+    monkeypatch.setattr(eviction, "_FEWEST_QUEUED", 8)
+    run_state_machine_as_test(
+        TableAndOracle, settings=settings(max_examples=30, stateful_step_count=30)
+    )

@@ -108,6 +108,15 @@ UPDATE = _record(
     e="f4",
 )
 
+LIMIT = _record(
+    store="i8",
+    most="i8",  # with more rows than this, the store evicts
+    kept="i8",  # until it has this many
+    by_count="i8",
+    padded="i8",
+    padding_key="i8",
+)
+
 QUEUE = _record(
     store="i8",
     keys="i8",

@@ -61,6 +61,13 @@ def count_admitted(stats: np.ndarray, bounds: np.ndarray) -> None:
 
 
 @kernel
+def count_evicted(stats: np.ndarray, bounds: np.ndarray) -> None:
+    for number in range(len(stats)):
+        if stats[number]:
+            stats_at(stats[number]).evicted += bounds[number + 1] - bounds[number]
+
+
+@kernel
 def count_ids(stats: np.ndarray, bounds: np.ndarray, unknown: np.ndarray, training: bool) -> None:
     for number in range(len(stats)):
         totals, ids = stats_at(stats[number]), bounds[number + 1] - bounds[number]

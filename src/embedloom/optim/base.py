@@ -101,7 +101,7 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
             for number, group in groups
             for handle in group["params"]
         ]
-        self._limited = [table for table in tables if table.limits.drops_keys]
+        self._evictor = eviction.Evictor(tables)
         self._converted = [table for table in tables if table.anchor.dim() == 2]
 
     def _grouped_tables(self) -> list[tuple[ParamGroup, Table]]:
@@ -121,12 +121,12 @@ class SparseOptimizer(torch.optim.Optimizer, abc.ABC):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        tables = self._table_group.tables
+        tables = list(self.tables.values())
         with delivered(tables):
             if not getattr(self, "found_inf", False):
                 self._update(tables, getattr(self, "grad_scale", None))
                 try:
-                    eviction.end_step(self._limited)
+                    self._evictor.end_step()
                 finally:
                     self._table_group.count_step()
             self.zero_grad()

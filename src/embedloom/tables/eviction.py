@@ -1,15 +1,18 @@
 """Eviction: holds tables to their limits at the end of each step, over all ranks.
 
 Keys leave in order of (score, key hash), where the score is `last_seen`, or for LFU the count and
-then `last_seen`. To avoid a scan at every step, one scan caches the lowest-scoring eighth of the
-keys as candidates. Scores only rise, so a candidate whose score has changed is skipped. The queue
-is used only below the lowest score that a later lookup could give. Rows that are dated in the past
-can give lower ones, so their keys are listed beside the queue as late keys.
+then `last_seen`. A local table on the CPU that is small, or must lose many keys, is simply scanned.
+
+Elsewhere, one scan caches the lowest-scoring eighth of the keys as candidates for many steps.
+Scores only rise, so a candidate whose score has changed is skipped. The queue is used only below
+the lowest score that a later lookup could give. Rows that are dated in the past can give lower
+ones, so their keys are listed beside the queue as late keys.
 """
 
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,7 +22,8 @@ from torch.nn import functional
 
 from embedloom import kernels
 from embedloom.errors import InputError
-from embedloom.kernels import layout
+from embedloom.kernels import layout, records
+from embedloom.kernels.cpu import ops as cpu_ops
 from embedloom.kernels.plans import lengths_to_offsets
 from embedloom.kernels.transfers import send
 from embedloom.tables.backend import Backend
@@ -30,6 +34,9 @@ _NEVER = np.iinfo(np.int64).max
 _SHARE_QUEUED = 8
 _FEWEST_QUEUED = _MOST_LATE_KEYS = 16384
 _MOST_LATE_LOOKUPS = 64
+_MOST_SCANNED = 64
+"""Scanning this many rows costs about as much as taking one key through a queue."""
+_SITUATION, _READERS = attrgetter("is_local", "store.device"), attrgetter("readers")
 
 
 class TableFullError(InputError):
@@ -106,14 +113,53 @@ class EvictionCandidates:
         return torch.stack([_scores(self.request, self.rows), hashes ^ ~_NEVER], dim=1)
 
 
-def end_step(tables: Sequence[Table]) -> None:
-    """Evict expired keys, and then those over a size limit. Collective on sharded tables.
+class Evictor:
+    """Holds an optimizer's tables to their limits. It is made once, and used at every step."""
 
-    Raises:
-        TableFullError: If a table with `when_full="error"` is over its limit.
-    """
-    for group in _limited(tables):
-        _enforce(group, expire=True)
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self._tables = tables = [table for table in tables if table.limits.drops_keys]
+        self._expiring = [t for t in tables if t.limits.ttl_steps or t.limits.ttl_seconds]
+        self._may_raise = any(table.limits.when_full == "error" for table in tables)
+        stores, limits, stats = [], [], []
+        for table in tables:
+            own, padding = table.limits, table.padding_idx
+            if own.max_keys and own.when_full != "error":
+                order = own.when_full == "lfu", padding is not None, padding or 0
+                stores.append(table.store)
+                limits.append((table.store.address, *[min(own.max_keys, _NEVER)] * 2, *order))
+                stats.append(table.totals.address)
+            if table.waiting is not None:
+                most = min(own.max_waiting, _NEVER)
+                stores.append(table.waiting)
+                limits.append((table.waiting.address, most, _waiting_kept(most), False, False, 0))
+                stats.append(0)
+        self._stores, self._limits = HashTables(stores), np.array(limits, layout.LIMIT)
+        self._stats = np.array(stats, np.int64)
+
+    def end_step(self) -> None:
+        """Evict expired keys, and then those over a size limit. Collective on sharded tables.
+
+        Raises:
+            TableFullError: If a table with `when_full="error"` is over its limit.
+        """
+        tables = self._tables
+        if not tables:
+            return
+        if set(map(_SITUATION, tables)) != {(True, kernels.CPU)} or any(map(_READERS, tables)):
+            for group in _limited(tables):
+                _enforce(group, expire=True)
+            return
+        _expire(self._expiring, [None] * len(self._expiring))
+        rows, bounds, is_left = cpu_ops.find_victims(self._limits, _MOST_SCANNED, _FEWEST_QUEUED)
+        self._stores.remove(rows, bounds)
+        records.count_evicted(self._stats, bounds)
+        if is_left or self._may_raise:
+            _trim(tables, [None] * len(tables), tables[0].backend)
+
+
+def _waiting_kept(max_waiting: int) -> int:
+    """Counts are cheap to lose, so an eighth goes at once and most steps do nothing."""
+    return max_waiting - max_waiting // 8
 
 
 def trim(tables: Sequence[Table]) -> None:
@@ -229,8 +275,7 @@ def _trim(tables: list[Table], in_flight: list[Tensor | None], backend: Backend)
             else:
                 crowded.append((table, _request(table, spared, wanted=num_keys - limits.max_keys)))
         if table.waiting is not None and num_waiting > limits.max_waiting:
-            # Counts are cheap to lose, so an eighth goes at once and most steps do nothing.
-            wanted = num_waiting - limits.max_waiting + limits.max_waiting // 8
+            wanted = num_waiting - _waiting_kept(limits.max_waiting)
             crowded.append(
                 (table, EvictionRequest(table.waiting, False, _next_time(table), 1, None, wanted))
             )
@@ -307,14 +352,14 @@ def _empty(request: EvictionRequest) -> EvictionQueue:
 def _walk(
     requests: Sequence[EvictionRequest], queues: list[EvictionQueue], limits: list[int]
 ) -> list[EvictionCandidates]:
-    records = []
+    walks = []
     for request, queue, limit in zip(requests, queues, limits, strict=True):
         stop = queue.stop_after(min(limit, request.highest_score))
         wanted = min(request.wanted or _NEVER, stop - queue.start)
         addresses = request.store.address, queue.keys.data_ptr(), queue.scores.data_ptr()
-        records.append((*addresses, queue.start, stop, request.by_count, wanted))
+        walks.append((*addresses, queue.start, stop, request.by_count, wanted))
     device = requests[0].store.device
-    taken = kernels.on(device).take_candidates(np.array(records, layout.QUEUE), device)
+    taken = kernels.on(device).take_candidates(np.array(walks, layout.QUEUE), device)
     return [
         EvictionCandidates(r, q, *part) for r, q, part in zip(requests, queues, taken, strict=True)
     ]

@@ -25,7 +25,7 @@ ENCODINGS = {
     torch.float16: layout.FLOAT16,
 }
 
-_MAX_SLOTS = (1 << 32) - 1
+_MAX_SLOTS = (1 << 32) - 8  # The CPU probes in buckets of eight.
 _ROOMY_SLOTS = 1 << 22
 _BLOCK = 1 << 16
 _ZEROS = Constant().draw(1)

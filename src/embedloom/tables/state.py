@@ -271,8 +271,8 @@ class TableState:
 
     def __getstate__(self) -> dict[str, Any]:
         self.synchronize()
-        passing = {"pending": [], "delivered": [], "optimizers": None, "readers": None}
-        return vars(self) | passing | {"steps": self.clock}
+        passing = {"optimizers": None, "readers": None, "steps": self.clock}
+        return vars(self) | passing | {"pending": [], "delivered": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, optimizers=set(), readers=set())

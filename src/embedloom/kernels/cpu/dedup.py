@@ -3,11 +3,16 @@
 from typing import Any
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
-from embedloom.kernels.cpu.hashing import mix64
 from embedloom.kernels.cpu.jit import helper, kernel
-from embedloom.kernels.cpu.pointers import address_of, int32s, int64s, prefetch_bytes, stack_memory
+from embedloom.kernels.cpu.pointers import (
+    address_of,
+    choose,
+    int32s,
+    int64s,
+    prefetch_bytes,
+    stack_memory,
+)
 from embedloom.kernels.cpu.threads import Team, parallel, shared
 
 _SLOTS_PER_ID = 4
@@ -16,47 +21,67 @@ SCRATCH_PER_ID = 3 + _SLOTS_PER_ID
 
 _FIRST_SLOTS = 1 << 15
 _BLOCK = 1024
-_RUN = 64
+_RUN = 256
 _first_slots = stack_memory(4 * _FIRST_SLOTS)
+_per_id_of_run = stack_memory(4 * _RUN)
+
+
+@helper
+def _product(word: Any, factor: int) -> Any:
+    """The low halves' product, which vector units make in one instruction."""
+    return (word & np.uint64(0xFFFFFFFF)) * np.uint64(np.uint32(factor))
 
 
 @helper
 def _home(key: int, capacity: int) -> Any:
-    # The low half of the hash: the high bits choose the rank, so they are alike on an owner.
-    low = mix64(key) & np.uint64(0xFFFFFFFF)
-    return np.int64(low * np.uint64(np.uint32(capacity)) >> np.uint64(32))
+    """This hash is never stored, and takes a third of the time of `mix64`."""
+    word, half = np.uint64(key), np.uint64(32)
+    mixed = _product(word, 0x9E3779B1) + _product(word >> half, 0x85EBCA77)
+    return np.int64(_product(_product(mixed ^ mixed >> half, 0xC2B2AE3D), capacity) >> half)
 
 
 @helper
-def _probe(slot: int, key: int, slots: Any, capacity: int, keys: Any) -> int:
+def _probe(slot: Any, key: int, slots: Any, capacity: int, keys: Any) -> int:
     """From `slot` on, the one that has the key's place among `keys`, or else an empty one."""
     # One test for both, so that the processor has only collisions to foresee.
-    while (keys[max(slots[slot], 0)] ^ key) & ~(np.int64(slots[slot]) >> 63):
+    while choose(slots[slot] < 0, key, keys[slots[slot]]) != key:
         slot = slot + 1 if slot + 1 < capacity else 0
     return slot
 
 
 @helper
-def _number_at_home(ids: Any, inverse: Any, first: int, last: int, slots: Any, keys: Any) -> Any:
-    """Replace the home in `inverse` by the key's number, where the key is at home already.
-
-    That is most ids, and takes no branch. Returns a bit for each of the others.
-    """
-    others = np.uint64(0)
-    for i in range(first, last):
-        place = slots[inverse[i]]
-        is_other = (place < 0) | (keys[max(place, 0)] != ids[i])
-        others |= np.uint64(is_other) << np.uint64(i - first)
-        inverse[i] = place ^ ((place ^ inverse[i]) & -np.int32(is_other))
-    return others
+def _number_run(
+    ids: Any, inverse: Any, count: int, slots: Any, capacity: int, keys: Any, size: int
+) -> int:
+    """Number up to `_RUN` ids, given `size` keys so far. Returns how many there are then."""
+    homes, others, num_others = int32s(_per_id_of_run()), int32s(_per_id_of_run()), 0
+    for i in range(count):
+        homes[i] = _home(ids[i], capacity)
+    for i in range(count):
+        inverse[i] = slots[homes[i]]
+    for i in range(count):  # Most ids find their key at home, and those take no branch.
+        others[num_others] = i
+        num_others += (inverse[i] < 0) | (keys[inverse[i]] != ids[i])
+    for number in range(num_others):
+        i = others[number]
+        slot = _probe(np.int64(homes[i]), ids[i], slots, capacity, keys)
+        is_new = slots[slot] < 0
+        slots[slot] = inverse[i] = choose(is_new, size, slots[slot])
+        keys[size] = ids[i]
+        size += is_new
+    return size
 
 
 @helper
 def _scratch_of(table: int, id_bounds: np.ndarray, scratch: np.ndarray) -> tuple[Any, Any, int]:
-    """Where a table's keys and their counts are before they are packed, and its hash set."""
+    """Where a table's keys and their counts are before they are packed, and its hash set.
+
+    An empty slot holds -1. The keys come after the sets, so that `keys[-1]` can be read.
+    """
     base, size, first = address_of(scratch), id_bounds[len(id_bounds) - 1], id_bounds[table]
-    slots = base + 12 * size + 4 * _SLOTS_PER_ID * first
-    return int64s(base + 8 * first), int32s(base + 8 * size + 4 * first), slots
+    keys = base + 4 * _SLOTS_PER_ID * size
+    counts = int32s(keys + 8 * size + 4 * first)
+    return int64s(keys + 8 * first), counts, base + 4 * _SLOTS_PER_ID * first
 
 
 @shared(grain=1)
@@ -65,45 +90,33 @@ def _number_table(
     table: int,
     __: int,
     id_bounds: np.ndarray,
-    address_of_ids: int,
+    ids: int,
     scratch: np.ndarray,
-    inverse: Any,
+    inverse: int,
     sizes: np.ndarray,
 ) -> None:
-    ids, first, last = int64s(address_of_ids), id_bounds[table], id_bounds[table + 1]
+    first, last = id_bounds[table], id_bounds[table + 1]
     keys, counts, room = _scratch_of(table, id_bounds, scratch)
     most, capacity, address, size = _SLOTS_PER_ID * (last - first), 0, room, 0
     for start in range(first, last, _BLOCK):
         stop, known = min(start + _BLOCK, last), size
         # The hash set grows with the distinct keys, and so stays in the cache if it can.
-        if capacity < min(most, 3 * (size + _BLOCK)):
-            capacity = min(max(_FIRST_SLOTS, 4 * capacity), most)
+        if capacity < min(most, 6 * (size + _BLOCK)):
+            capacity = min(max(_FIRST_SLOTS, 16 * capacity), most)
             address = _first_slots() if capacity <= _FIRST_SLOTS else room
             for slot in range(capacity):
                 int32s(address)[slot] = -1
             for place in range(size):
                 key, slots = keys[place], int32s(address)
                 slots[_probe(_home(key, capacity), key, slots, capacity, keys)] = place
-        slots = int32s(address)
-        for i in range(start, stop):  # Until an id has its number, `inverse` holds its home.
-            inverse[i] = _home(ids[i], capacity)
         for run in range(start, stop, _RUN):
-            prefetch_bytes(address_of_ids + 8 * (run + _BLOCK), 8 * _RUN)
-            others = _number_at_home(ids, inverse, run, min(run + _RUN, stop), slots, keys)
-            while others:
-                i = run + np.int64(trailing_zeros(others))
-                others &= others - np.uint64(1)
-                key = ids[i]
-                slot = _probe(np.int64(inverse[i]), key, slots, capacity, keys)
-                place = np.int64(slots[slot])
-                is_new = place >> 63  # All bits or none.
-                slots[slot] = inverse[i] = place + (size + 1 & is_new)
-                keys[size] = key
-                size -= is_new
+            prefetch_bytes(ids + 8 * (run + _RUN), 8 * _RUN)
+            own = int64s(ids + 8 * run), int32s(inverse + 4 * run), min(_RUN, stop - run)
+            size = _number_run(*own, int32s(address), capacity, keys, size)
         for place in range(known, size):
             counts[place] = 0
         for i in range(start, stop):
-            counts[inverse[i]] += 1
+            counts[int32s(inverse)[i]] += 1
     sizes[table] = size
 
 
@@ -118,7 +131,7 @@ def number_ids(
 ) -> int:
     """Number each table's ids from 0, and return how many keys there are in all."""
     tables, sizes = len(id_bounds) - 1, key_bounds[1:]
-    _number_table(team, (0, tables), id_bounds, ids, scratch, int32s(inverse), sizes)
+    _number_table(team, (0, tables), id_bounds, ids, scratch, inverse, sizes)
     key_bounds[0] = 0
     for table in range(tables):
         key_bounds[table + 1] += key_bounds[table]

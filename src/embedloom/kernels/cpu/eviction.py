@@ -1,13 +1,14 @@
-"""Scores and orders rows for eviction, and checks that cached candidates are still valid."""
+"""Finds the rows to evict: in one pass over a store, or in a queue of cached candidates."""
 
 from typing import Any
 
 import numpy as np
 
 from embedloom.kernels.cpu.hashing import mix64
-from embedloom.kernels.cpu.index import find_rows
+from embedloom.kernels.cpu.index import find_rows, row_of
 from embedloom.kernels.cpu.jit import helper, kernel
 from embedloom.kernels.cpu.pointers import (
+    address_of,
     entry_at,
     int64s,
     open_pages,
@@ -15,13 +16,17 @@ from embedloom.kernels.cpu.pointers import (
     stack_memory,
     store_at,
 )
-from embedloom.kernels.cpu.threads import parallel
+from embedloom.kernels.cpu.threads import Team, parallel, shared
 from embedloom.kernels.layout import MOST_COUNTED, NO_ROW, TIME_BITS
 
 _DIGIT_BITS = 11
 DIGITS = 1 << _DIGIT_BITS
 _WINDOW = 512
+_SAMPLED = 256
+_HIGHEST = (1 << 63) - 1
+_TOP_BIT = np.uint64(1 << 63)  # Flipping it gives signed words the order of unsigned ones.
 _window = stack_memory(8 * _WINDOW)
+_counters = stack_memory(8 * DIGITS)
 
 
 @helper
@@ -39,9 +44,9 @@ def score_rows(
 
 
 @helper
-def _lowest_and_span(values: np.ndarray) -> tuple[Any, Any]:
+def _lowest_and_span(values: Any, size: int) -> tuple[Any, Any]:
     low = high = values[0]
-    for i in range(len(values)):
+    for i in range(size):
         low, high = min(low, values[i]), max(high, values[i])
     return low, high - low
 
@@ -55,23 +60,134 @@ def _shift_below(span: Any, limit: int) -> Any:
     return shift
 
 
-@kernel
-def nth_lowest(scores: np.ndarray, number: int, counts: np.ndarray) -> int:
-    """Narrow the range that holds the answer, a digit at a time. `counts` is room for `DIGITS`."""
-    low, span = _lowest_and_span(scores)
+@helper
+def _nth_lowest(values: Any, size: int, number: int, spare: Any) -> int:
+    """Keep only the values with the answer's leading digit, in `spare`, until all are alike."""
+    counts = int64s(_counters())
+    low, span = _lowest_and_span(values, size)
     while span:
-        shift, digit = _shift_below(span, DIGITS), 0
-        counts[:] = 0
-        for i in range(len(scores)):
-            above = np.uint64(scores[i] - low)
-            if above <= np.uint64(span):
-                counts[above >> shift] += 1
+        digits = min(DIGITS, size)
+        shift, digit, kept = _shift_below(span, digits), 0, 0
+        for i in range(digits):
+            counts[i] = 0
+        for i in range(size):
+            counts[np.uint64(values[i] - low) >> shift] += 1
         while number >= counts[digit]:
             number -= counts[digit]
             digit += 1
-        skipped = digit << np.int64(shift)
-        low, span = low + skipped, min(span - skipped, (1 << np.int64(shift)) - 1)
+        if not shift:
+            return low + digit
+        for i in range(size):
+            spare[kept] = value = values[i]
+            kept += np.int64(np.uint64(value - low) >> shift) == digit
+        values, size = spare, kept
+        low, span = _lowest_and_span(values, size)
     return low
+
+
+@kernel
+def nth_lowest(size: int, scores: int, number: int, spare: np.ndarray) -> int:
+    return _nth_lowest(int64s(scores), size, number, int64s(address_of(spare)))
+
+
+@helper
+def _guess_cutoff(store: Any, by_count: bool, wanted: int, spare: Any) -> int:
+    """From a sample, a score that very likely has `wanted` rows at or below it, and few more."""
+    number = _SAMPLED * wanted // store.size * 5 // 4 + 8
+    if number >= _SAMPLED or store.size < 4 * _SAMPLED:
+        return _HIGHEST
+    entries, sample = open_pages(store.entries), int64s(_window())
+    for i in range(_SAMPLED):
+        sample[i] = _score(entry_at(row_address(entries, store.size * i // _SAMPLED)), by_count)
+    return _nth_lowest(sample, _SAMPLED, number, spare)
+
+
+@helper
+def _rows_up_to(
+    store: Any, by_count: bool, cutoff: int, spared: int, rows: Any, scores: Any
+) -> int:
+    entries, size = open_pages(store.entries), 0
+    for first in range(0, store.size, 1 << entries[1]):
+        address = row_address(entries, first)
+        for row in range(first, min(first + (1 << entries[1]), store.size)):
+            score = _score(entry_at(address), by_count)
+            rows[size], scores[size] = row, score
+            size += (score <= cutoff) & (row != spared)
+            address += entries[2]
+    return size
+
+
+@shared(grain=1)
+def _find_lowest(
+    _: int,
+    number: int,
+    __: int,
+    limits: np.ndarray,
+    bounds: np.ndarray,
+    starts: np.ndarray,
+    room: int,
+    victims: Any,
+) -> None:
+    limit, end, wanted = limits[number], bounds[number], bounds[number + 1] - bounds[number]
+    if not wanted:
+        return
+    store, by_count, own = store_at(limit.store), limit.by_count != 0, room + 8 * starts[number]
+    rows, scores, spare = int64s(own), int64s(own + 8 * store.size), int64s(own + 16 * store.size)
+    spared = row_of(store, limit.padding_key) if limit.padded else NO_ROW
+    size, cutoff = 0, _guess_cutoff(store, by_count, wanted, spare)
+    while size < wanted:
+        size, cutoff = _rows_up_to(store, by_count, cutoff, spared, rows, scores), _HIGHEST
+
+    # The rows below the last score that is wanted all go, and those at it go by their hashes.
+    cutoff, tied = _nth_lowest(scores, size, wanted - 1, spare), 0
+    for i in range(size):
+        victims[end] = rows[tied] = rows[i]
+        end += scores[i] < cutoff
+        tied += scores[i] == cutoff
+    entries, hashes = open_pages(store.entries), scores
+    for i in range(tied):
+        hashes[i] = mix64(entry_at(row_address(entries, rows[i])).key) ^ _TOP_BIT
+    cutoff, i = _nth_lowest(hashes, tied, bounds[number + 1] - end - 1, spare), 0
+    while end < bounds[number + 1]:
+        victims[end] = rows[i]
+        end += hashes[i] <= cutoff
+        i += 1
+
+
+@kernel
+def count_victims(
+    limits: np.ndarray, most_scanned: int, smallest: int, bounds: np.ndarray, starts: np.ndarray
+) -> bool:
+    """Lay out the victims of each `LIMIT`, and the room for finding them.
+
+    A store gets none if it has over `smallest` rows, and over `most_scanned` for each victim.
+    Returns whether any is left over its limit.
+    """
+    bounds[0] = starts[0] = 0
+    is_left = False
+    for number in range(len(limits)):
+        limit = limits[number]
+        size = store_at(limit.store).size
+        wanted = size - limit.kept if size > limit.most else 0
+        if wanted and size > max(smallest, most_scanned * wanted):
+            is_left, wanted = True, 0
+        bounds[number + 1] = bounds[number] + wanted
+        starts[number + 1] = starts[number] + (3 * size if wanted else 0)
+    return is_left
+
+
+@kernel
+def find_victims(
+    team: Team,
+    limits: np.ndarray,
+    bounds: np.ndarray,
+    starts: np.ndarray,
+    room: np.ndarray,
+    victims: np.ndarray,
+) -> None:
+    """Find each store's lowest rows by score and key hash, in one pass over it and in no order."""
+    rows = int64s(address_of(victims))
+    _find_lowest(team, (0, len(limits)), limits, bounds, starts, address_of(room), rows)
 
 
 @kernel
@@ -84,7 +200,7 @@ def order_by_hash(keys: np.ndarray, room: np.ndarray, order: np.ndarray) -> None
     hashes, dealt, starts = room[0, :size], room[1], room[2]
     for i in range(size):
         hashes[i] = mix64(keys[i])
-    low, span = _lowest_and_span(hashes)  # A rank's hashes have their top bits in common.
+    low, span = _lowest_and_span(hashes, size)  # A rank's hashes have their top bits in common.
     shift = _shift_below(span, max(size, 2))
     starts[:] = 0
     for i in range(size):
@@ -108,7 +224,7 @@ def order_by_score(
     scores: np.ndarray, order: np.ndarray, spare: np.ndarray, starts: np.ndarray
 ) -> None:
     """Sort `order` by its scores, keeping ties as they are. `starts` is room for `DIGITS`."""
-    low, differing = _lowest_and_span(scores)[0], 0
+    low, differing = _lowest_and_span(scores, len(scores))[0], 0
     for i in range(len(scores)):
         differing |= scores[i] - low
     for shift in range(0, 63, _DIGIT_BITS):

@@ -13,7 +13,6 @@ from embedloom.kernels.cpu.lanes import (
     PAIR,
     STRIP,
     WIDTH,
-    by_dim,
     line_of,
     load,
     load_like,
@@ -23,11 +22,15 @@ from embedloom.kernels.cpu.lanes import (
 )
 from embedloom.kernels.cpu.pointers import (
     AHEAD,
+    LINE,
     address_of,
+    choose,
     int32s,
     int64s,
     prefetch,
     prefetch_bytes,
+    prefetch_far,
+    prefetch_once,
     rows_ahead,
     stack_memory,
 )
@@ -48,7 +51,7 @@ _MINUS_ZEROS = np.full(STRIP, -0.0, np.float32)
 @helper
 def _so_far(total: int, is_first: bool) -> int:
     """What a term is added to. For a first one that is -0.0, which changes no bit."""
-    return address_of(_MINUS_ZEROS) if is_first else total
+    return choose(is_first, address_of(_MINUS_ZEROS), total)
 
 
 @helper
@@ -65,7 +68,7 @@ def _add(total: int, is_first: bool, term: int, scale: Any, dim: int, coming: in
         store(total, j, dim, rest + load(term, j, dim) * scale)
 
 
-@by_dim
+@helper
 def _add_feature(width: int, feature: Any, vectors: int, sums: int, unseen: int, ids: Ids) -> int:
     """Keys are numbered as they appear, so `unseen` tells a first term. Returns its new value."""
     size, stride, (_, inverse, last) = 4 * feature.dim, feature.stride, ids
@@ -81,6 +84,28 @@ def _add_feature(width: int, feature: Any, vectors: int, sums: int, unseen: int,
             scale = weight_at(feature, i) * share
             _add(sums + size * key, key == unseen, vectors + bag * stride, scale, width, coming)
             unseen = max(unseen, key + 1)
+    return unseen
+
+
+@helper
+def _add_lines(feature: Any, vectors: int, sums: int, unseen: int, ids: Ids) -> int:
+    """`_add_feature` for one cache line of vectors that each belong to one id."""
+    size, stride, first_id, (_, inverse, last) = (
+        4 * feature.dim,
+        feature.stride,
+        feature.first_id,
+        ids,
+    )
+    line = line_of(0.0)
+    for i in range(first_id, first_id + feature.num_bags):
+        prefetch(vectors + AHEAD * stride)
+        prefetch(sums + size * inverse[min(i + AHEAD, last)])
+        key = inverse[i]
+        total = sums + size * key
+        store_whole(
+            total, load_like(line, _so_far(total, key == unseen)) + load_like(line, vectors)
+        )
+        unseen, vectors = max(unseen, key + 1), vectors + stride
     return unseen
 
 
@@ -130,13 +155,15 @@ def _sum_table(
         if start < stop:
             width, vectors = min(stop, feature.dim) - start, feature.vectors + 4 * start
             sums = result + 4 * (starts[table] + start - feature.dim * key_bounds[table])
-            work = width, feature, vectors, sums, unseen, ids
-            if feature.weights or not feature.offsets or width % PAIR:
-                unseen = _add_feature(*work)
+            work = feature, vectors, sums, unseen, ids
+            if width == PAIR and not feature.weights and not feature.offsets:
+                unseen = _add_lines(*work)
+            elif feature.weights or not feature.offsets or width % PAIR:
+                unseen = _add_feature(width, *work)
             elif width % STRIP:
-                unseen = _add_bags(line_of(0.0), PAIR, *work)
+                unseen = _add_bags(line_of(0.0), PAIR, width, *work)
             else:
-                unseen = _add_bags(strip_of(0.0), STRIP, *work)
+                unseen = _add_bags(strip_of(0.0), STRIP, width, *work)
 
 
 @kernel
@@ -174,16 +201,26 @@ def lay_out_sums(key_bounds: np.ndarray, dims: np.ndarray, starts: np.ndarray) -
 
 @helper
 def _add_columns(dim: int, features: np.ndarray, inverse: Any, unseen: Any, sums: int) -> None:
-    size, height = 4 * dim, features[0].num_bags
-    ahead = min(max(4096 // (size * len(features)), 1), 16)
+    size, height, strip = 4 * dim, features[0].num_bags, strip_of(0.0)
+    ahead, in_strips = min(max(4096 // (size * len(features)), 1), 16), dim - dim % STRIP
     for row in range(height):
-        coming = min(row + ahead, height - 1)
+        far = min(row + 2 * ahead, height - 1)
         for column in range(len(features)):
             feature = features[column]
-            prefetch_bytes(sums + size * inverse[feature.first_id + coming], size)
             key, term = inverse[feature.first_id + row], feature.vectors + row * feature.stride
             is_first, unseen[column] = key == unseen[column], max(unseen[column], key + 1)
-            _add(sums + size * key, is_first, term, _ONE, dim, term + ahead * feature.stride)
+            total, next_total = sums + size * key, sums + size * inverse[feature.first_id + far]
+            next_term = term + ahead * feature.stride
+            for at in range(0, 4 * in_strips, 4 * STRIP):
+                for line in range(0, 4 * STRIP, LINE):
+                    prefetch_far(next_total + at + line)
+                    prefetch_once(next_term + at + line)
+                before = load_like(strip, _so_far(total + at, is_first))
+                store_whole(total + at, before + load_like(strip, term + at))
+            if in_strips < dim:
+                at = 4 * in_strips
+                prefetch_bytes(next_total + at, size - at)
+                _add(total + at, is_first, term + at, _ONE, dim - in_strips, next_term + at)
 
 
 @parallel(grain=1)

@@ -3,11 +3,12 @@
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba.core import types
+from numba.extending import intrinsic
 
 from embedloom.kernels.cpu.jit import helper
-from embedloom.kernels.cpu.lanes import FLOATS, LANE_NUMBERS, WIDTH, WORDS, lanes, repeat
-from embedloom.kernels.cpu.pointers import instruction
+from embedloom.kernels.cpu.lanes import WIDTH, repeat
 from embedloom.kernels.cpu.threads import parallel
 from embedloom.kernels.layout import BUCKET_BITS
 
@@ -38,26 +39,32 @@ def row_state(seed: Any, key: int) -> Any:
     return mix64(mix64(key) ^ seed)
 
 
-def emit_random_words(builder: Any, state: Any, start: Any) -> Any:
-    """32 random bits for each of the elements `start` to `start + WIDTH` of a row."""
+def emit_random_words(builder: Any, state: Any, start: Any, width: int = WIDTH) -> Any:
+    """32 random bits for each of the elements `start` to `start + width` of a row."""
+    vector = ir.VectorType(ir.IntType(32), width)
 
     def words(value: int) -> Any:
-        return WORDS([value] * WIDTH)
+        return vector([value] * width)
 
     def scramble(x: Any, shift: int, factor: int) -> Any:
         return builder.mul(builder.xor(x, builder.lshr(x, words(shift))), words(factor))
 
     low, high, first = (
-        repeat(builder, builder.trunc(value, WORDS.element))
+        repeat(builder, builder.trunc(value, vector.element), width)
         for value in (state, builder.lshr(state, state.type(32)), start)
     )
-    x = builder.add(low, builder.mul(builder.add(first, LANE_NUMBERS), words(0x9E3779B9)))
+    numbers = builder.add(first, vector(list(range(width))))
+    x = builder.add(low, builder.mul(numbers, words(0x9E3779B9)))
     x = builder.xor(scramble(x, 16, 0x85EBCA6B), high)
     return scramble(scramble(x, 13, 0xC2B2AE35), 16, 0x85EBCA6B)
 
 
-@instruction(lanes(types.uint64, types.int64))
-def random_24_bits(builder: Any, state: Any, start: Any) -> Any:
-    """Whole numbers below 2**24, which a float32 holds exactly."""
-    bits = builder.lshr(emit_random_words(builder, state, start), WORDS([8] * WIDTH))
-    return builder.sitofp(bits, FLOATS)
+@intrinsic
+def random_24_bits(typing_context: Any, like: Any, state: Any, start: Any) -> Any:
+    """A vector as wide as `like` of whole numbers below 2**24, which a float32 holds exactly."""
+
+    def generate(context: Any, builder: Any, call: Any, values: Any) -> Any:
+        words = emit_random_words(builder, values[1], values[2], like.width)
+        return builder.sitofp(builder.lshr(words, words.type([8] * like.width)), values[0].type)
+
+    return like(like, types.uint64, types.int64), generate

@@ -33,7 +33,7 @@ STRIP = 4 * PAIR
 """Finding an id's row costs more than adding one line of it, so long rows go a strip at a time."""
 FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 WORDS = ir.VectorType(ir.IntType(32), WIDTH)
-LANE_NUMBERS = WORDS(list(range(WIDTH)))
+_LANE_NUMBERS = WORDS(list(range(WIDTH)))
 _I32 = ir.IntType(32)
 
 
@@ -107,19 +107,24 @@ def join(builder: Any, low: Any, high: Any) -> Any:
     return builder.shuffle_vector(low, high, ir.VectorType(_I32, PAIR)(list(range(PAIR))))
 
 
-@instruction(lanes(lanes))
-def sqrt(builder: Any, value: Any) -> Any:
-    return call_llvm(builder, "llvm.sqrt.v8f32", FLOATS, value)
+def _elementwise(name: str) -> Any:
+    """One of LLVM's functions of floats, for vectors of any width. Numbers count as vectors."""
+
+    def define(typing_context: Any, *args: Any) -> Any:
+        kind = next(kind for kind in args if isinstance(kind, _LanesType))
+
+        def generate(context: Any, builder: Any, call: Any, packed: Any) -> Any:
+            given = zip(cgutils.unpack_tuple(builder, packed[0]), call.args[0], strict=True)
+            values = [context.cast(builder, *value, kind) for value in given]
+            return call_llvm(builder, f"llvm.{name}.v{kind.width}f32", values[0].type, *values)
+
+        return kind(types.StarArgTuple.from_types(args)), generate
+
+    define.__name__ = name
+    return intrinsic(define)
 
 
-@instruction(lanes(lanes))
-def magnitude(builder: Any, value: Any) -> Any:
-    return call_llvm(builder, "llvm.fabs.v8f32", FLOATS, value)
-
-
-@instruction(lanes(lanes, lanes))
-def with_sign_of(builder: Any, value: Any, sign: Any) -> Any:
-    return call_llvm(builder, "llvm.copysign.v8f32", FLOATS, value, sign)
+sqrt, magnitude, with_sign_of = map(_elementwise, ("sqrt", "fabs", "copysign"))
 
 
 @instruction(lanes(lanes, lanes, lanes))
@@ -165,7 +170,7 @@ def _locate(builder: Any, vector: Any, row: Any, start: Any, dim: Any) -> tuple[
     element = builder.gep(builder.inttoptr(row, vector.element.as_pointer()), [start])
     left = builder.sub(dim, start)
     whole = builder.icmp_signed(">=", left, left.type(WIDTH))
-    mask = builder.icmp_signed("<", LANE_NUMBERS, repeat(builder, builder.trunc(left, _I32)))
+    mask = builder.icmp_signed("<", _LANE_NUMBERS, repeat(builder, builder.trunc(left, _I32)))
     suffix = f"v{WIDTH}{vector.element.intrinsic_name}.p0"
     return builder.bitcast(element, vector.as_pointer()), whole, mask, suffix
 

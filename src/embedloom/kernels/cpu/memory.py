@@ -67,7 +67,7 @@ def empty_array(*shape: int, dtype: np.dtype) -> np.ndarray:
         block = idle.pop()
     except IndexError:
         _trim()
-        block = (ctypes.c_char * capacity).from_buffer(zeroed(capacity).numpy())
+        block = (ctypes.c_char * capacity).from_buffer(zeroed(capacity).numpy().data)
     # Over a block that is no array, `array` is the base of all its views, and tensors hold it too.
     array = np.ndarray(shape, dtype, block)
     reference = weakref.ref(array, _take_back)

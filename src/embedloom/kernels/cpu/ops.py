@@ -159,8 +159,8 @@ def count_unknown(keys: KeySet, known: Tensor) -> Download:
 def screen(stores: np.ndarray, thresholds: np.ndarray, wanted: KeySet, rows: Tensor) -> Screening:
     size = rows.numel()
     totals, places, verdicts = _int64s(size), _int64s(size), np.empty((3, size), bool)
-    results = totals.data_ptr(), places.data_ptr(), verdicts
-    index.screen(wanted.bounds, stores, thresholds, _columns(wanted), rows.data_ptr(), *results)
+    addresses = rows.data_ptr(), totals.data_ptr(), places.data_ptr()
+    index.screen(team(), wanted.bounds, stores, thresholds, _columns(wanted), *addresses, verdicts)
     return Screening(totals, places, *map(from_numpy, verdicts))
 
 
@@ -176,9 +176,8 @@ def enter(store: int, size: int, device: torch.device) -> None:
 
 
 def remove(stores: np.ndarray, sizes: np.ndarray, rows: Tensor, bounds: np.ndarray) -> None:
-    sources, targets = memory.empty_array(2, rows.numel(), dtype=memory.INT64)
-    index.erase(len(stores), bounds, stores, sizes, rows, sources, targets)
-    storage.move(bounds, stores, sources, targets)
+    room = memory.empty_array(2, rows.numel(), dtype=memory.INT64)
+    storage.remove(team(), bounds, stores, sizes, rows.data_ptr(), room)
 
 
 def locate(stores: np.ndarray, rows: Tensor, bounds: np.ndarray) -> Tensor:
@@ -307,7 +306,29 @@ def score_rows(store: int, size: int, by_count: bool, device: torch.device) -> T
 
 
 def nth_lowest(scores: Tensor, number: int) -> int:
-    return eviction.nth_lowest(scores.numpy(), number, np.empty(eviction.DIGITS, np.int64))
+    size = scores.numel()
+    spare = memory.empty_array(size, dtype=memory.INT64)
+    return eviction.nth_lowest(size, scores.data_ptr(), number, spare)
+
+
+def find_victims(
+    limits: np.ndarray, most_scanned: int, smallest: int
+) -> tuple[Tensor, np.ndarray, bool]:
+    """Find the rows that each `LIMIT` has too many, where one pass over its store is worth it.
+
+    That is where it has at most `smallest` rows, or `most_scanned` for each one that must go.
+    Only the CPU has this.
+
+    Returns:
+        The rows, their bounds, and whether a store that is over its limit was passed over.
+    """
+    bounds, starts = _per_table(len(limits) + 1), _per_table(len(limits) + 1)
+    is_left = eviction.count_victims(limits, most_scanned, smallest, bounds, starts)
+    victims = memory.empty_array(bounds.item(-1), dtype=memory.INT64)
+    if len(victims):
+        room = memory.empty_array(starts.item(-1), dtype=memory.INT64)
+        eviction.find_victims(team(), limits, bounds, starts, room, victims)
+    return from_numpy(victims), bounds, is_left
 
 
 def order_victims(scores: Tensor, keys: Tensor) -> Tensor:

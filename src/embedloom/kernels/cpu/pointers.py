@@ -25,6 +25,7 @@ AHEAD = 32
 """How far ahead to prefetch where most ids repeat, so that few of them miss the cache."""
 
 _I32 = ir.IntType(32)
+_ENTRY_BYTES = layout.ENTRY.itemsize
 
 
 def instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -74,10 +75,28 @@ gradient_at = _cast_to(numba.from_dtype(layout.GRADIENT))
 entry_at = _cast_to(numba.from_dtype(layout.ENTRY))
 
 
-@instruction(types.void(types.int64))
-def prefetch(builder: Any, address: Any) -> None:
-    pointer = builder.inttoptr(address, cgutils.voidptr_t)
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+def _prefetcher(locality: int) -> Any:
+    @instruction(types.void(types.int64))
+    def prefetch(builder: Any, address: Any) -> None:
+        arguments = builder.inttoptr(address, cgutils.voidptr_t), _I32(0), _I32(locality), _I32(1)
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), *arguments)
+
+    return prefetch
+
+
+prefetch = _prefetcher(3)
+prefetch_far = _prefetcher(2)
+"""Into the second cache, which has room for more lines on their way."""
+prefetch_once = _prefetcher(0)
+"""For a line that is read once, and should push no other out of the outer caches."""
+
+
+@instruction(types.int64(types.boolean, types.int64, types.int64))
+def choose(builder: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    """One of two values, with no branch for the processor to mispredict."""
+    chosen = builder.select(condition, if_true, if_false)
+    chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+    return chosen
 
 
 @instruction(types.boolean(types.int64, types.uint64))
@@ -120,6 +139,8 @@ def copy_bytes(target: int, source: int, size: int) -> None:
         _memcpy(target, source, 8)
     elif size == 4:
         _memcpy(target, source, 4)
+    elif size == _ENTRY_BYTES:
+        _memcpy(target, source, _ENTRY_BYTES)
     else:
         _memcpy(target, source, size)
 

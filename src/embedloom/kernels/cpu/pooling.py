@@ -268,9 +268,17 @@ def concatenate(
     part: int, start: int, stop: int, bounds: np.ndarray, sources: np.ndarray, ids: int
 ) -> None:
     """Lay arrays of ids end to end. `sources` has the address and the stride of each."""
-    source, stride, first = int64s(sources[part, 0]), sources[part, 1], bounds[part]
-    for i in range(start, stop):
-        int64s(ids)[i] = source[(i - first) * stride]
+    source, stride = sources[part, 0] - 8 * sources[part, 1] * bounds[part], sources[part, 1]
+    low = high = stop
+    if stride == 1 and 8 * bounds[len(bounds) - 1] > CACHE_BYTES:
+        low = min(start + -(ids + 8 * start) % LINE // 8, stop)
+        high = stop - (stop - low) % (LINE // 8)
+        for offset in range(8 * low, 8 * high, LINE):
+            stream(ids + offset, load_like(line_of(0.0), source + offset))
+        finish_streaming()
+    for first, last in (start, low), (high, stop):
+        for i in range(first, last):
+            int64s(ids)[i] = int64s(source)[i * stride]
 
 
 @parallel(grain=1024)

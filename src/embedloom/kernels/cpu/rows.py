@@ -7,11 +7,12 @@ from llvmlite import ir
 from numba.core import types
 
 from embedloom.kernels.cpu.hashing import emit_random_words, mix64, random_24_bits, row_state
-from embedloom.kernels.cpu.index import Columns, enter_rows, prefetch_slot, repoint
+from embedloom.kernels.cpu.index import Columns, enter_rows, erase, prefetch_slot, repoint
 from embedloom.kernels.cpu.jit import helper, kernel
 from embedloom.kernels.cpu.lanes import (
     FLOATS,
     PAIR,
+    STRIP,
     WIDTH,
     WORDS,
     emit_load,
@@ -25,9 +26,12 @@ from embedloom.kernels.cpu.lanes import (
     splat,
     sqrt,
     store,
+    store_whole,
+    strip_of,
     with_sign_of,
 )
 from embedloom.kernels.cpu.pointers import (
+    address_of,
     copy_bytes,
     entry_at,
     float32s,
@@ -134,11 +138,13 @@ def _store_narrow(
 
 
 @helper
-def _draw(store: Any, state: Any, start: int) -> Any:
-    value = (random_24_bits(state, start) - (2.0**23 - 0.5)) * 2.0**-23  # Uniform in (-1, 1).
+def _draw(zeros: Any, store: Any, state: Any, start: int) -> Any:
+    value = (
+        random_24_bits(zeros, state, start) - (2.0**23 - 0.5)
+    ) * 2.0**-23  # Uniform in (-1, 1).
     if store.distribution == NORMAL:
         t = 1.0 - sqrt(sqrt(sqrt(1.0 - magnitude(value) * store.coverage)))
-        quantile = splat(0.0)
+        quantile = zeros
         for coefficient in QUANTILE:
             quantile = (quantile + coefficient) * t
         value = with_sign_of(quantile, value)
@@ -147,9 +153,15 @@ def _draw(store: Any, state: Any, start: int) -> Any:
 
 @helper
 def _draw_row(store: Any, key: int, row: int) -> None:
+    """Each value is a long chain of steps, so wide vectors keep more of the processor busy."""
     dim, encoding, state = store.dim, store.encoding, row_state(store.seed, key)
-    for j in range(0, dim, WIDTH):
-        store_row(row, j, dim, encoding, _draw(store, state, j), mix64(state))
+    in_strips, in_lines = (dim - dim % STRIP, dim - dim % PAIR) if encoding == FLOAT32 else (0, 0)
+    for j in range(0, in_strips, STRIP):
+        store_whole(row + 4 * j, _draw(strip_of(0.0), store, state, j))
+    for j in range(in_strips, in_lines, PAIR):
+        store_whole(row + 4 * j, _draw(line_of(0.0), store, state, j))
+    for j in range(in_lines, dim, WIDTH):
+        store_row(row, j, dim, encoding, _draw(splat(0.0), store, state, j), mix64(state))
 
 
 @shared(grain=512)
@@ -207,9 +219,9 @@ def draw_rows(
         _draw_row(store_at(store), keys[i], target + i * stride)
 
 
-@parallel(grain=1024)
-def move(
-    table: int, start: int, stop: int, stores: np.ndarray, sources: np.ndarray, targets: np.ndarray
+@shared(grain=1024)
+def _move(
+    table: int, start: int, stop: int, stores: np.ndarray, sources: Any, targets: Any
 ) -> None:
     """Move rows, with every column, to places that are free. A table's sources end at a -1."""
     store = store_at(stores[table])
@@ -229,6 +241,21 @@ def move(
             for i in range(start, stop):
                 prefetch_bytes(row_address(pages, targets[min(i + ahead, stop - 1)]), size)
                 copy_bytes(row_address(pages, targets[i]), row_address(pages, sources[i]), size)
+
+
+@kernel
+def remove(
+    team: Team,
+    bounds: np.ndarray,
+    stores: np.ndarray,
+    sizes: np.ndarray,
+    rows: int,
+    room: np.ndarray,
+) -> None:
+    """Remove distinct rows, and fill the holes with the rows beyond the new `sizes`."""
+    sources, targets = int64s(address_of(room)), int64s(address_of(room) + room.strides[0])
+    erase(team, (0, len(stores)), bounds, stores, sizes, int64s(rows), sources, targets)
+    _move(team, bounds, stores, sources, targets)
 
 
 @shared(grain=4096)
