@@ -1,120 +1,191 @@
-"""What more ranks gain, what `deterministic` costs, and how many bytes travel in a step.
+"""What more ranks gain, what `deterministic` costs, and what a slow link between hosts costs.
 
-    python -m benchmarks.ranks speed [--rounds 3] [--small --steps 40]
-    python -m benchmarks.ranks traffic [--ranks 2]
+    python -m benchmarks.ranks speed [--rounds 3] [--rows 256 4096] [--set KEY=VALUE]
+    python -m benchmarks.ranks deterministic [--rounds 3] [--set KEY=VALUE]
+    python -m benchmarks.ranks hosts [--delays 0 5 20] [--rows 256]
 
-The model is the dim-128 DLRM of recipes/recsdk-dlrm.toml, on the Criteo sample, through the
-command. `traffic` reads the loopback interface's counters, so nothing else should be using it.
+Each runs `embedloom train` with DLRM on Criteo text, with one thread for each rank. The file is the
+sample, repeated until it is longer than the shuffle's memory, so reading goes on beside the steps.
+`hosts` makes two network namespaces, so it needs root, `ip` and `tc`.
 """
 
 import argparse
+import contextlib
+import gzip
 import itertools
+import json
+import os
 import statistics
+import subprocess
 import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks.quality import data_folder, spread, train
-from benchmarks.workload import ratios
+from benchmarks.quality import data_folder
+from benchmarks.workload import ratios, spread
 from embedloom.data import Dataset, infer_schema
 from embedloom.ranking import RankingConfig
 from embedloom.ranking.task import build_model
-from embedloom.tables import owners_of
 from embedloom.training.settings import load_config
 
-RECIPE = Path(__file__).resolve().parents[1] / "recipes/recsdk-dlrm.toml"
-TRAIN = "criteo/train.tsv.gz"
-WARM_UP_STEPS = 2
+REPEATS = 8
+HOSTS = {"embedloom-0": "10.77.0.10", "embedloom-1": "10.77.0.11"}
+PERIODS = 5
+"""A run's steps are logged in so many parts. The first is not counted."""
+
+Launcher = Sequence[str]
+"""A command that runs the module which follows it."""
+PYTHON = [sys.executable, "-m"]
 
 
-def run(ranks: int, steps: int, *settings: str, recipe: bool = True) -> list[dict]:
-    """The `train` record of each step, with one thread for each rank."""
-    arguments = ["--train", TRAIN, "--eval", "criteo/test.tsv.gz", f"--ranks={ranks}"]
-    arguments += ["--config", str(RECIPE)] if recipe else ["--set", "model.name=dlrm"]
-    settings = (f"train.steps={steps}", "train.log_every=1", "eval.batches=1", *settings)
-    _, lines = train(arguments, settings, OMP_NUM_THREADS="1")
-    return [line for line in lines if line["kind"] == "train"]
+@contextlib.contextmanager
+def criteo_text() -> Iterator[Path]:
+    sample = gzip.decompress((data_folder() / "criteo/train.tsv.gz").read_bytes())
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "train.tsv")).write_bytes(sample * REPEATS)
+        yield path
 
 
-def speed(rounds: int, steps: int, recipe: bool) -> None:
-    setups = {
-        "1 rank": (1, False),
-        "2 ranks": (2, False),
-        "2 ranks, deterministic": (2, True),
-    }
+def step_time(
+    path: Path, launchers: Sequence[Launcher], batch: int, steps: int, *arguments: str
+) -> float:
+    """Run the command, once for each launcher. Gives the mean milliseconds of a step."""
+    settings = ["model.name=dlrm", "eval.batches=1", f"train.batch_size={batch}"]
+    settings += [f"train.steps={steps}", f"train.log_every={steps // PERIODS}"]
+    with tempfile.TemporaryDirectory() as run:
+        command = ["embedloom", "train", "--train", str(path), "--out", run, "--json"]
+        command += ["--eval", str(data_folder() / "criteo/test.tsv.gz")]
+        command += [*(f"--set={setting}" for setting in settings), *arguments]
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        output = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+        jobs = [subprocess.Popen([*own, *command], env=environment, **output) for own in launchers]
+        for job in jobs:
+            _, errors = job.communicate()
+            if job.returncode:
+                sys.exit(errors)
+        records = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
+        rates = [record["rows_per_second"] for record in records if record["kind"] == "train"]
+    return 1e3 * batch / statistics.harmonic_mean(rates[1:PERIODS])
+
+
+def steps_for(rows: int) -> int:
+    return PERIODS * max(8, 25_000 // rows)
+
+
+def rate(path: Path, batch: int, steps: int, *arguments: str, launcher: Launcher = PYTHON) -> float:
+    """Thousands of rows in a second."""
+    return batch / step_time(path, [launcher], batch, steps, *arguments)
+
+
+def compare(rounds: int, setups: dict[str, Callable[[], float]]) -> None:
     rates: dict[str, list[float]] = {name: [] for name in setups}
-    for _, (name, (ranks, exact)) in itertools.product(range(rounds), setups.items()):
-        lines = run(ranks, WARM_UP_STEPS + steps, f"deterministic={exact}", recipe=recipe)
-        timed = [line["rows_per_second"] for line in lines[WARM_UP_STEPS:]]
-        rates[name].append(statistics.harmonic_mean(timed))
-        print(f"{name}: {rates[name][-1]:,.0f}", file=sys.stderr)
-    print(f"Rows per second, and over one rank's in the same round: median (range) of {rounds}")
+    for _, (name, setup) in itertools.product(range(rounds), setups.items()):
+        rates[name].append(setup())
+    base = next(iter(rates.values()))
+    print(f"  {'':24}{'1,000 rows/s':24}over the first: median (range) of {rounds} rounds")
     for name, values in rates.items():
-        gains = ratios(values, rates["1 rank"])
-        print(f"  {name:26}{spread(values, ',.0f'):28}{spread(gains, '.2f')}")
+        print(f"  {name:24}{spread(values):24}{spread(ratios(values, base))}", flush=True)
 
 
-def bytes_per_rank(ranks: int, remote_keys: float, dim: int, weights: int) -> dict[str, float]:
-    """The formula of docs/ranks.md, for one table."""
-    return {
-        "tables": remote_keys * (8 * dim + 28),
-        "dense": 8 * weights * (ranks - 1) / ranks,
-        "headers": (ranks - 1) * (24 * (1 + 1) + 16),
-    }
+def speed(path: Path, options: argparse.Namespace) -> None:
+    one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *PYTHON]
+    for rows in options.rows:
+        print(f"{rows:,} rows for each rank")
+        common = steps_for(rows), *options.set
+        setups = {
+            "1 rank": partial(rate, path, rows, *common),
+            "1 rank, held to a core": partial(rate, path, rows, *common, launcher=one_core),
+            "2 ranks": partial(rate, path, 2 * rows, *common, "--ranks=2"),
+        }
+        compare(options.rounds, setups)
 
 
-def loopback_bytes() -> int:
-    lines = Path("/proc/net/dev").read_text().splitlines()
-    return next(int(line.split(":")[1].split()[0]) for line in lines if line.split()[0] == "lo:")
+def deterministic(path: Path, options: argparse.Namespace) -> None:
+    for batch in options.rows:
+        print(f"2 ranks, batches of {batch:,} rows")
+        plain = partial(rate, path, batch, steps_for(batch), "--ranks=2", *options.set)
+        exact = partial(plain, "--set=deterministic=true")
+        compare(options.rounds, {"plain": plain, "deterministic": exact})
 
 
-def traffic(ranks: int, steps: int) -> None:
-    config, path = load_config(RankingConfig, [RECIPE]), str(data_folder() / TRAIN)
+def bytes_per_step(path: Path, ranks: int, rows: int) -> float:
+    """What a rank sends to each other rank, by the formula of docs/ranks.md."""
+    config = load_config(RankingConfig, [], ["model.name=dlrm"])
     schema = infer_schema(path, config.data)
     weights = sum(weight.numel() for weight in build_model(schema, config).parameters())
-    data = Dataset(path, schema, config.data)
-    with data.batches(config.train.batch_size, training=True) as batches:
-        timed = list(itertools.islice(batches, WARM_UP_STEPS, WARM_UP_STEPS + steps))
+    with Dataset(path, schema, config.data).batches(rows, training=True) as batches:
+        columns = [batch.ids.unbind(1) for batch in itertools.islice(batches, 20)]
+    keys = statistics.mean(len(torch.cat([ids.unique() for ids in own])) for own in columns)
+    tables = len(columns[0])
+    return (keys * (8 * config.tables.dim + 28) + 8 * weights) / ranks + 16 * tables + 1000
 
-    def show(title: str, ranks: int, remote_keys: float) -> float:
-        terms = bytes_per_rank(ranks, remote_keys, config.tables.dim, weights)
-        parts = " + ".join(f"{name} {size:,.0f}" for name, size in terms.items())
-        print(f"{title}, {remote_keys:,.0f} remote keys: {parts} = {sum(terms.values()):,.0f}")
-        return sum(terms.values())
 
-    print(f"Bytes that a rank sends in a step, with {weights:,} dense weights")
-    remote = [
-        int((owners_of(share.unique(), ranks) != rank).sum())
-        for batch in timed
-        for rank, share in enumerate(torch.tensor_split(batch.ids, ranks))
+def shell(line: str) -> str:
+    return subprocess.run(line.split(), check=True, capture_output=True, text=True).stdout
+
+
+@contextlib.contextmanager
+def two_hosts() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for host in HOSTS:
+            shell(f"ip netns add {host}")
+            undo.callback(shell, f"ip netns delete {host}")
+        shell("ip link add wire netns {} type veth peer name wire netns {}".format(*HOSTS))
+        for host, address in HOSTS.items():
+            shell(f"ip -n {host} address add {address}/24 dev wire")
+            shell(f"ip -n {host} link set wire up")
+            shell(f"ip -n {host} link set lo up")
+        yield
+
+
+def sent_bytes() -> int:
+    reports = (shell(f"ip -n {host} -json -statistics link show wire") for host in HOSTS)
+    return sum(json.loads(report)[0]["stats64"]["tx"]["bytes"] for report in reports)
+
+
+def hosts(path: Path, options: argparse.Namespace) -> None:
+    first, rows, steps = next(iter(HOSTS.values())), options.rows[0], 20 * PERIODS
+    torchrun = f"torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-addr {first}".split()
+    launchers = [
+        [
+            *f"ip netns exec {host} env GLOO_SOCKET_IFNAME=wire".split(),
+            *(*PYTHON, *torchrun, f"--node-rank={number}", "-m"),
+        ]
+        for number, host in enumerate(HOSTS)
     ]
-    expected = show(f"Formula for {ranks} ranks", ranks, statistics.mean(remote))
-
-    # Starting, evaluating and saving cost a long run what they cost a short one.
-    counters = [loopback_bytes()]
-    for length in (WARM_UP_STEPS, WARM_UP_STEPS + steps):
-        run(ranks, length)
-        counters.append(loopback_bytes())
-    measured = (counters[2] - 2 * counters[1] + counters[0]) / steps / ranks
-    print(f"Measured, with TCP's headers: {measured:,.0f} ({measured / expected - 1:+.2%})")
-
-    distinct = statistics.mean(len(batch.ids.unique()) for batch in timed)
-    show(f"Prediction for 64 ranks of {len(timed[0]):,} rows each", 64, distinct * 63 / 64)
+    with two_hosts():
+        # Starting, evaluating and saving send as much in a short run as in a long one.
+        counters = [sent_bytes()]
+        for length in PERIODS, PERIODS + steps:
+            step_time(path, launchers, 4 * rows, length)
+            counters.append(sent_bytes())
+        measured = (counters[2] - 2 * counters[1] + counters[0]) / steps / 8  # 8 pairs cross.
+        expected = bytes_per_step(path, 4, rows)
+        print(f"Bytes from one rank to another in a step: {measured:,.0f} with TCP's headers")
+        print(f"  by the formula: {expected:,.0f}, and among 64 ranks ", end="")
+        print(f"{bytes_per_step(path, 64, rows):,.0f}", flush=True)
+        for delay in options.delays:
+            for host in HOSTS:
+                shell(f"tc -n {host} qdisc replace dev wire root netem delay {delay}ms limit 99999")
+            took = step_time(path, launchers, 4 * rows, steps)
+            print(f"{delay} ms each way: {took:.1f} ms a step", flush=True)
 
 
 def main() -> None:
+    parts = {part.__name__: part for part in (speed, deterministic, hosts)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("what", nargs="?", choices=["speed", "traffic"], default="speed")
+    parser.add_argument("part", nargs="?", choices=parts, default="speed")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--small", action="store_true", help="speed: take a small DLRM")
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=4, help="measured, after two that are not")
+    parser.add_argument("--rows", type=int, nargs="+", default=[256, 4096])
+    parser.add_argument("--delays", type=float, nargs="+", default=[0, 5, 20], help="in ms")
+    parser.add_argument("--set", action="append", default=[], type="--set={}".format)
     options = parser.parse_args()
-    if options.what == "speed":
-        speed(options.rounds, options.steps, recipe=not options.small)
-    else:
-        traffic(options.ranks, options.steps)
+    with criteo_text() as path:
+        parts[options.part](path, options)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,8 @@ def _train(run, line):
     if run == "tree" and importlib.util.find_spec("embedloom.retrieval.defaults"):
         line += "".join(f" --set model.{key}={value}" for key, value in FIXED_TREE.items())
         line += " --set train.reordered=0"
-    steps = embedloom(f"{line} --out {run}", "deterministic=true", "train.log_every=1")["steps"]
+    settings = "deterministic=true", "train.slices=12", "train.log_every=1"
+    steps = embedloom(f"{line} --out {run}", *settings)["steps"]
     last = Path(run, f"checkpoints/step-{steps:08}")
     manifest = json.loads((last / "manifest.json").read_text())
     records = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())

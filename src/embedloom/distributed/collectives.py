@@ -7,7 +7,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -36,6 +36,11 @@ class Group:
 
     def _backend_for(self, values: Tensor) -> Any:
         return self._host if values.is_cpu else self._device
+
+    @property
+    def _host_group(self) -> dist.ProcessGroup:
+        """Its own methods skip the checks of `dist.isend`, which take as long as a small send."""
+        return self._host or dist.group.WORLD
 
     def barrier(self) -> None:
         """Wait until every rank has called this."""
@@ -103,11 +108,11 @@ class Group:
 
     def send(self, values: Tensor, target: int) -> dist.Work:
         """Begin to send a tensor on the CPU to one rank. Returns what to wait on."""
-        return cast(dist.Work, dist.isend(values, target, self._host))
+        return self._host_group.send([values], target, 0)
 
     def receive(self, values: Tensor, source: int) -> dist.Work:
         """Begin to receive what one rank sends next, into a tensor on the CPU."""
-        return cast(dist.Work, dist.irecv(values, source, self._host))
+        return self._host_group.recv([values], source, 0)
 
     def all_to_all(self, values: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Send the next `sent[r]` rows of `values` to each rank `r`, and take `received[r]`.

@@ -2,6 +2,8 @@
 
 It is an all-reduce in two halves. Each rank gets one shard of every gradient, in the message that
 has the rows' gradients, and adds those up. The sums are then gathered while the rows are updated.
+
+Two ranks send no more bytes if they swap whole gradients, and then have nothing to gather.
 """
 
 from collections.abc import Sequence
@@ -10,7 +12,7 @@ import torch
 from torch import Tensor
 
 from embedloom.distributed.collectives import Group
-from embedloom.distributed.exchange import Part
+from embedloom.distributed.exchange import INLINE_BYTES, Part
 from embedloom.kernels import memory
 
 
@@ -21,11 +23,16 @@ class DenseGradients:
         weights: The same on every rank, and all on `device`.
         ranks: The ranks, over a group that nothing else uses between `add_up` and `wait`.
         device: Where the sums are made.
+        most_terms: The most terms that a rank adds to one sum.
     """
 
-    def __init__(self, weights: Sequence[Tensor], ranks: Group, device: torch.device) -> None:
+    def __init__(
+        self, weights: Sequence[Tensor], ranks: Group, device: torch.device, most_terms: int
+    ) -> None:
         self._weights, self._ranks = list(weights), ranks
         sizes = [weight.numel() for weight in weights]
+        # A large gradient gains more from the overlap than it loses by the second hop.
+        self._swaps = ranks.size == 2 and most_terms == 1 and 4 * sum(sizes) <= INLINE_BYTES
         self._shard = -(-sum(sizes) // ranks.size)
         self._total = torch.zeros(ranks.size * self._shard, device=device)
         *sums, self._padding = self._total.split([*sizes, len(self._total) - sum(sizes)])
@@ -53,7 +60,10 @@ class DenseGradients:
 
     def shards(self) -> Part:
         """Return the terms that were taken, cut into each rank's shard of them."""
-        terms, self._terms, size = self._terms, [], self._ranks.size
+        terms, size = self._terms, self._ranks.size
+        if self._swaps:
+            own = terms[0] if terms else self._padding[:0]
+            return Part(own, [0 if rank == self._ranks.rank else len(own) for rank in range(size)])
         if len(terms) == 1:
             return Part(terms[0], [self._shard] * size)
         values = memory.empty(size, len(terms), self._shard, device=self._total.device)
@@ -71,22 +81,31 @@ class DenseGradients:
             used: Which weights have a gradient on some rank.
             factor: What to multiply the sum by.
         """
-        self.used = [False] * len(self._weights)
+        terms, self._terms, self.used = self._terms, [], [False] * len(self._weights)
         if not any(used):
             return
-        total, *others = shards.view(-1, self._shard)
-        for term in others:
-            total.add_(term)
-        self._gathering = self._ranks.start_gathering(
-            total if factor == 1 else total.mul_(factor), self._total
-        )
+        if self._swaps:  # Two terms give the same sum in either order.
+            _add_up([*terms, *shards.view(-1, len(self._total))], factor, self._total)
+        else:
+            terms = list(shards.view(-1, self._shard))
+            own = _add_up(terms, factor, terms[0])
+            self._gathering = self._ranks.start_gathering(own, self._total)
         for weight, gradient, is_used in zip(self._weights, self._sums, used, strict=True):
-            if is_used and weight.dtype != gradient.dtype:
+            if is_used and weight.dtype != torch.float32:
                 self.wait()
-            weight.grad = gradient.to(weight.dtype) if is_used else None
+                weight.grad = gradient.to(weight.dtype)
+            elif is_used:
+                weight.grad = gradient
 
     def wait(self) -> None:
         """Return once the weights' gradients may be read."""
         if self._gathering is not None:
             self._gathering.wait()
             self._gathering = None
+
+
+def _add_up(terms: Sequence[Tensor], factor: float, result: Tensor) -> Tensor:
+    first, *others = terms
+    for term in others:
+        first = torch.add(first, term, out=result)
+    return first if factor == 1 and first is result else torch.mul(first, factor, out=result)

@@ -6,7 +6,7 @@ CPU go straight into that inbox, behind their sizes. Any other follows by torch'
 """
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from embedloom.distributed.collectives import Group
 from embedloom.kernels import CPU, memory
 
 MOST_PARTS = 6
-_INLINE_BYTES = 2 << 20
+INLINE_BYTES = 2 << 20
 """The most of one part that goes into the inboxes, for all ranks together."""
 _LEAST_INLINE_BYTES = 64 << 10
 _ENVELOPE_BYTES = 16 * MOST_PARTS
@@ -46,19 +46,22 @@ class Exchange:
     def __init__(self, ranks: Group) -> None:
         self._ranks = ranks
         self._peers = [(ranks.rank + step) % ranks.size for step in range(1, ranks.size)]
-        self._limit = max(_INLINE_BYTES // max(len(self._peers), 1), _LEAST_INLINE_BYTES)
+        self._limit = max(INLINE_BYTES // max(len(self._peers), 1), _LEAST_INLINE_BYTES)
         # They take memory only as far as they are written.
         shape = len(self._peers), _ENVELOPE_BYTES + MOST_PARTS * self._limit
         self._outboxes = list(np.empty(shape, np.uint8))
         self._inboxes = collections.deque(list(np.empty(shape, np.uint8)) for _ in range(2))
         self._arrivals = self._post_receives()
 
-    def __call__(self, *parts: Part) -> Sequence[Part]:
+    def __call__(self, *parts: Part, meanwhile: Callable[[], None] | None = None) -> Sequence[Part]:
         """Send each rank its pieces, and return the parts made of the pieces for this rank.
 
         All ranks give as many parts, at most `MOST_PARTS`, with the same dtypes and devices.
+        `meanwhile` is called while the messages travel.
         """
         if not self._peers:
+            if meanwhile:
+                meanwhile()
             return parts
         # The next receives go first, since a rank that has our message may end at any time.
         arrivals, inboxes = self._arrivals, self._inboxes[0]
@@ -73,6 +76,8 @@ class Exchange:
             pieces = [envelopes[peer].view(np.uint8), *(own[peer] for own in inline.values())]
             message = np.concatenate(pieces, out=outbox[: sum(map(len, pieces))])
             sends.append(self._ranks.send(torch.from_numpy(message), peer))
+        if meanwhile:
+            meanwhile()
         for transfer in (*arrivals, *sends):
             transfer.wait()
 

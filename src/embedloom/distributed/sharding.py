@@ -4,28 +4,23 @@ Work goes in rounds. A round is one message from each rank to each, which says w
 doing, and has its keys or its gradients. If some rank has asked for rows, the owners' answers
 follow. A rank that needs no rows still answers those that do, so ranks may look up different
 tables, or none.
-
-Keys and vectors have one segment for each (rank, table), ranks first. `sizes[rank, table]` counts
-a segment's keys.
 """
 
 import enum
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
 from embedloom import kernels
 from embedloom.distributed.collectives import Group
 from embedloom.distributed.exchange import Exchange, Part
-from embedloom.errors import InputError
-from embedloom.kernels import memory
+from embedloom.distributed.segments import Segments, route_to_owners
 from embedloom.kernels.layout import FLOAT32, GRADIENT, NO_ROW
 from embedloom.kernels.plans import (
     NO_COUNTS,
@@ -38,23 +33,19 @@ from embedloom.tables import (
     STALE,
     Backend,
     FetchedRows,
-    HashTable,
     Table,
     TableGroup,
     TableState,
     addresses_in,
-    copy_vectors,
     gradients,
-    owners_of,
 )
 from embedloom.tables.gradients import Gradient, GroupGradient
 from embedloom.tables.lock import Lock
 
-_BLOCK = 1 << 16
 _WAITING, _NEW, _KNOWN = range(3)
 """What an owner says of a key, after the vectors of its answer."""
 _NO_GRADIENT = -1
-_NO_TABLE = 1 << 40
+_NO_TABLE = -1
 
 Wanted = tuple[TableGroup, KeySet]
 """The tables and the distinct keys of one lookup."""
@@ -170,7 +161,7 @@ class ShardedBackend(Backend):
         return own.to(keys.device, torch.bool).view(keys.shape)
 
     def route(self, group: TableGroup, keys: KeySet) -> Route:
-        return _route_to_owners(keys, self._numbers_of(group), self._no_keys.shape)
+        return route_to_owners(keys, self._numbers_of(group), self._no_keys.shape)
 
     def _numbers_of(self, group: TableGroup) -> np.ndarray:
         if group not in self._numbers_in:
@@ -192,7 +183,7 @@ class ShardedBackend(Backend):
             columns = [torch.cat(column) for column in zip(*by_lookup, strict=True)]
             numbers = np.concatenate([self._numbers_of(group) for group, _ in lookups])
             keys = _joined([wanted for _, wanted in lookups], columns[0])
-            route = _route_to_owners(keys, numbers, self._no_keys.shape)
+            route = route_to_owners(keys, numbers, self._no_keys.shape)
         request = torch.stack(columns, dim=1).index_select(0, route.order).view(-1)
         return Order(lookups, route, Part(request, (route.sizes.sum(1) * self._columns).tolist()))
 
@@ -204,18 +195,25 @@ class ShardedBackend(Backend):
             times = group.present_times(wanted.bounds, self._device)
         return [wanted.keys, counts, times]
 
-    def fetch_order(self, order: Order) -> list[FetchedRows]:
-        """Return the rows of each lookup. If `deliver` sent the keys, all ranks call this now."""
+    def fetch_order(
+        self, order: Order, meanwhile: Callable[[], None] | None = None
+    ) -> list[FetchedRows]:
+        """Return the rows of each lookup. If `deliver` sent the keys, all ranks call this now.
+
+        Args:
+            order: The lookups.
+            meanwhile: Work to do while the rows travel. It must involve no other rank.
+        """
         sent = order.route.sizes
         with self._lock:
             if order.asked is None:
                 message = self._round(_Intent.FETCH, sent, self._no_keys, request=order.request)
                 order.asked = self._requests_in(message, _Intent.FETCH)
-            answer = self._answer(*order.asked)
+            answer = self._answer(*order.asked, meanwhile)
 
-        starts, states = self._lay_out_answer(answer, sent)
-        addresses = addresses_in(starts, sent.ravel(), self._segment_dims, self._device)
-        addresses, state = order.route.restore(addresses), order.route.restore(torch.cat(states))
+        segments = Segments(sent, self._segment_dims, trailer=True)
+        addresses = order.route.restore(segments.addresses(answer))
+        state = order.route.restore(torch.cat(segments.trailers(answer)))
         columns = addresses, torch.where(state == _WAITING, NO_ROW, 0), state == _KNOWN
         sizes = [wanted.keys.numel() for _, wanted in order.lookups]
         by_lookup = zip(order.lookups, *(own.split_with_sizes(sizes) for own in columns))  # noqa: B905
@@ -246,9 +244,9 @@ class ShardedBackend(Backend):
         """What the ranks with this intent ask for, and its sizes."""
         header, request = message.header.rows(), message.request.values
         chosen, asked = header[:, 0] == intent, header[:, 1 : 1 + len(self.tables)]
-        if asked[~chosen].any():  # Those are for the next step, and will be sent again.
+        if not chosen.all():  # The others' keys are for the next step, and will be sent again.
             pieces = zip(request.split(list(message.request.sizes)), chosen, strict=True)
-            request = torch.cat([piece for piece, is_chosen in pieces if is_chosen])
+            request = torch.cat([request[:0], *(piece for piece, is_chosen in pieces if is_chosen)])
         return request.view(-1, self._columns), asked * chosen[:, None]
 
     def _await_others(
@@ -269,13 +267,18 @@ class ShardedBackend(Backend):
                     "equally often, if need be with an empty batch"
                 )
 
-    def _answer(self, request: Tensor, asked: np.ndarray) -> Tensor:
+    def _answer(
+        self, request: Tensor, asked: np.ndarray, meanwhile: Callable[[], None] | None = None
+    ) -> Tensor:
         """Look up what all ranks ask of this one and send it. Returns the answers to this one."""
         self._overflow_known = False
-        by_table = _route_by_table(asked, self._device)
-        keys, counts, *times = request.index_select(0, by_table.order).t().contiguous()
-        ops = kernels.on(self._device)
-        wanted, inverse = ops.add_up_repeats(keys, counts, lengths_to_offsets(asked.sum(0)))
+        segments, ops = (
+            Segments(asked, self._segment_dims, trailer=True),
+            kernels.on(request.device),
+        )
+        by_table = Route(segments.by_table(request.device), asked.T)
+        keys, counts, *times = request.index_select(0, by_table.order).t().contiguous().unbind()
+        wanted, inverse = ops.add_up_repeats(keys, counts, segments.table_bounds)
         if times:
             latest = torch.zeros_like(wanted.keys)
             wanted = replace(
@@ -283,26 +286,13 @@ class ShardedBackend(Backend):
             )
         rows = self._group.look_up(wanted)
 
-        places, sizes = by_table.restore(inverse), (asked @ (self._dims + 1)).tolist()
-        answer = memory.empty(sum(sizes), device=self._device)
-        starts, states = self._lay_out_answer(answer, asked)
-        addresses, bounds = (
-            rows.addresses.index_select(0, places),
-            lengths_to_offsets(asked.ravel()),
-        )
-        copy_vectors(addresses, bounds, self._segment_dims, rows.encodings * self.world, starts)
-        state = ops.has_row(rows.numbers).float().add_(rows.known).index_select(0, places)
-        for target, own in zip(states, state.split_with_sizes(asked.sum(1).tolist()), strict=True):
-            target.copy_(own)
-        return self._exchange(Part(answer, sizes))[0].values
-
-    def _lay_out_answer(self, answer: Tensor, sizes: np.ndarray) -> tuple[np.ndarray, list[Tensor]]:
-        """Return the address of each segment's vectors, and each rank's states."""
-        lengths = np.concatenate([sizes * self._dims, sizes.sum(1, keepdims=True)], 1)
-        starts = lengths_to_offsets(lengths.ravel())[:-1].reshape(lengths.shape)
-        spans = zip(starts[:, -1].tolist(), lengths[:, -1].tolist(), strict=True)
-        states = [answer[start : start + length] for start, length in spans]
-        return answer.data_ptr() + 4 * starts[:, :-1].ravel(), states
+        places = by_table.restore(inverse)
+        answer = segments.pack(rows.addresses.index_select(0, places), rows.encodings * self.world)
+        state = ops.has_row(rows.numbers).float().add_(rows.known)
+        pairs = zip(places.split_with_sizes(segments.keys), segments.trailers(answer), strict=True)
+        for own, trailer in pairs:
+            torch.index_select(state, 0, own, out=trailer)
+        return self._exchange(Part(answer, segments.floats), meanwhile=meanwhile)[0].values
 
     def deliver_gradients(self) -> None:
         if not self._all_delivered:
@@ -333,21 +323,22 @@ class ShardedBackend(Backend):
 
     def _outgoing_gradients(self) -> tuple[np.ndarray, Part, Part]:
         """The sizes, with `_NO_GRADIENT` for a table that has none, the keys and the vectors."""
-        pending, device = [table.pending for table in self.tables], self._device
-        lengths = np.fromiter(map(len, pending), np.int64, len(pending))
-        if not lengths.any():
+        pending = [table.pending for table in self.tables]
+        if not any(lengths := list(map(len, pending))):
             return self._no_keys + _NO_GRADIENT, self._blank.keys, self._blank.vectors
-        if not self.ordered and lengths.max() > 1:
+        if not self.ordered and max(lengths) > 1:
             gradients.merge([table.store for table in self.tables], pending)
         keys, addresses, route = self._route_gradients(pending)
-        sent, dims = route.sizes, self._segment_dims
-        sizes = (sent @ self._dims).tolist()
-        vectors = memory.empty(sum(sizes), device=device)
-        starts = vectors.data_ptr() + 4 * lengths_to_offsets(sent.ravel() * dims)[:-1]
-        addresses, bounds = addresses.index_select(0, route.order), lengths_to_offsets(sent.ravel())
-        copy_vectors(addresses, bounds, dims, [FLOAT32] * len(dims), starts)
-        routed = Part(keys.index_select(0, route.order), sent.sum(1).tolist())
-        return np.where(lengths, sent, _NO_GRADIENT), routed, Part(vectors, sizes)
+        segments, encodings = (
+            Segments(route.sizes, self._segment_dims),
+            [FLOAT32] * route.sizes.size,
+        )
+        vectors = segments.pack(addresses.index_select(0, route.order), encodings)
+        return (
+            route.sizes if all(lengths) else np.where(lengths, route.sizes, _NO_GRADIENT),
+            Part(keys.index_select(0, route.order), segments.keys),
+            Part(vectors, segments.floats),
+        )
 
     def _route_gradients(self, pending: list[list[Gradient]]) -> tuple[Tensor, Tensor, Route]:
         """The keys, their vectors' addresses, and the route of those that take an update."""
@@ -362,11 +353,11 @@ class ShardedBackend(Backend):
         dims = np.concatenate([whole.stores.dim_array for whole in wholes])
         addresses = addresses_in(records["values"], records["size"], dims, self._device)
         keys, rows = (torch.cat(own) for own in zip(*((w.keys, w.rows) for w in wholes)))  # noqa: B905
-        route = _route_to_owners(
+        route = route_to_owners(
             KeySet(keys, NO_COUNTS, lengths_to_offsets(records["size"])),
             np.concatenate([tables[whole] for whole in wholes]),
             self._no_keys.shape,
-            rows == NO_ROW,
+            rows,
         )
         return keys, addresses, route
 
@@ -374,15 +365,13 @@ class ShardedBackend(Backend):
         announced = message.header.rows()[:, 1 + len(self.tables) :]
         if not any(has_gradient := (announced.max(0) != _NO_GRADIENT).tolist()):
             return
-        received, dims, device = np.maximum(announced, 0), self._segment_dims, self._device
-        first = message.vectors.values.data_ptr()
-        starts = first + 4 * lengths_to_offsets(received.ravel() * dims)[:-1]
-        order = _route_by_table(received, device).order
+        segments = Segments(np.ascontiguousarray(announced), self._segment_dims)
+        order = segments.by_table(self._device)
         sums = gradients.sum_by_key(
             self._group.stores,
             message.keys.values.index_select(0, order),
-            addresses_in(starts, received.ravel(), dims, device).index_select(0, order),
-            lengths_to_offsets(received.sum(0)),
+            segments.addresses(message.vectors.values).index_select(0, order),
+            segments.table_bounds,
             None if self.ordered else self._shares,
         )
         for table, total, is_given in zip(self.tables, sums, has_gradient, strict=True):
@@ -403,96 +392,3 @@ def _joined(sets: Sequence[KeySet], keys: Tensor) -> KeySet:
     bounds = lengths_to_offsets(np.concatenate([offsets_to_lengths(own.bounds) for own in sets]))
     by_owner = [own.by_owner for own in sets if own.by_owner is not None]
     return KeySet(keys, NO_COUNTS, bounds, np.hstack(by_owner) if by_owner else None)
-
-
-def _route_to_owners(
-    keys: KeySet, tables: np.ndarray, shape: tuple[int, ...], skipped: Tensor | None = None
-) -> Route:
-    """Route keys. Each segment keeps their order.
-
-    Args:
-        keys: What to route.
-        tables: The number of each of the set's tables. One may be there several times.
-        shape: The numbers of ranks and of all tables.
-        skipped: If given, the keys where it is true are left out, and so are those of `_NO_TABLE`.
-    """
-    (world, num_tables), device = shape, keys.keys.device
-    ops, end = kernels.on(device), world * num_tables
-    segments = ops.segmented_arange(tables, 0, offsets_to_lengths(keys.bounds), device)
-    segments.add_(owners_of(keys.keys, world), alpha=num_tables)
-    if skipped is not None:
-        segments.clamp_(max=end).masked_fill_(skipped, end)
-    order, counted = ops.group(segments, end + 1)
-    if keys.by_owner is None:
-        sizes = counted.get()[:end].reshape(shape)
-        return Route(order if skipped is None else order[: int(sizes.sum())], sizes)
-    sizes = np.zeros(shape, np.int64)
-    np.add.at(sizes.T, tables, keys.by_owner.T)  # Several lookups may have one table.
-    return Route(order, sizes)
-
-
-def _route_by_table(sizes: np.ndarray, device: torch.device) -> Route:
-    """Regroup a message that has arrived: tables first, and ranks in order within each."""
-    starts = lengths_to_offsets(sizes.ravel())[:-1].reshape(sizes.shape).T.ravel()
-    return Route(kernels.on(device).segmented_arange(starts, 1, sizes.T.ravel(), device), sizes.T)
-
-
-def check_same_tables(tables: Sequence[Table], ranks: Group) -> None:
-    """Raise `InputError` on every rank unless all have the same tables. Collective."""
-    description = repr(
-        [(t.name, t.dim, t.seed, t.dtype, t.padding_idx, t.limits, t.device.type) for t in tables]
-    )
-    digests = torch.cat(
-        ranks.all_gather(torch.tensor([xxhash.xxh32_intdigest(description.encode())]))
-    )
-    if len(digests.unique()) > 1:
-        other = int((digests != digests[0]).int().argmax())
-        raise InputError(
-            f"ranks 0 and {other} have different tables: names, order, dims, seeds, dtypes, "
-            "limits and kinds of device must be the same on every rank"
-        )
-
-
-def reshard(stores: Sequence[HashTable], ranks: Group) -> None:
-    """Move every row to the rank that owns its key. Collective.
-
-    Where several ranks hold a key, the lowest rank's row wins, as DDP starts from rank 0's weights.
-    """
-    sizes = torch.stack(ranks.all_gather(torch.tensor([len(store) for store in stores])), dim=1)
-    for store, store_sizes in zip(stores, sizes.tolist(), strict=True):
-        if any(store_sizes):
-            _reshard(store, store_sizes, ranks)
-
-
-def _reshard(store: HashTable, sizes: list[int], ranks: Group) -> None:
-    # Rows that arrive are appended, so only the rank's first rows can be claimed by a lower rank.
-    replaceable = torch.ones(sizes[ranks.rank] + 1, dtype=torch.bool)
-    replaceable[-1] = False
-    for source, size in enumerate(sizes):
-        if source == ranks.rank:
-            replaceable[:] = False
-        for start in range(0, size, _BLOCK):
-            stop = min(start + _BLOCK, size) if source == ranks.rank else start
-            columns = _send_to_owners(store, torch.arange(start, stop), ranks)
-            known = len(store)
-            rows = store.find_or_append(columns["key"])
-            place = rows.clamp(max=len(replaceable) - 1)
-            wins = (rows >= known) | replaceable[place]
-            replaceable[place] = False
-            for name, values in columns.items():
-                store.columns[name].scatter(rows[wins], values[wins])
-    owners = owners_of(store.columns["key"].read(0, len(store)), ranks.size)
-    store.remove((owners != ranks.rank).nonzero()[:, 0])
-
-
-def _send_to_owners(store: HashTable, rows: Tensor, ranks: Group) -> dict[str, Tensor]:
-    keys = store.columns["key"].gather(rows)
-    whole = KeySet(keys, NO_COUNTS, np.array([0, len(keys)]))
-    route = _route_to_owners(whole, np.array([0]), (ranks.size, 1))
-    sent, received = (
-        own[:, 0].tolist() for own in (route.sizes, ranks.all_to_all_rows(route.sizes))
-    )
-    return {
-        name: ranks.all_to_all(column.gather(rows[route.order]), sent, received)
-        for name, column in store.columns.items()
-    }

@@ -40,8 +40,17 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Concatenate `first + step * arange(size)` over the segments."""
 
-    def group(self, labels: Tensor, num_labels: int) -> tuple[Tensor, Download]:
-        """Return the stable argsort of labels below `num_labels`, and each label's count."""
+    def group_by_owner(
+        self, keys: KeySet, tables: np.ndarray, shape: tuple[int, ...], rows: Tensor | None
+    ) -> tuple[Tensor, Download]:
+        """Return the stable argsort of keys by (owner, table), and how many each pair has.
+
+        Args:
+            keys: What to sort.
+            tables: The number of each of the set's tables. One may be there several times.
+            shape: The numbers of ranks and of all tables.
+            rows: If given, keys with `NO_ROW` are not counted and go last, as do those of table -1.
+        """
 
     def hash_keys(self, keys: Tensor) -> Tensor:
         """`mix64` of each key, as int64."""

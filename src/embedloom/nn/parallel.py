@@ -10,7 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from embedloom.distributed.collectives import new_group
 from embedloom.distributed.job import init_process_group
-from embedloom.distributed.sharding import ShardedBackend, check_same_tables, reshard
+from embedloom.distributed.resharding import check_same_tables, reshard
+from embedloom.distributed.sharding import ShardedBackend
 from embedloom.errors import InputError
 from embedloom.nn.anchors import table_behind
 from embedloom.nn.module import tables_of

@@ -5,7 +5,7 @@ admitted when the rows are fetched, before the model runs.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from embedloom.distributed.sharding import ShardedBackend
@@ -38,13 +38,16 @@ class PlannedLookups:
         self.order = backend.order([(fetch.group, fetch.wanted) for *_, fetch in self._lookups])
 
     @contextlib.contextmanager
-    def fetched(self) -> Iterator[None]:
+    def fetched(self, meanwhile: Callable[[], None]) -> Iterator[None]:
         """Fetch all rows, for the modules to use in this block. This is collective.
+
+        Args:
+            meanwhile: Work to do while the rows travel. It must involve no other rank.
 
         Raises:
             RuntimeError: If the block makes other lookups of these modules, or fewer.
         """
-        answers = self._backend.fetch_order(self.order)
+        answers = self._backend.fetch_order(self.order, meanwhile)
         for (module, plan, fetch), rows in zip(self._lookups, answers, strict=True):
             module._fetched.append((plan, fetch.finish(rows)))
         try:

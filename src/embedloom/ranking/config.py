@@ -67,7 +67,7 @@ def check_model_fits(data: Dataset, config: RankingConfig) -> None:
     if need is None or config.device != "cpu":
         return
     copies = 2 + _OPTIMIZER_SLOTS[config.dense.optimizer]
-    slices = config.train.slices if config.deterministic else world().size
+    slices = config.train.num_slices if config.deterministic else world().size
 
     def needed(rows: int) -> int:
         return 4 * (copies * need.weights + 2 * (rows // slices) * need.activations)

@@ -95,6 +95,8 @@ class TreeTablesConfig(TablesConfig):
 
 class TreeTrainConfig(TrainConfig):
     batch_size: Annotated[int, Field(gt=0, le=2**24)] = 2048
+    slices: Annotated[int, Field(gt=0, le=4096)] = 12
+    """Under `deterministic`, a batch's pieces, and so the most ranks of use."""
     log_every: Count = 50
     reordered: Annotated[float, Field(ge=0, le=1)] | None = None
     """The share of sequences that are trained on in a random order. Unset: by the log."""

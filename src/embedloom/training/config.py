@@ -30,6 +30,8 @@ OPTIMIZER_KEYS = {
     "ftrl": ("initial_accumulator_value", "l1", "l2"),
 }
 
+_LEAST_SLICE_ROWS = 128
+
 
 class OptimizerConfig(Section):
     """An optimizer and its schedule. A key left unset takes the optimizer's own default."""
@@ -113,8 +115,8 @@ class TrainConfig(Section):
     """The precision of matrix products: fp32 or bf16. Weights stay in fp32."""
     clip_norm: Positive | None = None
     """Scale gradients down to this norm, taken over dense weights and rows together."""
-    slices: Annotated[int, Field(gt=0, le=4096)] = 12
-    """Under `deterministic`, the pieces that a batch is cut into, and so the most ranks of use."""
+    slices: Annotated[int, Field(gt=0, le=4096)] | None = None
+    """Under `deterministic`, a batch's pieces, and so the most ranks of use. Unset: by its size."""
     log_every: Count = 10
     """Steps between lines of metrics.jsonl."""
     tensorboard: bool = False
@@ -133,6 +135,12 @@ class TrainConfig(Section):
     """A run or checkpoint whose tables the new run starts from."""
     warm_tables: list[str] | None = None
     """The tables to take, each as NAME or OURS=THEIRS. Unset: all that both have."""
+
+    @property
+    def num_slices(self) -> int:
+        """`slices`, or as many as are large enough to be worth a pass through the model."""
+        fitting = [count for count in (4, 6, 12) if self.batch_size >= count * _LEAST_SLICE_ROWS]
+        return self.slices or max(fitting, default=2)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -119,6 +119,7 @@ class Replica:
         device: Where the model is.
         model: The model.
         backend: The tables' backend, on several ranks or under `deterministic`. Otherwise None.
+        num_slices: How many slices a batch has.
         own_slices: The indices of this rank's slices.
     """
 
@@ -126,8 +127,8 @@ class Replica:
         self.device, self._deterministic = take_device(config.device), config.deterministic
         self.model, self.backend = model.to(self.device), None
         self._bf16 = config.train.precision == "bf16"
-        self._num_slices = config.train.slices if config.deterministic else world().size
-        self.own_slices = range(*equal_share(self._num_slices))
+        self.num_slices = config.train.num_slices if config.deterministic else world().size
+        self.own_slices = range(*equal_share(self.num_slices))
         self._buffers: list[str] = []
         if config.deterministic:
             _refuse_running_statistics(model)
@@ -196,7 +197,7 @@ class Replica:
 
     def _bounds(self, global_rows: int) -> list[int]:
         edges = range(self.own_slices.start, self.own_slices.stop + 1)
-        return [global_rows * edge // self._num_slices for edge in edges]
+        return [global_rows * edge // self.num_slices for edge in edges]
 
 
 def dense_weights(model: nn.Module) -> list[Tensor]:

@@ -1,6 +1,9 @@
 """The train step: forward and backward over a global batch, and how gradients come together."""
 
 import contextlib
+import itertools
+import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
@@ -17,6 +20,8 @@ from embedloom.training.config import RunConfig
 from embedloom.training.devices import Replica, dense_weights, open_replica
 from embedloom.training.optimizers import Optimizers
 from embedloom.training.task import Rows, Task
+
+log = logging.getLogger(__name__)
 
 
 class Outcome(NamedTuple):
@@ -99,9 +104,17 @@ class ShardedStep(TrainStep):
         assert replica.backend is not None
         self._backend = backend = replica.backend
         weights = [own for own in dense_weights(replica.model) if own.requires_grad]
-        self._dense = DenseGradients(weights, backend.ranks, replica.device)
+        terms = math.ceil(replica.num_slices / backend.world)
+        self._dense = DenseGradients(weights, backend.ranks, replica.device, terms)
         self._plans = task.knows_lookups and can_plan(backend)
         self._following: _Prepared | None = None
+        if replica.num_slices < backend.world:
+            log.warning(
+                "Only %d of the %d ranks compute, since a batch has so many slices. "
+                "Raise train.slices or train.batch_size to use the others too",
+                replica.num_slices,
+                backend.world,
+            )
         # Unless they are ordered, the ranks' gradients are averaged.
         self._scale = 1 if backend.ordered else backend.world
 
@@ -118,15 +131,17 @@ class ShardedStep(TrainStep):
         if prepared is None or prepared.batch is not batch:
             prepared = self._prepare(batch)
         self.replica.share_buffers()
-        losses = []
-        with prepared.lookups.fetched() if prepared.lookups else self._unplanned(batch, step):
+
+        def prepare_following() -> None:
+            self._following = None if following is None else self._prepare(following())
+
+        losses, planned = [], prepared.lookups
+        with planned.fetched(prepare_following) if planned else self._unplanned(batch, step):
             for index, rows in prepared.slices:
                 loss = self._loss(rows, step, index) * self._scale / batch.global_rows
                 losses.append(_run_backward(loss, weight))
                 # Only the first slices' sum is a step on the way to that of all.
                 self._dense.take(onto_last=self.replica.own_slices.start == 0)
-        if following is not None and self._plans:
-            self._following = self._prepare(following())
         return self._deliver(notes(), [loss() for loss in losses])
 
     def update(self, optimizers: Optimizers, step: int, annealing: float, rows: int) -> None:
@@ -164,13 +179,13 @@ class ShardedStep(TrainStep):
         own = Part.of_rows(np.array([[*notes, *used, *losses]] * backend.world, np.float64))
         shards, gathered = backend.deliver(self._dense.shards(), own, ahead)
 
-        by_rank = np.split(gathered.values.numpy(), np.cumsum(gathered.sizes[:-1], dtype=np.intp))
-        fixed = np.array([values[: len(notes) + len(used)] for values in by_rank])
-        used = (fixed[:, len(notes) :].sum(0) > 0).tolist()
-        self._dense.add_up(shards.values, used, 1 / self._scale)
-        terms = np.concatenate([values[fixed.shape[1] :] for values in by_rank], dtype=np.float32)
+        numbers, fixed = iter(gathered.values.tolist()), len(notes) + len(used)
+        by_rank = [list(itertools.islice(numbers, size)) for size in gathered.sizes]
+        columns = [list(column) for column in zip(*(own[:fixed] for own in by_rank), strict=True)]
+        self._dense.add_up(shards.values, list(map(any, columns[len(notes) :])), 1 / self._scale)
+        terms = np.array([term for own in by_rank for term in own[fixed:]], np.float32)
         loss = float(np.add.accumulate(terms)[-1]) / self._scale
-        return Outcome(loss, fixed[:, : len(notes)].T.tolist())
+        return Outcome(loss, columns[: len(notes)])
 
 
 @contextlib.contextmanager

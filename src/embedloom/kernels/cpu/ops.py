@@ -85,11 +85,14 @@ def segmented_arange(
     return values
 
 
-def group(labels: Tensor, num_labels: int) -> tuple[Tensor, Download]:
-    size, (counts, ends) = labels.numel(), np.zeros((2, num_labels), np.int64)
-    order = _int64s(size)
-    arrays.counting_sort(size, labels.data_ptr(), counts, ends, order.data_ptr())
-    return order, Download(counts)
+def group_by_owner(
+    keys: KeySet, tables: np.ndarray, shape: tuple[int, ...], rows: Tensor | None
+) -> tuple[Tensor, Download]:
+    size, counts = keys.keys.numel(), _per_table(shape[0] * shape[1] + 1)
+    order, room = _int64s(size), memory.empty_array(size + len(counts), dtype=memory.INT64)
+    tensors = keys.keys.data_ptr(), 0 if rows is None else rows.data_ptr(), order.data_ptr()
+    arrays.group_by_owner(keys.bounds, tables, shape[0], counts, room, *tensors)
+    return order, Download(counts[:-1])
 
 
 def hash_keys(keys: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from embedloom.kernels.cuda.hashing import find_buckets
 from embedloom.kernels.cuda.launching import (
     block_of,
     constant,
@@ -15,7 +16,7 @@ from embedloom.kernels.cuda.launching import (
     launch,
     segment_of,
 )
-from embedloom.kernels.layout import NO_ROW
+from embedloom.kernels.layout import BUCKET_BITS, NO_ROW
 from embedloom.kernels.plans import KeySet, Selection, lengths_to_offsets, offsets_to_lengths
 from embedloom.kernels.transfers import Download
 
@@ -34,11 +35,19 @@ def select_new(wanted: KeySet, rows: Tensor) -> Selection:
     return select((rows == NO_ROW).logical_and_(wanted.counts), wanted.bounds)
 
 
-def group(labels: Tensor, num_labels: int) -> tuple[Tensor, Download]:
+def group_by_owner(
+    keys: KeySet, tables: np.ndarray, shape: tuple[int, ...], rows: Tensor | None
+) -> tuple[Tensor, Download]:
+    (world, num_tables), device = shape, keys.keys.device
+    last, owners = world * num_tables, find_buckets(keys.keys).mul_(world) >> BUCKET_BITS
+    firsts, sizes = np.where(tables < 0, last, tables), offsets_to_lengths(keys.bounds)
+    labels = segmented_arange(firsts, 0, sizes, device).add_(owners, alpha=num_tables)
+    if rows is not None:
+        labels.clamp_(max=last).masked_fill_(rows == NO_ROW, last)
     # A radix sort takes one pass for each byte.
-    narrow = torch.uint8 if num_labels < 1 << 8 else torch.int32
+    narrow = torch.uint8 if last < 255 else torch.int32
     rising, order = labels.to(narrow).sort(stable=True)
-    edges = torch.arange(num_labels + 1, dtype=narrow, device=labels.device)
+    edges = torch.arange(last + 1, dtype=narrow, device=device)
     return order, Download(torch.searchsorted(rising, edges).diff())
 
 

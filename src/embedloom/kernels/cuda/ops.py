@@ -4,7 +4,7 @@
 
 from embedloom.kernels.cuda.arrays import (
     concatenate,
-    group,
+    group_by_owner,
     has_row,
     lay_out_columns,
     segmented_arange,

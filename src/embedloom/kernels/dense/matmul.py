@@ -49,7 +49,7 @@ def is_faster_than_torch(terms: int, dtype: torch.dtype) -> bool:
     """Whether layers with this many multiplications in all are worth the overhead of fusing."""
     if dtype == torch.bfloat16 and not _HAS_BFLOAT16:
         return terms >= 1 << 18
-    if dtype == torch.float32 and _OWN_KERNEL and "+avx512f" in FEATURES:
+    if dtype == torch.float32 and _OWN_KERNEL:
         return terms >= 1 << 24
     return terms >= 1 << 27
 
