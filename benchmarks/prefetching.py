@@ -20,12 +20,14 @@ from benchmarks.workload import (
     zipf_rows,
 )
 
-DIM, ROWS, ROUNDS, PER_ROUND = 16, 8192, 7, 12
+DIM, ROUNDS = 16, 11
+STEPS_PER_ROUND = {256: 100, 4096: 16, 8192: 10}
+"""By the rows of a batch."""
 
 
 def trainer(batches: list[Tensor], ahead: bool) -> Step:
     model = torch.nn.ModuleDict({"tables": el.EmbeddingCollection(COLUMNS, DIM)})
-    optimizer, gradient = el.optim.RowWiseAdagrad(model), torch.randn(ROWS, len(COLUMNS), DIM)
+    optimizer, gradient = el.optim.RowWiseAdagrad(model), torch.randn(*batches[0].shape, DIM)
     loader: Iterable[Tensor] = batches
     if ahead:
         loader = el.prefetch(batches, model, ids=lambda batch: {"tables": batch})
@@ -42,16 +44,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     results.add_option(parser)
     options, cores = parser.parse_args(), torch.get_num_threads()
-    rows = itertools.islice(zipf_rows(COLUMN_SIZES, ROWS), (ROUNDS + 1) * PER_ROUND)
-    batches = [scatter(batch) for batch in rows]
-    for threads in cores, max(cores - 1, 1):
-        torch.set_num_threads(threads)
-        steps = {"plain, ms": trainer(batches, False), "prefetched, ms": trainer(batches, True)}
-        figures = time_in_turns(steps, ROUNDS, PER_ROUND)
-        figures["speed"] = ratios(*figures.values())
-        title = f"prefetch, threads on {threads} of {cores} cores"
-        print(f"{title}:", "; ".join(f"{name} {spread(v)}" for name, v in figures.items()))
-        results.record(options.json, title, figures)
+    for rows, per_round in STEPS_PER_ROUND.items():
+        drawn = itertools.islice(zipf_rows(COLUMN_SIZES, rows), (ROUNDS + 1) * per_round)
+        batches = [scatter(batch) for batch in drawn]
+        for threads in cores, max(cores - 1, 1):
+            torch.set_num_threads(threads)
+            steps = {"plain, ms": trainer(batches, False), "prefetched, ms": trainer(batches, True)}
+            figures = time_in_turns(steps, ROUNDS, per_round)
+            figures["speed"] = ratios(*figures.values())
+            title = f"prefetch, {rows} rows, threads on {threads} of {cores} cores"
+            print(f"{title}:", "; ".join(f"{name} {spread(v)}" for name, v in figures.items()))
+            results.record(options.json, title, figures)
 
 
 if __name__ == "__main__":

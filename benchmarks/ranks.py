@@ -6,19 +6,24 @@
 
 Each runs `embedloom train` with DLRM on Criteo text, with one thread for each rank. The file is the
 sample, repeated until it is longer than the shuffle's memory, so reading goes on beside the steps.
-`hosts` makes two network namespaces, so it needs root, `ip` and `tc`.
+`hosts` makes two network namespaces, so it needs root and `ip`.
 """
 
 import argparse
 import contextlib
+import fcntl
 import gzip
 import itertools
 import json
 import os
+import queue
 import statistics
+import struct
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -34,6 +39,7 @@ from embedloom.training.settings import load_config
 
 REPEATS = 8
 HOSTS = {"embedloom-0": "10.77.0.10", "embedloom-1": "10.77.0.11"}
+TUNSETIFF, IFF_TUN, IFF_NO_PI = 0x400454CA, 0x1, 0x1000
 PERIODS = 5
 """A run's steps are logged in so many parts. The first is not counted."""
 
@@ -128,23 +134,44 @@ def shell(line: str) -> str:
     return subprocess.run(line.split(), check=True, capture_output=True, text=True).stdout
 
 
+class Link:
+    """Carries the packets between the hosts' interfaces, late. Many kernels lack `tc netem`."""
+
+    def __init__(self) -> None:
+        self.delay, self.carried = 0.0, [0, 0]
+        self._ends = [os.open("/dev/net/tun", os.O_RDWR) for _ in HOSTS]
+        for end, (host, address) in zip(self._ends, HOSTS.items(), strict=True):
+            fcntl.ioctl(end, TUNSETIFF, struct.pack("16sH", host.encode(), IFF_TUN | IFF_NO_PI))
+            shell(f"ip link set {host} netns {host} name wire")
+            shell(f"ip -n {host} address add {address}/24 dev wire")
+            shell(f"ip -n {host} link set wire mtu 65000 txqueuelen 10000 up")
+            shell(f"ip -n {host} link set lo up")
+        for side in 0, 1:
+            packets: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
+            for work in self._take, self._deliver:
+                threading.Thread(target=work, args=[side, packets], daemon=True).start()
+
+    def _take(self, side: int, packets: queue.SimpleQueue[tuple[float, bytes]]) -> None:
+        with contextlib.suppress(OSError):  # The host is gone.
+            while packet := os.read(self._ends[side], 1 << 16):
+                self.carried[side] += len(packet)
+                packets.put((time.perf_counter() + self.delay, packet))
+
+    def _deliver(self, side: int, packets: queue.SimpleQueue[tuple[float, bytes]]) -> None:
+        with contextlib.suppress(OSError):
+            for due, packet in iter(packets.get, None):
+                if (early := due - time.perf_counter()) > 0:
+                    time.sleep(early)
+                os.write(self._ends[1 - side], packet)
+
+
 @contextlib.contextmanager
-def two_hosts() -> Iterator[None]:
+def two_hosts() -> Iterator[Link]:
     with contextlib.ExitStack() as undo:
         for host in HOSTS:
             shell(f"ip netns add {host}")
             undo.callback(shell, f"ip netns delete {host}")
-        shell("ip link add wire netns {} type veth peer name wire netns {}".format(*HOSTS))
-        for host, address in HOSTS.items():
-            shell(f"ip -n {host} address add {address}/24 dev wire")
-            shell(f"ip -n {host} link set wire up")
-            shell(f"ip -n {host} link set lo up")
-        yield
-
-
-def sent_bytes() -> int:
-    reports = (shell(f"ip -n {host} -json -statistics link show wire") for host in HOSTS)
-    return sum(json.loads(report)[0]["stats64"]["tx"]["bytes"] for report in reports)
+        yield Link()
 
 
 def hosts(path: Path, options: argparse.Namespace) -> None:
@@ -157,20 +184,19 @@ def hosts(path: Path, options: argparse.Namespace) -> None:
         ]
         for number, host in enumerate(HOSTS)
     ]
-    with two_hosts():
+    with two_hosts() as link:
         # Starting, evaluating and saving send as much in a short run as in a long one.
-        counters = [sent_bytes()]
+        counters = [0]
         for length in PERIODS, PERIODS + steps:
             step_time(path, launchers, 4 * rows, length)
-            counters.append(sent_bytes())
+            counters.append(sum(link.carried))
         measured = (counters[2] - 2 * counters[1] + counters[0]) / steps / 8  # 8 pairs cross.
         expected = bytes_per_step(path, 4, rows)
         print(f"Bytes from one rank to another in a step: {measured:,.0f} with TCP's headers")
         print(f"  by the formula: {expected:,.0f}, and among 64 ranks ", end="")
         print(f"{bytes_per_step(path, 64, rows):,.0f}", flush=True)
         for delay in options.delays:
-            for host in HOSTS:
-                shell(f"tc -n {host} qdisc replace dev wire root netem delay {delay}ms limit 99999")
+            link.delay = delay / 1e3
             took = step_time(path, launchers, 4 * rows, steps)
             print(f"{delay} ms each way: {took:.1f} ms a step", flush=True)
 

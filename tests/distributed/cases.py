@@ -6,6 +6,7 @@ import tempfile
 import traceback
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import embedloom as el
-from embedloom.nn import tables_of
+from embedloom.nn import prefetching, tables_of
 from tests.oracle import RULES, contents, some_ids
 
 ROWS = 12
@@ -106,7 +107,10 @@ def recomputed(model, ids):
 
 
 def prefetched(model, ids):
-    return sum(model(batch) for batch in el.prefetch([ids], model, lambda b: {"columns": b}))
+    """`one` and `bag` get the same ids, but not the same route."""
+    with mock.patch.multiple(prefetching, usable_cores=lambda: 1000, _FEWEST_IDS=0):
+        loader = el.prefetch([ids], model, lambda b: {"columns": b, "one": b, "bag": b})
+        return sum(model(batch) for batch in loader)
 
 
 def rows_from_before_are_handed_over():

@@ -7,6 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+from triton.runtime import build
+
+import embedloom as el
+from embedloom.kernels.cuda.launching import launch
+
 VECTOR_KERNELS = "_create", "_expand", "_pool", "_sum_pieces", "_sum_keys", "_update"
 
 
@@ -28,3 +34,13 @@ def test_every_kernel_compiles_to_exactly_rounded_code_with_wide_accesses():
         if name.split()[0] in VECTOR_KERNELS:
             is_wide = any(re.match(r"(ld|st)\.global.*\.v4\.b32", i) for i in instructions)
             assert is_wide == ("'align': 4" in name), name
+
+
+def test_a_machine_without_a_c_compiler_is_told_so(device, monkeypatch, tmp_path):
+    def first_launch():
+        build._build("launcher", "launcher.c", str(tmp_path), [], [], [], [])
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    with pytest.raises(el.InputError, match="Triton needs a C compiler"):
+        launch({(1,): lambda **_: first_launch()}, device, (1,))

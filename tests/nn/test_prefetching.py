@@ -5,10 +5,16 @@ import torch
 from torch.testing import assert_close
 
 import embedloom as el
-from embedloom.nn import module
+from embedloom.nn import module, prefetching
 from tests.oracle import some_ids
 
 COLUMNS = [f"c{n}" for n in range(6)]
+
+
+@pytest.fixture(autouse=True)
+def a_core_to_spare_and_batches_worth_it(monkeypatch):
+    monkeypatch.setattr(prefetching, "usable_cores", lambda: 1000)
+    monkeypatch.setattr(prefetching, "_FEWEST_IDS", 20)
 
 
 class Model(torch.nn.Module):
@@ -56,6 +62,14 @@ def test_the_plans_are_used_and_nothing_is_inserted_early(monkeypatch):
     for number, ids in enumerate(el.prefetch(batches, model, ids_of)):
         assert model.columns["c5"].num_keys == 8 * number
         model(ids)
+
+
+@pytest.mark.parametrize(("rows", "spare_cores", "threads"), [(8, 1, 1), (8, 0, 0), (1, 1, 0)])
+def test_a_thread_plans_only_where_that_saves_time(monkeypatch, rows, spare_cores, threads):
+    monkeypatch.setattr(prefetching, "usable_cores", lambda: torch.get_num_threads() + spare_cores)
+    before = threading.active_count()
+    for _ in el.prefetch(some_ids(4, rows, 6), Model(), ids_of):
+        assert threading.active_count() == before + threads
 
 
 def test_a_loaders_error_comes_after_its_batches():

@@ -106,13 +106,20 @@ class Group:
         copies = memory.empty(self.size, len(own), device=own.device).copy_(own).view(-1)
         return dist.all_to_all_single(result, copies, group=self._backend_for(own), async_op=True)
 
-    def send(self, values: Tensor, target: int) -> dist.Work:
+    def send(self, values: Tensor, target: int, tag: int) -> dist.Work:
         """Begin to send a tensor on the CPU to one rank. Returns what to wait on."""
-        return self._host_group.send([values], target, 0)
+        return self._host_group.send([values], target, tag)
 
-    def receive(self, values: Tensor, source: int) -> dist.Work:
-        """Begin to receive what one rank sends next, into a tensor on the CPU."""
-        return self._host_group.recv([values], source, 0)
+    def receive(self, values: Tensor, source: int, tag: int) -> dist.Work:
+        """Begin to receive what one rank sends next with this tag, into a tensor on the CPU."""
+        # torch's profiler crashes if a receive that it has recorded ends after the profile.
+        if is_profiled := torch.autograd._profiler_enabled():
+            torch.autograd._enable_record_function(False)
+        try:
+            return self._host_group.recv([values], source, tag)
+        finally:
+            if is_profiled:
+                torch.autograd._enable_record_function(True)
 
     def all_to_all(self, values: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Send the next `sent[r]` rows of `values` to each rank `r`, and take `received[r]`.

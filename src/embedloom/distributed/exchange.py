@@ -41,10 +41,10 @@ class Part(NamedTuple):
 
 
 class Exchange:
-    """Call it to exchange parts. It must be the only user of its group's sends and receives."""
+    """Call it to exchange parts. Nothing else may send with its `tag` in its group."""
 
-    def __init__(self, ranks: Group) -> None:
-        self._ranks = ranks
+    def __init__(self, ranks: Group, tag: int = 0) -> None:
+        self._ranks, self._tag = ranks, tag
         self._peers = [(ranks.rank + step) % ranks.size for step in range(1, ranks.size)]
         self._limit = max(INLINE_BYTES // max(len(self._peers), 1), _LEAST_INLINE_BYTES)
         # They take memory only as far as they are written.
@@ -75,7 +75,7 @@ class Exchange:
         for peer, outbox in zip(self._peers, self._outboxes, strict=True):
             pieces = [envelopes[peer].view(np.uint8), *(own[peer] for own in inline.values())]
             message = np.concatenate(pieces, out=outbox[: sum(map(len, pieces))])
-            sends.append(self._ranks.send(torch.from_numpy(message), peer))
+            sends.append(self._ranks.send(torch.from_numpy(message), peer, self._tag))
         if meanwhile:
             meanwhile()
         for transfer in (*arrivals, *sends):
@@ -97,9 +97,18 @@ class Exchange:
                 values = self._ranks.all_to_all(values, sent, sizes)
             elif found:
                 values = memory.empty(sum(sizes), dtype=values.dtype, device=CPU)
-                np.concatenate([found[r] for r in sorted(found)], out=values.numpy().view(np.uint8))
+                np.concatenate(
+                    [found[r] for r in sorted(found)], out=values.view(torch.uint8).numpy()
+                )
             results.append(Part(values, sizes))
         return results
+
+    def all_gather(self, values: Tensor) -> list[Tensor]:
+        """Return every rank's tensor, in order of rank. Their first dimensions may differ."""
+        size, width = self._ranks.size, values.shape[1:].numel()
+        (part,) = self(Part(values.detach().reshape(-1).repeat(size), [values.numel()] * size))
+        rows = [count // max(width, 1) for count in part.sizes]
+        return list(part.values.view(sum(rows), *values.shape[1:]).split(rows))
 
     def _mode_for(self, part: Part) -> int:
         if not (largest := max(part.sizes)):
@@ -110,12 +119,12 @@ class Exchange:
     def _post_receives(self) -> list[torch.distributed.Work]:
         """Gloo fills a buffer as far as the message goes."""
         boxes = zip(self._inboxes[0], self._peers, strict=True)
-        return [self._ranks.receive(torch.from_numpy(inbox), peer) for inbox, peer in boxes]
+        return [self._ranks.receive(torch.from_numpy(box), peer, self._tag) for box, peer in boxes]
 
 
 def _pieces(part: Part) -> list[np.ndarray]:
     """The bytes for each rank."""
-    rest, pieces, itemsize = part.values.numpy().view(np.uint8), [], part.values.itemsize
+    rest, pieces, itemsize = part.values.view(torch.uint8).numpy(), [], part.values.itemsize
     for size in part.sizes:
         pieces.append(rest[: size * itemsize])
         rest = rest[size * itemsize :]

@@ -27,6 +27,11 @@ def is_rank() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
+def usable_cores() -> int:
+    """Return how many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def launch(count: int, arguments: Sequence[str]) -> int:
     """Run `python ARGUMENTS` as `count` ranks, and pass a stop signal on to them.
 
@@ -50,10 +55,9 @@ def launch(count: int, arguments: Sequence[str]) -> int:
 
 def rank_environment(rank: int, count: int, store: Path) -> dict[str, str]:
     """Return the environment of one of `count` local ranks that meet in the file `store`."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     return {
-        "OMP_NUM_THREADS": str(max(1, cores // count)),
+        "OMP_NUM_THREADS": str(max(1, usable_cores() // count)),
         "NCCL_SOCKET_IFNAME": loopback,
         **os.environ,
         "RANK": str(rank),

@@ -44,6 +44,7 @@ from embedloom.tables.lock import Lock
 
 _WAITING, _NEW, _KNOWN = range(3)
 """What an owner says of a key, after the vectors of its answer."""
+_MOST_GATHERED = 1 << 12
 _NO_GRADIENT = -1
 _NO_TABLE = -1
 
@@ -97,7 +98,7 @@ class ShardedBackend(Backend):
     def __init__(self, tables: Sequence[Table], ranks: Group, ordered: bool = False) -> None:
         self.tables, self.ordered, self.ranks = list(tables), ordered, ranks
         self.rank, self.world = ranks.rank, ranks.size
-        self._exchange = Exchange(ranks)
+        self._exchange, self._gathering = Exchange(ranks), Exchange(ranks, tag=1)
         self._group = TableGroup(tables)
         self._numbers: dict[TableState, int] = {table: n for n, table in enumerate(tables)}
         self._numbers_in = weakref.WeakKeyDictionary[TableGroup, np.ndarray]()
@@ -149,10 +150,14 @@ class ShardedBackend(Backend):
             self._all_delivered = False
 
     def all_reduce(self, values: Tensor) -> Tensor:
-        return self.ranks.all_reduce(values)
+        if not values.is_cpu or values.numel() > _MOST_GATHERED:
+            return self.ranks.all_reduce(values)
+        # Limits need a few sums in every step, and gloo's ring takes two hops for each rank.
+        return torch.cat(self.all_gather(values[None])).sum(0, dtype=values.dtype)
 
     def all_gather(self, values: Tensor) -> list[Tensor]:
-        return self.ranks.all_gather(values)
+        with self._lock:
+            return self._gathering.all_gather(values)
 
     def contains(self, table: TableState, keys: Tensor) -> Tensor:
         asked = self.all_gather(keys.reshape(-1).cpu())

@@ -68,7 +68,7 @@ class TableModule(Module):
 
     def _hold(self, prefixes: dict[Table, str]) -> None:
         self._layouts: dict[tuple[str, ...], FeatureLayout] = {}
-        self._prepared: dict[int, Plan] = {}
+        self._prepared: dict[int, tuple[FeatureLayout, Plan]] = {}
         self._fetched: list[tuple[Plan, FetchedRows]] = []
         """The rows of the next lookups, in their order, if `PlannedLookups` has fetched them."""
         self._recent = RecentLookups()
@@ -123,8 +123,9 @@ class TableModule(Module):
         return not read_only and (self.training or self._must_train_to_learn)
 
     def _plan(self, request: Request, backward: bool) -> Plan:
-        for plan in list(self._prepared.values()):
-            if request.fits(plan) and (len(plan.positions) or not backward):
+        for layout, plan in list(self._prepared.values()):
+            is_routed_alike = plan.distinct.route is None or layout.tables == request.layout.tables
+            if is_routed_alike and request.fits(plan) and (len(plan.positions) or not backward):
                 return plan
         return make_plan(request.ids, request.id_bounds, backward, request.world)
 

@@ -1,4 +1,4 @@
-"""Deduplicates the ids of coming batches in the background.
+"""Deduplicates and routes the ids of coming batches in the background.
 
 A plan depends on the ids alone, and is used only for a lookup of exactly those ids. So it cannot
 be stale, whatever happens to the tables or the batch in between.
@@ -6,25 +6,32 @@ be stale, whatever happens to the tables or the batch in between.
 
 import collections
 import contextlib
-import threading
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from embedloom.distributed.launch import usable_cores
 from embedloom.errors import InputError
 from embedloom.kernels.cpu.threads import work_alone
 from embedloom.kernels.plans import Plan
 from embedloom.nn.embedding import EmbeddingCollection
 from embedloom.nn.module import TableModule
 from embedloom.nn.parallel import Parallel
+from embedloom.nn.requests import FeatureLayout
 from embedloom.tables.keys import make_plan
 
 Batch = TypeVar("Batch")
 Work = list[tuple[TableModule, Any]]
+Plans = list[tuple[TableModule, FeatureLayout, Plan]]
+
+# With fewer, handing them to a thread takes longer than planning them.
+_FEWEST_IDS = 1 << 16
 
 
 def prefetch(
@@ -34,7 +41,9 @@ def prefetch(
     *,
     depth: int = 2,
 ) -> "Prefetched[Batch]":
-    """Deduplicate the ids of coming batches on other threads.
+    """Deduplicate the ids of coming batches on another thread, and route them to their ranks.
+
+    On the CPU it does so only where that saves time: for large batches, with a core to spare.
 
     Args:
         loader: The batches.
@@ -68,65 +77,64 @@ class Prefetched(Generic[Batch]):
 def _serve(loader: Iterable[Batch], work: Callable[[Batch], Work], depth: int) -> Iterator[Batch]:
     # The loader runs on the caller's thread, where its errors and random draws belong.
     batches, failure = iter(loader), None
-    coming: collections.deque[tuple[Batch, _Planner]] = collections.deque()
-    try:
+    coming: collections.deque[tuple[Batch, Future[Plans] | None]] = collections.deque()
+    own_cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    with ThreadPoolExecutor(1, "embedloom-prefetch", work_alone) as planner:
         while True:
             while failure is None and len(coming) <= depth:
                 try:
-                    batch = next(batches)
-                    coming.append((batch, _Planner(work(batch))))
+                    lookups = work(batch := next(batches))
+                    coming.append((batch, _begin(planner, lookups, own_cores)))
                 except Exception as error:
                     failure = error
             if not coming:
                 break
-            batch, planner = coming[0]
-            with planner.offered():
+            batch, planning = coming.popleft()
+            with _offered(planning.result() if planning else []):
                 yield batch
-            coming.popleft()
-    finally:
-        for _, planner in coming:
-            planner.join()
     if failure is not None and not isinstance(failure, StopIteration):
         raise failure
 
 
-class _Planner(threading.Thread):
-    """A thread for one batch, so that none outlives a loop that is left early."""
-
-    def __init__(self, work: Work) -> None:
-        super().__init__(name="embedloom-prefetch")
-        self._work = [(module, ids, _in_callers_stream(module._device)) for module, ids in work]
-        self._plans: list[tuple[TableModule, Plan]] = []
-        self.start()
-
-    def run(self) -> None:
-        work_alone()
-        for module, ids, stream in self._work:
-            # The lookup itself will say what is wrong.
-            with stream, contextlib.suppress(InputError):
-                request = module._request_for(_moved(ids, module._device))
-                plan = make_plan(
-                    request.ids, request.id_bounds, request.needs_positions, request.world
-                )
-                self._plans.append((module, plan))
-
-    @contextlib.contextmanager
-    def offered(self) -> Iterator[None]:
-        self.join()
-        for module, plan in self._plans:
-            module._prepared[id(plan)] = plan
-        try:
-            yield
-        finally:
-            for module, plan in self._plans:
-                del module._prepared[id(plan)]
+def _begin(planner: ThreadPoolExecutor, work: Work, cores: int) -> Future[Plans] | None:
+    """Start to plan the lookups, unless they would be faster without."""
+    gpus = {module._device for module, _ in work if module._device.type != "cpu"}
+    if not gpus:
+        if torch.get_num_threads() >= cores:
+            return None
+        leaves = tree_leaves([ids for _, ids in work])
+        if sum(leaf.numel() for leaf in leaves if isinstance(leaf, Tensor)) < _FEWEST_IDS:
+            return None
+    streams = {gpu: torch.get_device_module(gpu).current_stream(gpu) for gpu in gpus}
+    return planner.submit(_plan, work, streams)
 
 
-def _in_callers_stream(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if device.type == "cpu":
-        return contextlib.nullcontext()
-    gpus = torch.get_device_module(device)
-    return gpus.stream(gpus.current_stream(device))
+def _plan(work: Work, streams: Mapping[torch.device, Any]) -> Plans:
+    plans = []
+    for module, ids in work:
+        device, in_stream = module._device, contextlib.nullcontext()
+        if device in streams:
+            gpus = torch.get_device_module(device)
+            gpus.set_device(device)  # A new thread has GPU 0, and would open a context there.
+            in_stream = gpus.stream(streams[device])
+        with in_stream, contextlib.suppress(InputError):  # The lookup will say what is wrong.
+            request = module._request_for(_moved(ids, device))
+            plan = make_plan(request.ids, request.id_bounds, request.needs_positions, request.world)
+            layout, keys = request.layout, plan.distinct
+            keys.route = layout.tables[0].backend.route(layout.group, keys)
+            plans.append((module, layout, plan))
+    return plans
+
+
+@contextlib.contextmanager
+def _offered(plans: Plans) -> Iterator[None]:
+    for module, layout, plan in plans:
+        module._prepared[id(plan)] = layout, plan
+    try:
+        yield
+    finally:
+        for module, _, plan in plans:
+            del module._prepared[id(plan)]
 
 
 def _moved(ids: Any, device: torch.device) -> Any:

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from embedloom.errors import InputError
 from embedloom.kernels import layout
 from embedloom.kernels.transfers import send
 
@@ -37,9 +38,18 @@ def kernel(function: Callable[..., None]) -> Any:
 def launch(
     function: Any, device: torch.device, grid: tuple[int, ...], *args: Any, **shape: Any
 ) -> None:
-    if all(grid):
+    if not all(grid):
+        return
+    try:
         with torch.get_device_module(device).device(device):
             function[grid](*args, **shape, **OPTIONS)
+    except RuntimeError as error:
+        if "C compiler" not in str(error):
+            raise
+        raise InputError(
+            f"cannot use {device}: Triton needs a C compiler and Python's headers. "
+            "Install gcc or clang, or name a compiler in the environment variable CC"
+        ) from error
 
 
 def grid_for(sizes: np.ndarray | int, block: int = LANES.value) -> tuple[int, int]:
