@@ -2,10 +2,10 @@
 
     python -m benchmarks.ranks speed [--rounds 3] [--rows 256 4096] [--set KEY=VALUE]
     python -m benchmarks.ranks deterministic [--rounds 3] [--set KEY=VALUE]
-    python -m benchmarks.ranks hosts [--delays 0 5 20] [--rows 256]
+    python -m benchmarks.ranks hosts [--delays 0 20 50] [--rows 256]
 
 Each runs `embedloom train` with DLRM on Criteo text, with one thread for each rank. The file is the
-sample, repeated until it is longer than the shuffle's memory, so reading goes on beside the steps.
+sample, repeated. The shuffle's window is small, so that the timed steps pay for reading their rows.
 `hosts` makes two network namespaces, so it needs root and `ip`.
 """
 
@@ -37,11 +37,9 @@ from embedloom.ranking import RankingConfig
 from embedloom.ranking.task import build_model
 from embedloom.training.settings import load_config
 
-REPEATS = 8
+REPEATS = 4
 HOSTS = {"embedloom-0": "10.77.0.10", "embedloom-1": "10.77.0.11"}
 TUNSETIFF, IFF_TUN, IFF_NO_PI = 0x400454CA, 0x1, 0x1000
-PERIODS = 5
-"""A run's steps are logged in so many parts. The first is not counted."""
 
 Launcher = Sequence[str]
 """A command that runs the module which follows it."""
@@ -56,35 +54,39 @@ def criteo_text() -> Iterator[Path]:
         yield path
 
 
-def step_time(
-    path: Path, launchers: Sequence[Launcher], batch: int, steps: int, *arguments: str
-) -> float:
-    """Run the command, once for each launcher. Gives the mean milliseconds of a step."""
-    settings = ["model.name=dlrm", "eval.batches=1", f"train.batch_size={batch}"]
-    settings += [f"train.steps={steps}", f"train.log_every={steps // PERIODS}"]
-    with tempfile.TemporaryDirectory() as run:
+def periods(
+    path: Path, launchers: Sequence[Launcher], batch: int, steps: int, count: int, *arguments: str
+) -> Iterator[float]:
+    """Train for `count` periods of `steps` steps. As each ends, yields its steps' mean in ms."""
+    settings = ["model.name=dlrm", "eval.batches=1", "data.shuffle_rows=32768"]
+    settings += [f"train.batch_size={batch}", f"train.steps={steps * count}"]
+    with tempfile.TemporaryDirectory() as run, tempfile.TemporaryFile("w+") as output:
         command = ["embedloom", "train", "--train", str(path), "--out", run, "--json"]
         command += ["--eval", str(data_folder() / "criteo/test.tsv.gz")]
-        command += [*(f"--set={setting}" for setting in settings), *arguments]
-        environment = os.environ | {"OMP_NUM_THREADS": "1"}
-        output = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-        jobs = [subprocess.Popen([*own, *command], env=environment, **output) for own in launchers]
-        for job in jobs:
-            _, errors = job.communicate()
-            if job.returncode:
-                sys.exit(errors)
-        records = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
-        rates = [record["rows_per_second"] for record in records if record["kind"] == "train"]
-    return 1e3 * batch / statistics.harmonic_mean(rates[1:PERIODS])
+        command += [f"--set={setting}" for setting in (*settings, f"train.log_every={steps}")]
+        environment, log = os.environ | {"OMP_NUM_THREADS": "1"}, Path(run, "metrics.jsonl")
+        jobs = [
+            subprocess.Popen(
+                [*own, *command, *arguments], env=environment, stdout=output, stderr=output
+            )
+            for own in launchers
+        ]
+        seen = 0
+        while seen < count and not any(job.poll() for job in jobs):
+            time.sleep(0.02)
+            lines = log.read_text().split("\n")[:-1] if log.exists() else []
+            records = [record for record in map(json.loads, lines) if record["kind"] == "train"]
+            yield from (1e3 * batch / record["rows_per_second"] for record in records[seen:])
+            seen = len(records)
+        if any(job.wait() for job in jobs):
+            output.seek(0)
+            sys.exit(output.read())
 
 
-def steps_for(rows: int) -> int:
-    return PERIODS * max(8, 25_000 // rows)
-
-
-def rate(path: Path, batch: int, steps: int, *arguments: str, launcher: Launcher = PYTHON) -> float:
-    """Thousands of rows in a second."""
-    return batch / step_time(path, [launcher], batch, steps, *arguments)
+def rate(path: Path, batch: int, *arguments: str, launcher: Launcher = PYTHON) -> float:
+    """Thousands of rows in a second, after the first period."""
+    _, *times = periods(path, [launcher], batch, max(10, 30_000 // batch), 5, *arguments)
+    return batch / statistics.mean(times)
 
 
 def compare(rounds: int, setups: dict[str, Callable[[], float]]) -> None:
@@ -101,11 +103,10 @@ def speed(path: Path, options: argparse.Namespace) -> None:
     one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *PYTHON]
     for rows in options.rows:
         print(f"{rows:,} rows for each rank")
-        common = steps_for(rows), *options.set
         setups = {
-            "1 rank": partial(rate, path, rows, *common),
-            "1 rank, held to a core": partial(rate, path, rows, *common, launcher=one_core),
-            "2 ranks": partial(rate, path, 2 * rows, *common, "--ranks=2"),
+            "1 rank": partial(rate, path, rows, *options.set),
+            "1 rank, held to a core": partial(rate, path, rows, *options.set, launcher=one_core),
+            "2 ranks": partial(rate, path, 2 * rows, *options.set, "--ranks=2"),
         }
         compare(options.rounds, setups)
 
@@ -113,7 +114,7 @@ def speed(path: Path, options: argparse.Namespace) -> None:
 def deterministic(path: Path, options: argparse.Namespace) -> None:
     for batch in options.rows:
         print(f"2 ranks, batches of {batch:,} rows")
-        plain = partial(rate, path, batch, steps_for(batch), "--ranks=2", *options.set)
+        plain = partial(rate, path, batch, "--ranks=2", *options.set)
         exact = partial(plain, "--set=deterministic=true")
         compare(options.rounds, {"plain": plain, "deterministic": exact})
 
@@ -175,7 +176,7 @@ def two_hosts() -> Iterator[Link]:
 
 
 def hosts(path: Path, options: argparse.Namespace) -> None:
-    first, rows, steps = next(iter(HOSTS.values())), options.rows[0], 20 * PERIODS
+    first, rows, steps = next(iter(HOSTS.values())), options.rows[0], 20
     torchrun = f"torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-addr {first}".split()
     launchers = [
         [
@@ -185,20 +186,18 @@ def hosts(path: Path, options: argparse.Namespace) -> None:
         for number, host in enumerate(HOSTS)
     ]
     with two_hosts() as link:
-        # Starting, evaluating and saving send as much in a short run as in a long one.
-        counters = [0]
-        for length in PERIODS, PERIODS + steps:
-            step_time(path, launchers, 4 * rows, length)
-            counters.append(sum(link.carried))
-        measured = (counters[2] - 2 * counters[1] + counters[0]) / steps / 8  # 8 pairs cross.
-        expected = bytes_per_step(path, 4, rows)
-        print(f"Bytes from one rank to another in a step: {measured:,.0f} with TCP's headers")
-        print(f"  by the formula: {expected:,.0f}, and among 64 ranks ", end="")
-        print(f"{bytes_per_step(path, 64, rows):,.0f}", flush=True)
+        # The delay changes in one period, and is measured in the next.
+        run = periods(path, launchers, 4 * rows, steps, 2 * len(options.delays) + 1)
         for delay in options.delays:
             link.delay = delay / 1e3
-            took = step_time(path, launchers, 4 * rows, steps)
-            print(f"{delay} ms each way: {took:.1f} ms a step", flush=True)
+            next(run)
+            before, took = sum(link.carried), next(run)
+            sent = (sum(link.carried) - before) / steps / 8  # So many pairs of ranks cross it.
+            print(f"{delay} ms each way: {took:.1f} ms a step, and {sent:,.0f} bytes for a pair")
+        link.delay = 0
+        list(run)
+    for ranks in 4, 64:
+        print(f"By the formula, among {ranks} ranks: {bytes_per_step(path, ranks, rows):,.0f}")
 
 
 def main() -> None:
@@ -207,7 +206,7 @@ def main() -> None:
     parser.add_argument("part", nargs="?", choices=parts, default="speed")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rows", type=int, nargs="+", default=[256, 4096])
-    parser.add_argument("--delays", type=float, nargs="+", default=[0, 5, 20], help="in ms")
+    parser.add_argument("--delays", type=float, nargs="+", default=[0, 20, 50], help="in ms")
     parser.add_argument("--set", action="append", default=[], type="--set={}".format)
     options = parser.parse_args()
     with criteo_text() as path:

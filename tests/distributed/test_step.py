@@ -99,8 +99,8 @@ def steps_match_a_plain_loop():
             assert notes == [list(range(job.size))]
 
     calls = collections.Counter(e.name for e in profile.events() if e.name.startswith("c10d::"))
-    messages = {"c10d::send": (2 + 2) * (job.size - 1)}  # Two are for admission's limits.
-    assert calls == messages | ({"c10d::alltoall_base_": 1} if job.size > 2 else {}), calls
+    # Rows, gradients and two sums for admission's limits. Over two ranks gather the dense sums.
+    assert calls == {"c10d::send": (4 + (job.size > 2)) * (job.size - 1)}, calls
     for name in "top", "rare", "unused":
         assert_close(getattr(model, name).state_dict(), getattr(whole, name).state_dict())
     # The keys of a batch that was sent ahead and never trained on are not in the tables.

@@ -98,13 +98,9 @@ class Group:
             dist.broadcast(values, 0, self._backend_for(values))
             tensor.detach().copy_(values)
 
-    def start_gathering(self, own: Tensor, result: Tensor) -> dist.Work | None:
+    def start_gathering(self, own: Tensor, result: Tensor) -> dist.Work:
         """Begin to write the ranks' equally long tensors into `result`. Returns what to wait on."""
-        if self.size == 1:
-            result.copy_(own)
-            return None
-        copies = memory.empty(self.size, len(own), device=own.device).copy_(own).view(-1)
-        return dist.all_to_all_single(result, copies, group=self._backend_for(own), async_op=True)
+        return dist.all_gather_into_tensor(result, own, self._backend_for(own), async_op=True)
 
     def send(self, values: Tensor, target: int, tag: int) -> dist.Work:
         """Begin to send a tensor on the CPU to one rank. Returns what to wait on."""

@@ -15,13 +15,16 @@ from embedloom.distributed.collectives import Group
 from embedloom.distributed.exchange import INLINE_BYTES, Part
 from embedloom.kernels import memory
 
+_TAG = 2
+"""The tables' exchanges have the lower ones."""
+
 
 class DenseGradients:
     """Takes gradients from the weights, and gives them back summed over the ranks.
 
     Args:
         weights: The same on every rank, and all on `device`.
-        ranks: The ranks, over a group that nothing else uses between `add_up` and `wait`.
+        ranks: The ranks, over the tables' group.
         device: Where the sums are made.
         most_terms: The most terms that a rank adds to one sum.
     """
@@ -38,7 +41,9 @@ class DenseGradients:
         *sums, self._padding = self._total.split([*sizes, len(self._total) - sum(sizes)])
         self._sums = [own.view(weight.shape) for own, weight in zip(sums, weights, strict=True)]
         self._terms: list[Tensor] = []
-        self._gathering: torch.distributed.Work | None = None
+        self._by_rank = self._total.view(ranks.size, self._shard).unbind()
+        self._peers = [rank for rank in range(ranks.size) if rank != ranks.rank]
+        self._gathering: list[torch.distributed.Work] = []
         self.used = [False] * len(weights)
         """Whether each weight has had a gradient on this rank, since the last `add_up`."""
 
@@ -59,11 +64,14 @@ class DenseGradients:
             self._terms.append(term)
 
     def shards(self) -> Part:
-        """Return the terms that were taken, cut into each rank's shard of them."""
+        """Return the terms that were taken, cut into each rank's shard. `add_up` must follow."""
         terms, size = self._terms, self._ranks.size
         if self._swaps:
             own = terms[0] if terms else self._padding[:0]
             return Part(own, [0 if rank == self._ranks.rank else len(own) for rank in range(size)])
+        if self._total.is_cpu and self._shard:
+            # Gloo sends only to a rank that has said it is ready, so this saves a hop later.
+            self._gathering += [self._ranks.receive(self._by_rank[r], r, _TAG) for r in self._peers]
         if len(terms) == 1:
             return Part(terms[0], [self._shard] * size)
         values = memory.empty(size, len(terms), self._shard, device=self._total.device)
@@ -82,14 +90,17 @@ class DenseGradients:
             factor: What to multiply the sum by.
         """
         terms, self._terms, self.used = self._terms, [], [False] * len(self._weights)
-        if not any(used):
+        if not self._shard:
             return
         if self._swaps:  # Two terms give the same sum in either order.
             _add_up([*terms, *shards.view(-1, len(self._total))], factor, self._total)
         else:
-            terms = list(shards.view(-1, self._shard))
-            own = _add_up(terms, factor, terms[0])
-            self._gathering = self._ranks.start_gathering(own, self._total)
+            own = self._by_rank[self._ranks.rank]
+            _add_up(shards.view(-1, self._shard).unbind(), factor, own)
+            if own.is_cpu:
+                self._gathering += [self._ranks.send(own, peer, _TAG) for peer in self._peers]
+            elif self._peers:
+                self._gathering = [self._ranks.start_gathering(own, self._total)]
         for weight, gradient, is_used in zip(self._weights, self._sums, used, strict=True):
             if is_used and weight.dtype != torch.float32:
                 self.wait()
@@ -99,13 +110,13 @@ class DenseGradients:
 
     def wait(self) -> None:
         """Return once the weights' gradients may be read."""
-        if self._gathering is not None:
-            self._gathering.wait()
-            self._gathering = None
+        while self._gathering:
+            self._gathering.pop().wait()
 
 
-def _add_up(terms: Sequence[Tensor], factor: float, result: Tensor) -> Tensor:
-    first, *others = terms
-    for term in others:
-        first = torch.add(first, term, out=result)
-    return first if factor == 1 and first is result else torch.mul(first, factor, out=result)
+def _add_up(terms: Sequence[Tensor], factor: float, result: Tensor) -> None:
+    total = terms[0]
+    for term in terms[1:]:
+        total = torch.add(total, term, out=result)
+    if factor != 1 or total is not result:
+        torch.mul(total, factor, out=result)
