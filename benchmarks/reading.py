@@ -4,7 +4,7 @@
 
     speed    rows per second, against the peers
     before   a new process's first and second shuffled epoch, against the source tree SRC
-    shares   how much of the data each of four ranks decodes
+    shares   how much of the data each of four ranks decodes in a whole training job
     resume   the time to the first batch at the start of an epoch, and at 90% of it
     memory   the peak memory for some rows, and for ten times as many
     sorted   training on rows that are sorted by label, and on the same rows mixed
@@ -31,6 +31,10 @@ from unittest import mock
 BATCH = 8192
 ROUNDS = 5
 RECSDK = {"i*": {"offset": 3, "buckets": False}, "c*": {"table": "sparse_feature"}}
+SMALL_JOB = [
+    *("model.name=dlrm", "model.bottom=[]", "model.top=[8]", "tables.dim=2", "train.epochs=1"),
+    *("train.batch_size=16384", "report.page=false"),
+]
 
 # Run by TensorFlow's own interpreter. It answers each line with rows per second for each way.
 TF_DATA = """
@@ -231,29 +235,37 @@ def before(files: Iterator[tuple[str, Path]], source: Path, rounds: int) -> None
             print(f"  {name:10}{label:8}", *(f"{wall:6.2f} ({cpu:5.2f})" for wall, cpu in best))
 
 
-def shares(files: Iterator[tuple[str, Path]]) -> None:
-    from embedloom.data import Dataset, infer_schema
-    from embedloom.data.encoding import Encoder
+def shares(files: Iterator[tuple[str, Path]], folder: Path) -> None:
+    from embedloom.distributed.launch import launch
 
-    print("Share of the rows that each of four ranks decodes in an epoch")
+    print("A whole job on four ranks: each one's share of the rows, decoded in any pass")
     for name, path in files:
-        dataset, found = Dataset(path, infer_schema(path)), []
-        for rank in range(4):
-            decoded = []
+        print(f"  {name:10}", end="", flush=True)
+        if status := launch(4, [__file__, "--job", json.dumps([str(path), str(folder / name)])]):
+            sys.exit(status)
 
-            def counted(self, columns, encode=Encoder.encode, decoded=decoded):
-                decoded.append(columns.chunk.rows)
-                return encode(self, columns)
 
-            def share(rows, rank=rank):
-                return rows * rank // 4, rows * (rank + 1) // 4
+def one_rank(path: str, run: str) -> None:
+    """Train a small model for an epoch, and count in every pass over the file."""
+    from embedloom.data import Dataset, infer_schema
+    from embedloom.data.formats.base import FormatReader
+    from embedloom.distributed.collectives import world
+    from embedloom.distributed.job import joined_job
+    from embedloom.ranking import train
 
-            with mock.patch.object(Encoder, "encode", counted):
-                total = sum(
-                    b.global_rows for b in dataset.batches(BATCH, training=True, share=share)
-                )
-            found.append(sum(decoded) / total)
-        print(f"  {name:10}{total:11,} rows", *(f"{share:6.1%}" for share in found))
+    decoded, finish = [], FormatReader._finish
+
+    def counted(self, decode):
+        decoded.append((chunk := finish(self, decode)).rows)
+        return chunk
+
+    with joined_job():
+        with mock.patch.object(FormatReader, "_finish", counted):
+            train(path, None, Path(run), overrides=SMALL_JOB)
+        found = world().all_gather_object(sum(decoded))
+        if world().rank == 0:
+            total = Dataset(path, infer_schema(path)).count_rows()
+            print(f"{total:11,} rows", *(f"{rows / total:6.1%}" for rows in found))
 
 
 def resume(files: Iterator[tuple[str, Path]]) -> None:
@@ -314,7 +326,10 @@ def main() -> None:
     parser.add_argument("--times", type=int, default=12, help="copies of the 110,000 rows")
     parser.add_argument("--rounds", type=int, default=3, help="for `before`")
     parser.add_argument("--reader", type=json.loads, help=argparse.SUPPRESS)
+    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.job:
+        return one_rank(*arguments.job)
     if arguments.reader:
         return print(json.dumps(one_reader(*arguments.reader)))
     if "before" in arguments.parts and not arguments.before:
@@ -329,7 +344,7 @@ def main() -> None:
         parts = {
             "speed": lambda: speed(text, records, folder, arguments.tensorflow),
             "before": lambda: before(files(), arguments.before, arguments.rounds),
-            "shares": lambda: shares(files()),
+            "shares": lambda: shares(files(), folder),
             "resume": lambda: resume(files()),
             "memory": lambda: memory(text, records, folder, arguments.times),
             "sorted": lambda: sorted_by_label(folder),

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import struct
+from pathlib import Path
 
 import google_crc32c
 import torch
@@ -103,6 +104,10 @@ def shop_rows(count=120):
         }
         for i in range(count)
     ]
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
 
 
 def read(path, schema=None, *, labels=True, keep=(), **settings):

@@ -8,8 +8,10 @@ import pandas as pd
 import pytest
 import torch
 
+from embedloom import InputError
 from embedloom.data import Column, DataConfig, Dataset, Schema
 from embedloom.distributed.collectives import world
+from tests.data.support import bytes_read
 from tests.processes import in_a_group, on_ranks
 
 ROWS = 5000
@@ -103,7 +105,22 @@ def read_on_a_rank(folder):
             shares = job.all_gather_object([batch.id("row").tolist() for batch in batches])
             whole = [[row for own in step for row in own] for step in zip(*shares, strict=True)]
             found[f"{name} {side}"] = [whole, data.skipped_rows]
+    found["large"] = scan_on_a_rank(folder)
     (folder / f"{job.size}-{job.rank}.json").write_text(json.dumps(found))
+
+
+def scan_on_a_rank(folder):
+    job, config = world(), DataConfig(shuffle_rows=1000)
+    Dataset(folder / "log/0", UNTIMED, config).count_rows()  # loads the kernels
+    data, before = Dataset(folder / "large", UNTIMED, config, group=job), bytes_read()
+    found = [data.count_rows(), data.fingerprint()]
+    share = (bytes_read() - before) / 2 / (folder / "large").stat().st_size
+    assert 0.9 < share * job.size < 1.2
+    found.append(rows_of(data, training=True, stop=1))
+    if job.size > 1:
+        with pytest.raises(InputError, match="the ranks' data files differ"):
+            Dataset(folder / f"log/{job.rank % 2 * 2}", UNTIMED, group=job).count_rows()
+    return found
 
 
 def test_three_ranks_that_divide_the_scan_get_the_batches_of_one(tmp_path):
@@ -113,6 +130,8 @@ def test_three_ranks_that_divide_the_scan_get_the_batches_of_one(tmp_path):
     for part in range(4):
         text = frame[1250 * part :][:1250].to_csv(index=False).encode()
         (tmp_path / f"log/{part}").write_bytes(gzip.compress(text) if part % 2 else text)
+    lines = (f"{i % 2},{i},{'7' * 4000}\n" for i in range(10_000))
+    (tmp_path / "large").write_text("label,row,at\n" + "".join(lines))
     read_on_a_rank(tmp_path)
     on_ranks(3, in_a_group, read_on_a_rank, tmp_path)
     one = json.loads((tmp_path / "1-0.json").read_text())

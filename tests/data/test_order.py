@@ -16,7 +16,7 @@ import torch
 
 from embedloom import InputError
 from embedloom.data import Column, DataConfig, Dataset, Schema
-from tests.data.support import delimited, json_lines, tfrecords
+from tests.data.support import bytes_read, delimited, json_lines, tfrecords
 from tests.data.test_formats import FORMATS, parquet
 
 SCHEMA = Schema(
@@ -190,6 +190,29 @@ def test_a_bad_row_in_a_shuffled_pass_is_placed_or_skipped(write, place, save):
     parts = [order(dataset, training=True, share=share) for share in equal_shares(2)]
     assert sorted(flat(map(flat, parts))) == [i for i in range(700) if i != 600]
     assert dataset.skipped_rows == 1
+
+
+@pytest.mark.parametrize(
+    ("write", "filler", "place"),
+    [
+        (delimited, "x", "line 1202"),
+        (lambda rows: "\ufeff" + delimited(rows).replace("\n", "\r\n\r\n"), "x", "line 2403"),
+        (delimited, "1,2,3," + "x" * 993 + "\n", "line 13202"),
+        (json_lines, "x", "line 1201"),
+        (tfrecords, "x", "record 1201"),
+    ],
+    ids=["csv", "blank lines", "rows within quotes", "json", "tfrecord"],
+)
+def test_a_large_file_that_is_scanned_in_parts_has_each_row_once(write, filler, place, save):
+    rows = [row | {"note": filler * (10_000 // len(filler))} for row in numbered_rows(1300)]
+    rows[1200]["label"] = 7
+    path = save(write(rows))
+    with pytest.raises(InputError, match=f"{place}, column 'label'"):
+        order(Dataset(path, SCHEMA), training=True)
+    dataset, before = Dataset(path, SCHEMA, DataConfig(skip_bad_rows=True)), bytes_read()
+    assert dataset.count_rows() == 1300
+    assert round((bytes_read() - before) / path.stat().st_size) == (1 if filler == "x" else 2)
+    assert flat(order(dataset, start=1)) == [i for i in range(16, 1300) if i != 1200]
 
 
 def test_a_file_that_is_cut_between_two_epochs_is_refused(save):

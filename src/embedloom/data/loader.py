@@ -14,7 +14,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
-import torch
 
 from embedloom.data import batching, selection
 from embedloom.data.batch import Batch, tensor_bytes
@@ -25,8 +24,9 @@ from embedloom.data.encoding import Encoder
 from embedloom.data.formats import ChunkReader, Hints
 from embedloom.data.id_texts import IdTextWriter
 from embedloom.data.order import Epoch, Share
-from embedloom.data.pieces import Index, own_part
-from embedloom.data.prefetch import ReadAhead, Workers
+from embedloom.data.parts import own_part
+from embedloom.data.pieces import Index
+from embedloom.data.prefetch import ReadAhead, Workers, default_threads
 from embedloom.data.schema import Schema
 from embedloom.data.selection import Counts, Cut, Downsampling, Survey
 from embedloom.data.sides import SideTables
@@ -39,7 +39,6 @@ log = logging.getLogger("embedloom.data")
 
 Item = TypeVar("Item")
 
-_MAX_THREADS = 4
 _ROWS_AHEAD = 131_072
 _BATCHES_AHEAD = 512
 _LABEL_SAMPLE_ROWS = 65_536
@@ -58,7 +57,8 @@ class Dataset:
         keep: Columns to pass on unchanged, in `Batch.kept`.
         sides: The schema's side tables. Without them, the rows must hold their columns too.
         group: The ranks that read this data together. They divide the work of scanning it, so all
-            of them must call `hold_out`, and `batches` for training or for a share.
+            of them must call `hold_out`, `count_rows`, `fingerprint` and `matches`, and `batches`
+            for training or for a share.
         any_order: Outside of training, let a rank's shares be consecutive rows of the files, so
             that it reads less. The global batches then depend on the number of ranks.
 
@@ -155,7 +155,7 @@ class Dataset:
                 return batching.shares(own, plan, start, self._no_rows)
 
         def produce(closed: threading.Event) -> Generator[Batch, None, None]:
-            with Workers(threads or _threads(), closed) as workers:
+            with Workers(threads or default_threads(), closed) as workers:
                 for batch in itertools.islice(shares(workers), stop and max(stop - start, 0)):
                     yield self._sides.join(batch) if self._sides else batch
 
@@ -195,11 +195,16 @@ class Dataset:
         )
         return left, held
 
+    def count_rows(self) -> int:
+        """Counts all rows, bad and held-out ones too, by the scan that shuffling needs anyway."""
+        self._estimated_rows = int(self._index.starts[-1])
+        return self._estimated_rows
+
     def estimate_rows(self, training: bool = False) -> int:
         """Estimates the rows in an epoch.
 
-        It is exact after `hold_out`. Otherwise it counts bad rows too, and is exact for up to
-        64 MB of files unless negatives are downsampled.
+        It is exact after `hold_out`. Otherwise it counts bad rows too, and is exact after
+        `count_rows` or for up to 64 MB of files, unless negatives are downsampled.
         """
         dropped = 1 - self.config.keep_negatives if training and self._encoder.labels else 0
         if self._cut and self._counts:
@@ -236,12 +241,13 @@ class Dataset:
     def fingerprint(self) -> str:
         """Returns a hash of every byte of the data. Moving or copying the files keeps it."""
         side = "held out" if self._is_held_out else "without"
-        return self._source.fingerprint() + (f" {side} {tuple(self._cut)}" if self._cut else "")
+        whole = self._source.fingerprint(self._group)
+        return f"{whole} {side} {tuple(self._cut)}" if self._cut else whole
 
     def matches(self, stored: str) -> bool:
         """Returns whether a fingerprint that a run has stored, in any version, is of this data."""
         if not self._cut:
-            return self._source.matches(stored)
+            return self._source.matches(stored, self._group)
         digest, is_of_state_1, rows = stored.partition(":")
         if not is_of_state_1:
             return stored == self.fingerprint()
@@ -255,7 +261,7 @@ class Dataset:
         first, last = index.starts[index.files.searchsorted(files[[0, -1]])]
         source = open_source(self._source)
         source.splits = [source.splits[file] for file in files]
-        return rows == f"{start - first}-{stop - last}" and source.matches(digest)
+        return rows == f"{start - first}-{stop - last}" and source.matches(digest, self._group)
 
     @functools.cached_property
     def _index(self) -> Index:
@@ -361,7 +367,7 @@ class Dataset:
                 yield item
 
     def _facts(self, encoder: Encoder, pieces: np.ndarray) -> Iterator[tuple[Batch, np.ndarray]]:
-        with Workers(_threads()) as workers:
+        with Workers(default_threads()) as workers:
             yield from self._read(encoder, pieces, workers, lambda _, batch, bad: (batch, bad))
 
     def _selected(
@@ -388,10 +394,6 @@ class Dataset:
     def _no_rows(self) -> Batch:
         ((batch, _),) = self._facts(self._encoder, np.zeros(1, np.int64))
         return batch.take(np.empty(0, np.int64))
-
-
-def _threads() -> int:
-    return min(torch.get_num_threads(), _MAX_THREADS)
 
 
 def _held_bytes(batch: Batch) -> int:

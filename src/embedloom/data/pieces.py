@@ -5,15 +5,16 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Collection, Generator, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from embedloom.data import scratch
 from embedloom.data.chunks import Chunk
 from embedloom.data.formats import ChunkReader, Decode
-from embedloom.data.formats.base import numbered
+from embedloom.data.formats.base import Scanned, numbered
 from embedloom.data.limits import CHUNK_BYTES, chunk_rows
+from embedloom.data.parts import Part, divide, map_parts
 from embedloom.data.prefetch import Workers
 from embedloom.data.sources import DataSource
 from embedloom.distributed.collectives import Group
@@ -25,13 +26,14 @@ _PIECES_PER_WINDOW = 256
 _FEWEST_PIECE_ROWS = 64
 _PIECE_BYTES = 512 << 10
 _BYTES_PER_ROW = 512
+_PIECES_PER_PART = 8
 
 
 class Index:
     """The pieces of all of a source's files, in order. Making one is collective.
 
-    The ranks divide the files among them. To find the pieces, text and TFRecords are searched for
-    the ends of rows. No value is decoded.
+    The ranks divide the files among them, and the bytes of a large one. To find the pieces, text
+    and TFRecords are searched for the ends of rows. No value is decoded.
 
     Args:
         source: The files.
@@ -62,23 +64,35 @@ class Index:
         rows = max(_FEWEST_PIECE_ROWS, shuffle_rows // _PIECES_PER_WINDOW)
         size = max(_PIECE_BYTES, rows * _BYTES_PER_ROW)
 
-        def scan(file: int) -> tuple[np.ndarray, str, list[str]]:
-            reader = self._reader(file)
-            return reader.scan(rows, size), reader.name, check(reader)
-
-        if len(source.splits) == 1:  # The others would only wait, and then unpack it themselves.
-            found = [group.run(lambda: scan(0))]
-        else:
-            own = own_part(np.array([split.size for split in source.splits]), group).tolist()
-            found = [f for part in group.run_and_gather(lambda: [*map(scan, own)]) for f in part]
-        for _, name, warnings in found:
-            source.warn(name, warnings)
-        self._pieces = np.concatenate([pieces for pieces, _, _ in found])
-        self.files = np.repeat(np.arange(len(found)), [len(pieces) for pieces, _, _ in found])
+        source.check_same(group)
+        found = self._scan(rows, size, check, group)
+        self._pieces = np.concatenate(found)
+        self.files = np.repeat(np.arange(len(found)), [*map(len, found)])
         self.rows, self.sizes = self._pieces["rows"], self._pieces["size"]
         self.starts = np.append(0, self.rows.cumsum())
         fitting = _PIECES_PER_WINDOW * size * int(self.starts[-1]) // max(int(self.sizes.sum()), 1)
         self.window_rows = min(shuffle_rows, fitting)
+
+    def _scan(
+        self, rows: int, size: int, check: Callable[[ChunkReader], list[str]], group: Group
+    ) -> list[np.ndarray]:
+        """Returns each file's pieces. They do not depend on the number of ranks."""
+
+        def scan(part: Part) -> tuple[Scanned | None, str, list[str]]:
+            reader = self._reader(part.file)
+            found = reader.scan_part(rows, size, part.start, part.stop)
+            return found, reader.name, [] if part.start else check(reader)
+
+        sizes = [split.size for split in self._source.splits]
+        parts = divide(sizes, _PIECES_PER_PART * size)
+        files: list[list[Any]] = [[] for _ in sizes]
+        for part, (found, name, warnings) in zip(parts, map_parts(scan, parts, group), strict=True):
+            self._source.warn(name, warnings)
+            files[part.file].append(found)
+        if again := [Part(i, 0, None, sizes[i]) for i, own in enumerate(files) if not all(own)]:
+            for part, (found, _, _) in zip(again, map_parts(scan, again, group), strict=True):
+                files[part.file] = [found]
+        return [*map(_joined, files)]
 
     def row_numbers(self, pieces: np.ndarray) -> np.ndarray:
         """Returns the numbers, among all rows, of the rows of some pieces."""
@@ -148,7 +162,10 @@ class Index:
             return self._readers[file]
 
 
-def own_part(sizes: np.ndarray, group: Group) -> np.ndarray:
-    """Returns which of some things are this rank's, when each takes a run of about equal size."""
-    middles = (sizes.cumsum() - sizes / 2) / max(sizes.sum(), 1)
-    return np.flatnonzero(np.minimum(middles * group.size // 1, group.size - 1) == group.rank)
+def _joined(parts: list[Scanned]) -> np.ndarray:
+    """Returns a file's pieces, with their rows and lines numbered through all its parts."""
+    pieces = np.concatenate([part.pieces for part in parts])
+    lines, counts = np.array([(part.lines, len(part.pieces)) for part in parts]).T
+    pieces["line"] += np.repeat(lines.cumsum() - lines, counts)
+    pieces["row"] = pieces["rows"].cumsum() - pieces["rows"]
+    return pieces

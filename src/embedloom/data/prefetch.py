@@ -9,11 +9,19 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, Generic, Self, TypeVar
 
+import torch
+
 from embedloom.errors import InputError
 
 Item = TypeVar("Item")
 
 _QUEUE_BYTES = 64 << 20
+_MOST_THREADS = 4
+
+
+def default_threads() -> int:
+    """Returns how many threads decode: as many as torch uses, up to four."""
+    return min(torch.get_num_threads(), _MOST_THREADS)
 
 
 class Workers:

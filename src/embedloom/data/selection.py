@@ -14,7 +14,8 @@ import numpy as np
 
 from embedloom.data.batch import Batch
 from embedloom.data.order import random_state
-from embedloom.data.pieces import Index, own_part
+from embedloom.data.parts import own_part
+from embedloom.data.pieces import Index
 from embedloom.distributed.collectives import Group
 
 _FACTS = np.dtype([("time", np.int64), ("negative", bool), ("bad", bool)])

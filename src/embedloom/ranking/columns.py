@@ -1,5 +1,6 @@
 """The columns that a training command works with: the schema, and the side tables behind it."""
 
+import functools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -47,19 +48,19 @@ def open_columns(
     """
     if start is None:
         assert data is not None
-        schema, kept = infer_joined_schema(data, config, tables), None
+        schema, kept = world().run_on_first(lambda: infer_joined_schema(data, config, tables)), None
         with progress.shown(progress.is_shown()):
             log.info("Columns:\n  %s", "\n  ".join(schema.describe()))
     else:
         schema = read_schema(saved := SavedModel(folder, start))
         if revise and data is not None:
-            schema = revise_schema(schema, data, config)
+            schema = world().run_on_first(functools.partial(revise_schema, schema, data, config))
         kept = stored_sides(saved, schema)
     sides = read_side_tables(schema, config, tables, kept, id_texts)
     if schema.joins and world().broadcast(sides.texts()) != sides.texts():
         raise InputError("its side tables differ from rank 0's. Every rank needs the same")
     if data is not None:
-        check_keys(data, sides, config)
+        world().run_on_first(lambda: check_keys(data, sides, config))
     return sides
 
 

@@ -112,6 +112,8 @@ def _train(
     schema = sides.schema
     rows_of = functools.partial(_open_data, sides=sides, config=config, id_texts=texts.writer)
     train_data, eval_data = rows_of(train_path), None
+    if config.data.shuffle:
+        train_data.count_rows()
     has_eval = eval_path is not None and not (isinstance(eval_path, Sequence) and not eval_path)
     if eval_path is not None and has_eval:
         eval_data = rows_of(eval_path)

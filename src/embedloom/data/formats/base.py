@@ -30,6 +30,14 @@ Decode = Callable[[], Chunk]
 """Decodes one chunk whose bytes have been read. Any thread may call it, in any order."""
 
 
+class Scanned(NamedTuple):
+    """The pieces of part of a file. Their rows and lines are numbered as if it were the first."""
+
+    pieces: np.ndarray
+    lines: int = 0
+    """The lines or records in the part."""
+
+
 class Hints(NamedTuple):
     """What is known before a file is opened. It decides what the file itself leaves ambiguous."""
 
@@ -113,6 +121,17 @@ class ChunkReader(ABC):
     @abstractmethod
     def scan(self, rows: int, size: int) -> np.ndarray:
         """Returns the file's `PIECE`s. Each ends after `rows` rows, or about `size` bytes."""
+
+    def scan_part(self, rows: int, size: int, start: int, stop: int | None) -> Scanned | None:
+        """Like `scan`, for the rows from about byte `start` to `stop`, or with None to the end.
+
+        Consecutive parts from 0 on have each row once. If the file cannot be divided, the first
+        has them all.
+
+        Returns:
+            None if a part does not end with a row, as within quotes. Then no part can be trusted.
+        """
+        return Scanned(np.empty(0, PIECE) if start else self.scan(rows, size))
 
     @abstractmethod
     def run_decoders(

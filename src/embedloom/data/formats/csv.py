@@ -72,16 +72,17 @@ class CsvReader(TextReader):
     def _starts(self) -> Iterator[Starts]:
         dialect = self._dialect
         marks, spare = dialect.marks.codes, np.empty((2, 1, 1), np.int64)
-        rest, offset, line, ended = bytearray(), 0, 1, False
+        rest, offset, line, ended = bytearray(), 0, self._first_line, False
         starts, lines = np.empty((2, _SCANNED_ROWS), np.int64)
         with self._open() as stream:
             while not ended:
                 block, ended = self._next_block(stream, rest, line)
                 data, at, rows = np.frombuffer(block, np.uint8), 0, len(lines)
+                last = ended and self._has_end
                 while rows == len(lines):
-                    rows, at, line = find_rows(data, at, line, *marks, ended, starts, lines, *spare)
+                    rows, at, line = find_rows(data, at, line, *marks, last, starts, lines, *spare)
                     used = slice(np.searchsorted(lines[:rows], dialect.first_line), rows)
-                    yield Starts(offset + np.append(starts[used], at), lines[used])
+                    yield Starts(offset + np.append(starts[used], at), lines[used], line)
                 rest, offset = block[at:], offset + at
 
     def _decode_run(self, data: np.ndarray, run: np.ndarray) -> Chunk:

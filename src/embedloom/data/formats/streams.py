@@ -7,7 +7,7 @@ import functools
 import json
 import os
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from pyarrow import fs
 
 from embedloom.data.chunks import Chunk
 from embedloom.data.config import ReadConfig
-from embedloom.data.formats.base import PIECE, Decode, FormatReader, Hints, InputFile
+from embedloom.data.formats.base import PIECE, Decode, FormatReader, Hints, InputFile, Scanned
 from embedloom.data.limits import BLOCK_BYTES, MAX_LINE_BYTES, chunk_rows
 from embedloom.data.scratch import Scratch
 from embedloom.errors import InputError
@@ -29,6 +29,10 @@ NOT_UTF8 = "the text is not UTF-8; set data.encoding (Windows often uses cp1252)
 
 _REQUESTS = 16
 """How many ranges a thread asks an object store for at once."""
+_SEARCHED_BYTES = 16 << 10, 2 << 20
+"""How far to look for the start of a row: at first, and at most."""
+_LATER_LINE = 1 << 40
+"""Stands for the number of a later part's first line, so that none is taken for a header."""
 
 
 class Starts(NamedTuple):
@@ -37,6 +41,7 @@ class Starts(NamedTuple):
     offsets: np.ndarray
     """In the decompressed stream, with one more for where the last ends."""
     lines: np.ndarray
+    next_line: int
     rows: np.ndarray | None = None
     """How many rows each holds. By default, one."""
 
@@ -55,12 +60,19 @@ class StreamReader(FormatReader):
         self._compression = compression
         self._copy: tuple[Scratch, int, int] | None = None
         """The temporary file that holds the unpacked stream, with its start and end there."""
+        self._part: tuple[int, int] | None = None
+        """In a copy that scans a part of the file: the start and end of that."""
+        self._first_line, self._has_end = 1, True
         super().__init__(file, hints)
         self.packed = self._first_byte is None
 
     @abstractmethod
     def _starts(self) -> Iterator[Starts]:
         """Finds every line or record that `_decoders` would make rows of."""
+
+    @abstractmethod
+    def _row_start(self, data: bytes) -> int:
+        """Returns where a line or record first seems to begin in bytes from anywhere, or -1."""
 
     @abstractmethod
     def _decode_run(self, data: np.ndarray, run: np.ndarray) -> Chunk:
@@ -88,10 +100,50 @@ class StreamReader(FormatReader):
         if not self._copy:
             scratch.truncate(start)
 
+    def scan_part(self, rows: int, size: int, start: int, stop: int | None) -> Scanned | None:
+        first = self._first_byte
+        if first is None or not self.names or (not start and stop is None):
+            return super().scan_part(rows, size, start, stop)
+        with self.file.explained(), self.file.open() as source:
+            end = source.size()
+            low = self._cut(source, start) if start else first
+            high = end if stop is None else self._cut(source, stop)
+        if low is None or high is None:
+            return None
+        reader = copy.copy(self)
+        reader._part, reader._has_end = (low, high), high == end
+        reader._first_line = _LATER_LINE if start else 1
+        try:
+            with self.file.explained():
+                pieces, reached, next_line = reader._pieces(rows, size)
+        except InputError:  # If the file is damaged, a scan of all of it says where.
+            return None
+        if reached < high - low or not (start or len(pieces)):  # A header may go on.
+            return None
+        pieces["offset"] += low - first
+        pieces["line"] -= reader._first_line - 1
+        return Scanned(pieces, next_line - reader._first_line)
+
+    def _cut(self, source: pa.NativeFile, at: int) -> int | None:
+        """Returns where the first row from about `at` on seems to begin, or the file's end."""
+        for size in _SEARCHED_BYTES:
+            data = source.read_at(size, at)
+            if (found := self._row_start(data)) >= 0:
+                return at + found
+            if len(data) < size:
+                return at + len(data)
+        return None
+
     def _scan(self, rows: int, size: int) -> np.ndarray:
+        return self._pieces(rows, size)[0]
+
+    def _pieces(self, rows: int, size: int) -> tuple[np.ndarray, int, int]:
+        """Returns the pieces, and the offset and the line that follow the last whole line."""
         firsts: list[tuple[int, int, int]] = []
-        total = end = next_row = next_offset = 0
-        for offsets, lines, counts in self._starts():
+        total = end = reached = next_row = next_offset = 0
+        following = self._first_line
+        for offsets, lines, next_line, counts in self._starts():
+            reached, following = offsets[-1], next_line
             numbers = np.arange(len(offsets)) if counts is None else np.append(0, counts.cumsum())
             numbers += total
             while True:
@@ -105,7 +157,7 @@ class StreamReader(FormatReader):
         pieces["row"], pieces["offset"], pieces["line"] = np.reshape(firsts, (-1, 3)).T
         pieces["rows"] = np.diff(pieces["row"], append=total)
         pieces["size"] = np.diff(pieces["offset"], append=end)
-        return pieces
+        return pieces, reached, following
 
     def _run_decoders(
         self, runs: Iterable[np.ndarray], wanted: Collection[str] | None
@@ -148,8 +200,16 @@ class StreamReader(FormatReader):
     @contextlib.contextmanager
     def _open(self) -> Iterator[Any]:
         if self._copy:
-            self._source = _Region(*self._copy)
+            scratch, start, stop = self._copy
+            self._source = _Region(
+                lambda v, at: os.preadv(scratch.descriptor, [v], at), start, stop
+            )
             yield self._source
+        elif self._part:
+            with self.file.open() as source:
+                source.seek(self._part[0])
+                self._source = _Region(lambda view, _: source.readinto(view), *self._part)
+                yield self._source
         else:
             with self.file.open() as self._source:
                 yield self._decoded(decompressed(self._source, self._compression))
@@ -173,13 +233,13 @@ class StreamReader(FormatReader):
 
 
 class _Region:
-    """Part of a temporary file, as a stream."""
+    """Part of a file, as a stream. `read` fills a buffer from a position, and returns how far."""
 
-    def __init__(self, scratch: Scratch, start: int, stop: int) -> None:
-        self._scratch, self._at, self._stop = scratch, start, stop
+    def __init__(self, read: Callable[[memoryview, int], int], start: int, stop: int) -> None:
+        self._read, self._at, self._stop = read, start, stop
 
     def readinto(self, view: memoryview) -> int:
-        count = os.preadv(self._scratch.descriptor, [view[: self._stop - self._at]], self._at)
+        count = self._read(view[: self._stop - self._at], self._at)
         self._at += count
         return count
 
@@ -215,6 +275,9 @@ class TextReader(StreamReader):
     def _first_byte(self) -> int | None:
         marks = {"utf-8": 0, "utf-8-sig": len(codecs.BOM_UTF8)}
         return None if self._compression else marks.get(self._encoding)
+
+    def _row_start(self, data: bytes) -> int:
+        return data.find(b"\n") + 1 or -1
 
     def _decoded(self, stream: pa.NativeFile) -> pa.NativeFile:
         if self._encoding == "utf-8-sig":  # The rest is UTF-8 already, and needs no copy.
@@ -286,7 +349,7 @@ class LineReader(TextReader):
 
     def _blocks(self) -> Iterator[tuple[list[bytes], int]]:
         """Yields all lines, some at a time, with the number of the first."""
-        rest, number, ended = bytearray(), 1, False
+        rest, number, ended = bytearray(), self._first_line, False
         with self._open() as stream:
             while not ended:
                 block, ended = self._next_block(stream, rest, number)
@@ -308,7 +371,8 @@ class LineReader(TextReader):
         for lines, first in self._blocks():
             offsets = np.cumsum([offset, *map(len, lines)])
             numbers = self._rows(lines, first)[1]
-            yield Starts(np.append(offsets[numbers - first], offset := offsets[-1]), numbers)
+            starts = np.append(offsets[numbers - first], offset := offsets[-1])
+            yield Starts(starts, numbers, first + len(lines))
 
     def _decode_run(self, data: np.ndarray, run: np.ndarray) -> Chunk:
         texts = np.split(data, run["size"].cumsum()[:-1])

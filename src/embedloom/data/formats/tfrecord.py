@@ -185,7 +185,10 @@ class TFRecordReader(StreamReader):
                 rows = self._rows(examples.read({self._anchor: self._kinds[self._anchor]})[0])
             end = bounds[-1, 1] + kernels.FOOTER_BYTES
             offsets = np.append(bounds[:, 0] - kernels.HEADER_BYTES, end)
-            yield Starts(records.offset + offsets, records.numbers, rows)
+            yield Starts(records.offset + offsets, records.numbers, records.numbers[-1] + 1, rows)
+
+    def _row_start(self, data: bytes) -> int:
+        return kernels.find_header(as_bytes(data))
 
     def _decode_run(self, data: np.ndarray, run: np.ndarray) -> Chunk:
         data, most = as_bytes(data), run["rows"].sum()
@@ -206,7 +209,8 @@ class TFRecordReader(StreamReader):
     def _records(
         self, size: int, most: int, verify: bool = True
     ) -> Generator[_Records, None, None]:
-        rest, first, offset, ended, needed = np.empty(0, np.uint8), 1, 0, False, 0
+        rest, first = np.empty(0, np.uint8), self._first_line
+        offset, ended, needed = 0, False, 0
         with self._open() as stream:
             while not ended:
                 block = np.empty(max(len(rest) + size, needed), np.uint8)

@@ -103,6 +103,15 @@ def _checksum_holds(data: np.ndarray, at: int, end: int) -> bool:
 
 
 @kernel
+def find_header(data: np.ndarray) -> int:
+    """Give the position of the first bytes that look like the start of a frame, or -1."""
+    for at in range(len(data) - HEADER_BYTES + 1):
+        if uint64_at(data, at) <= uint64(MAX_RECORD_BYTES) and _checksum_holds(data, at, at + 8):
+            return at
+    return -1
+
+
+@kernel
 def find_records(
     data: np.ndarray, at: int, bounds: np.ndarray, intact: np.ndarray, verify: bool
 ) -> tuple[int, int, int]:

@@ -17,6 +17,7 @@ from embedloom.data.chunks import Chunk
 from embedloom.data.columns import Columns, WrongTypeError
 from embedloom.data.formats import ChunkReader, Decode, Hints
 from embedloom.data.prefetch import Workers
+from embedloom.distributed.collectives import Group
 from embedloom.errors import InputError
 
 log = logging.getLogger("embedloom.data")
@@ -80,8 +81,8 @@ class DataSource(ABC):
         """Returns a reader of the whole file or table that a split is in."""
 
     @abstractmethod
-    def _digest(self, numbers: Sequence[int]) -> str:
-        """Returns a hash of all the content of these files."""
+    def _digest(self, numbers: Sequence[int], group: Group) -> str:
+        """Returns a hash of all the content of these files. This is collective."""
 
     def __iter__(self) -> Self:
         return self
@@ -200,16 +201,22 @@ class DataSource(ABC):
                 self._warned.add(warning)
                 log.warning("%s: %s", name, warning, extra={"own": True} if own else None)
 
-    def fingerprint(self) -> str:
-        """Returns a hash of every byte of the data. It does not depend on names or dates."""
+    def check_same(self, group: Group) -> None:  # noqa: B027
+        """Raises `InputError` on all ranks if a quick look shows that they have different data."""
+
+    def fingerprint(self, group: Group | None = None) -> str:
+        """Returns a hash of every byte of the data. It does not depend on names or dates.
+
+        The ranks of a `group` divide the work, so all of them must call this.
+        """
         numbers = tuple(split.number for split in self.splits)
         if numbers not in self._digests:
-            self._digests[numbers] = self._digest(numbers)
+            self._digests[numbers] = self._digest(numbers, group or Group())
         return self._digests[numbers]
 
-    def matches(self, stored: str) -> bool:
+    def matches(self, stored: str, group: Group | None = None) -> bool:
         """Returns whether a fingerprint that a run has stored is of this data."""
-        return stored == self.fingerprint()
+        return stored == self.fingerprint(group)
 
     def estimate_rows(self) -> int:
         """Counts the rows in the first 64 MB, and takes the rest to be as dense."""

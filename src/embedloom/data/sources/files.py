@@ -14,7 +14,9 @@ from pyarrow import fs
 
 from embedloom.data.formats import ChunkReader, Hints, InputFile, open_reader
 from embedloom.data.names import natural_order
+from embedloom.data.parts import Part, divide, map_parts
 from embedloom.data.sources.base import DataSource, Split
+from embedloom.distributed.collectives import Group
 from embedloom.errors import InputError
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -26,7 +28,10 @@ _URL = re.compile(
 )
 _WILDCARD = re.compile(r"[*?\[]")
 _COMPANION = re.compile(r"(?i)(readme|licen[cs]e)(\.\w+)?|thumbs\.db|desktop\.ini|.*_\$folder\$")
+_STATE_1_FINGERPRINT = re.compile("[0-9a-f]{32}")
 _HASH_BLOCK_BYTES = 4 << 20
+"""Also the least size of the parts that are hashed. Stored fingerprints depend on it."""
+_COMPARED_FILES = _COMPARED_SAMPLES = 4
 _SAMPLED_ABOVE_BYTES = 256 << 20
 _SAMPLE_BYTES = 64 << 10
 
@@ -45,18 +50,29 @@ class FileSource(DataSource):
     def open(self, split: Split) -> ChunkReader:
         return open_reader(self.files[split.number], self.hints)
 
-    def matches(self, stored: str) -> bool:
-        """Also accepts the fingerprints in run state 1, which hashed only samples of large data."""
-        if super().matches(stored):
-            return True
-        files = [self.files[split.number] for split in self.splits]
-        if sum(file.size for file in files) <= _SAMPLED_ABOVE_BYTES:
-            return False
-        samples = max(2, min(256, _SAMPLED_ABOVE_BYTES // _SAMPLE_BYTES // len(files)))
-        return stored == _hash(files, samples)
+    def check_same(self, group: Group) -> None:
+        """Compares the sizes of all files, and samples of some."""
+        if group.size > 1:
+            some = self.files[:: -(-len(self.files) // _COMPARED_FILES)]
+            sizes = xxhash.xxh3_64_hexdigest(repr([file.size for file in self.files]).encode())
+            if len(set(group.run_and_gather(lambda: sizes + _hash(some, _COMPARED_SAMPLES)))) > 1:
+                raise InputError("the ranks' data files differ. Every rank needs all of them")
 
-    def _digest(self, numbers: Sequence[int]) -> str:
-        return _hash(self.files[number] for number in numbers)
+    def matches(self, stored: str, group: Group | None = None) -> bool:
+        """Also accepts the fingerprints in run state 1, which hashed only samples of large data."""
+        if not _STATE_1_FINGERPRINT.fullmatch(stored):
+            return super().matches(stored, group)
+        files, samples = [self.files[split.number] for split in self.splits], None
+        if sum(file.size for file in files) > _SAMPLED_ABOVE_BYTES:
+            samples = max(2, min(256, _SAMPLED_ABOVE_BYTES // _SAMPLE_BYTES // len(files)))
+        return stored == (group or Group()).run_on_first(lambda: _hash(files, samples))
+
+    def _digest(self, numbers: Sequence[int], group: Group) -> str:
+        self.check_same(group)
+        files = [self.files[number] for number in numbers]
+        parts = divide([file.size for file in files], _HASH_BLOCK_BYTES)
+        hashes = map_parts(lambda part: _hash_part(files[part.file], part), parts, group)
+        return "parts-" + xxhash.xxh3_128_hexdigest(b"".join(hashes))
 
 
 def find_files(paths: Paths) -> list[InputFile]:
@@ -74,6 +90,16 @@ def find_files(paths: Paths) -> list[InputFile]:
     if others := [path for path in listed if not isinstance(path, str | os.PathLike)]:
         raise InputError(f"expected a list of paths, not of {type(others[0]).__name__}")
     return [file for path in listed for file in _expand(os.fspath(path))]
+
+
+def _hash_part(file: InputFile, part: Part) -> bytes:
+    digest = xxhash.xxh3_128(repr((file.size, file.partition)).encode())
+    with file.explained(), file.open() as source:
+        for at in range(0, part.size, _HASH_BLOCK_BYTES):
+            size = min(_HASH_BLOCK_BYTES, part.size - at)
+            source.seek(part.start + at)
+            digest.update(source.read_buffer(size))
+    return digest.digest()
 
 
 def _hash(files: Iterable[InputFile], samples: int | None = None) -> str:

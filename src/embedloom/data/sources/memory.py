@@ -17,6 +17,7 @@ from embedloom.data.formats.columnar import run_chunk
 from embedloom.data.limits import chunk_rows, rows_per_chunk
 from embedloom.data.names import quoted
 from embedloom.data.sources.base import DataSource, Split
+from embedloom.distributed.collectives import Group
 from embedloom.errors import InputError
 from embedloom.keys.convert import id_text
 
@@ -50,7 +51,7 @@ class MemorySource(DataSource):
     def open(self, split: Split) -> ChunkReader:
         return _TableReader(self._table)
 
-    def _digest(self, numbers: Sequence[int]) -> str:
+    def _digest(self, numbers: Sequence[int], group: Group) -> str:
         digest = xxhash.xxh3_128()
         for index in range(self._table.num_columns):
             for name, array in arrow_chunk(self._table.select([index]), str).arrays.items():
