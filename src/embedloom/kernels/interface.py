@@ -55,6 +55,9 @@ class Kernels(Protocol):
     def hash_keys(self, keys: Tensor) -> Tensor:
         """`mix64` of each key, as int64."""
 
+    def cross_columns(self, matrix: Tensor, columns: np.ndarray) -> Tensor:
+        """For each `(a, b)` in `columns`: column a XOR the hash of column b, unless b is -1."""
+
     def find_buckets(self, keys: Tensor) -> Tensor:
         """Return each key's bucket: the top `BUCKET_BITS` of its hash."""
 

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from embedloom.data import Batch
 from embedloom.data.schema import Label
+from embedloom.kernels.dense.counts import smoothed_means
 from embedloom.models.features import Features
 from embedloom.models.heads import targets
 from embedloom.models.layouts import places
 from embedloom.nn import LabelCounts
 from embedloom.nn.counts import counts_name
+from embedloom.nn.dense import fused_dtype
 from embedloom.nn.pipeline import Lookups
 
 _SMOOTHING = 0.5, 4.0, 32.0
@@ -64,6 +66,7 @@ class CountFeatures(nn.Module):
 
         means = [_mean_target(own.label) for own in labels]
         binary = torch.tensor([own.label.kind == "binary" for own in labels])
+        self._all_binary = all(own.label.kind == "binary" for own in labels)
         self.register_buffer("_binary", binary, persistent=False)
         self.register_buffer("_means", torch.tensor(means), persistent=False)
         # A rare label takes more rows to say as much.
@@ -87,10 +90,32 @@ class CountFeatures(nn.Module):
             labels = values.masked_fill(~known, math.nan)
             if self._counts_clicks:
                 clicks = batch.label(self._labels[0].name).nan_to_num()
-        rows, sums = self.tables(batch.ids, labels, clicks=clicks).split(1, dim=2)
-        means = (sums + self._rows * self._means) / (rows + self._rows)
+        counts = self.tables(batch.ids, labels, clicks=clicks)
+        features = self._from_counts(counts.detach())
+        return _Following.apply(features, counts) if counts.requires_grad else features
+
+    def _from_counts(self, counts: Tensor) -> Tensor:
+        if fused_dtype(counts, self._rows) and self._rows.dtype == torch.float32:
+            means = smoothed_means(counts, self._rows, self._rows * self._means)
+        else:
+            rows, sums = counts.split(1, dim=2)
+            means = (sums + self._rows * self._means) / (rows + self._rows)
+        if self._all_binary:
+            return means.logit_(1e-6).sub_(self._means.logit(1e-6)).flatten(1)
         log_odds = means.logit(1e-6) - self._means.logit(1e-6)
         return torch.where(self._binary, log_odds, 2 * (means - self._means)).flatten(1)
+
+
+class _Following(torch.autograd.Function):
+    """Has backward reach the counts, which then collect their labels, with no gradient for them."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, counts: Tensor) -> Tensor:
+        return features.view_as(features)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Any:
+        return None, None
 
 
 def _mean_target(label: Label) -> float:

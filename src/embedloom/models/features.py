@@ -218,10 +218,10 @@ class Features(FeatureEncoder):
         padded = [pad(v, (0, more)) if (more := self.dim - v.shape[1]) else v for v in vectors]
         return torch.stack(padded, dim=1)
 
-    def flat(self, batch: Batch) -> Tensor:
-        """Return [rows, width]: the numbers, then each feature's vector."""
+    def flat(self, batch: Batch, *more: Tensor) -> Tensor:
+        """Return [rows, width]: the numbers and each feature's vector. `more` columns follow."""
         vectors = [self(batch).flatten(1)] if self._is_matrix else self.by_name(batch).values()
-        return torch.cat([batch.numbers, *vectors], dim=1)
+        return torch.cat([batch.numbers, *vectors, *more], dim=1)
 
 
 class _Projection(nn.Module):

@@ -93,14 +93,15 @@ class Loom(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         features, statistics = self.features, [self.counts(batch)] if self.counts else []
+        inner = [own.detach() for own in statistics]  # One path lets backward reach the counts.
         if features.histories or batch.shared:
             vectors, summaries = attend(features, batch, self.history_loss)
-            statistics.append(summaries)
+            statistics, inner = [*statistics, summaries], [*inner, summaries]
             shared = [name in batch.shared and name not in features.histories for name in vectors]
             means = self.means.by_name(batch) if self.means else {}
             shared += [name in batch.shared for name in means]
-            parts = [batch.numbers, *vectors.values(), *means.values(), *statistics]
+            parts = [batch.numbers, *vectors.values(), *means.values(), *inner]
             inputs = join(parts, [False, *shared, *[False] * len(statistics)])
         else:
-            inputs = torch.cat([features.flat(batch), *statistics], dim=1)
+            inputs = features.flat(batch, *inner)
         return self.logit(torch.cat([self.top(inputs), batch.numbers, *statistics], dim=1))

@@ -8,6 +8,7 @@ only in `step()`, after every sample of the step has read its counts.
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -87,9 +88,9 @@ class LabelCounts(TableModule):
         super().__init__({table: f"{table.name}." for table in tables})
         self.features, self.labels = tuple(features), labels
         place = {name: number for number, name in enumerate(features)}
-        # For each table: the column that is hashed, 1 for a pair or else 0, and the other column.
-        columns = [(place[own[0]], len(own) - 1, place[own[-1]]) for own in groups]
-        self._columns = torch.tensor(columns, device="cpu").T.contiguous()
+        # For each table: the column of its ids, and for a pair the one that is hashed, or -1.
+        columns = [(place[own[-1]], place[own[0]] if len(own) == 2 else -1) for own in groups]
+        self._columns = np.array(columns, np.int64)
 
     @eager
     def forward(
@@ -111,15 +112,19 @@ class LabelCounts(TableModule):
         """
         refuse_export(self)
         request = self._request_for(input)
-        counts = self._look_up(request, labels is None, clicks)[0].unflatten(2, (2, self.labels))
-        if labels is None or not counts.requires_grad:
-            return counts
-        if labels.numel() != len(input) * self.labels:
-            shapes = f"[{len(input)}, {self.labels}], not {list(labels.shape)}"
+        counts = self._look_up(request, labels is None, clicks)[0]
+        if labels is not None and counts.requires_grad:
+            counts = _Count.apply(counts, self._tally(labels, len(input)))
+        return counts.unflatten(2, (2, self.labels))
+
+    def _tally(self, labels: Tensor, batch: int) -> Tensor:
+        """What each sample adds to the row of each of its keys, as [batch, 1, 2 * labels]."""
+        if labels.numel() != batch * self.labels:
+            shapes = f"[{batch}, {self.labels}], not {list(labels.shape)}"
             raise InputError(f"labels must have shape {shapes}")
-        labels = labels.detach().float().reshape(len(input), 1, self.labels)
+        labels = labels.detach().float().reshape(batch, 1, self.labels)
         values = (labels.nan_to_num(0, 0, 0) / _RESOLUTION).round_().mul_(_RESOLUTION)
-        return _Count.apply(counts, torch.stack([labels.isfinite().float(), values], dim=2))
+        return torch.cat([labels.isfinite(), values], dim=2)
 
     def keys_for(self, ids: Tensor) -> Tensor:
         """Return each sample's key in each table, as `[batch, counted]`.
@@ -132,10 +137,7 @@ class LabelCounts(TableModule):
                 f"ids must have shape [batch, {len(self.features)}], a column for each feature, "
                 f"not {list(ids.shape)}"
             )
-        if self._columns.device != ids.device:
-            self._columns = self._columns.to(ids.device)
-        first, is_pair, last = self._columns
-        return pair_keys(ids[:, first], ids[:, last], is_pair)
+        return kernels.on(ids.device).cross_columns(ids.contiguous(), self._columns)
 
     def clear(self) -> None:
         """Forget all counts. On sharded tables, every rank calls this."""
@@ -151,10 +153,10 @@ class LabelCounts(TableModule):
         return f"{len(self.tables)} tables, labels={self.labels}"
 
 
-def pair_keys(first: Tensor, second: Tensor, is_pair: Tensor | int = 1) -> Tensor:
-    """Return the key of each pair of int64 ids, or the second id where `is_pair` is 0."""
+def pair_keys(first: Tensor, second: Tensor) -> Tensor:
+    """Return the key of each pair of int64 ids."""
     hashes = kernels.on(first.device).hash_keys(first.reshape(-1).contiguous()).view(first.shape)
-    return hashes.mul_(is_pair).bitwise_xor_(second)
+    return hashes.bitwise_xor_(second)
 
 
 class _Count(torch.autograd.Function):
@@ -163,10 +165,11 @@ class _Count(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, counts: Tensor, tally: Tensor) -> Tensor:
         ctx.tally = tally.expand(counts.shape)
+        ctx.set_materialize_grads(False)
         return counts.view_as(counts)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> Any:
+    def backward(ctx: Any, _: Tensor | None) -> Any:
         return ctx.tally, None
 
 

@@ -216,12 +216,12 @@ class _FrozenFeatures(_Direct, Features):
             return super().forward(batch)
         return from_numpy(self._read(batch, self._stacked).reshape(-1, len(self.names), self.dim))
 
-    def flat(self, batch: Batch) -> Tensor:
+    def flat(self, batch: Batch, *more: Tensor) -> Tensor:
         if len(batch) > _MOST_ROWS_READ:
-            return super().flat(batch)
+            return super().flat(batch, *more)
         out = self._read(batch, self._flat)
         out[:, : self.num_numbers] = batch.numbers.numpy()
-        return from_numpy(out)
+        return torch.cat([from_numpy(out), *more], dim=1) if more else from_numpy(out)
 
     def by_name(
         self, batch: Batch, names: Iterable[str] | None = None, *, unpooled: Collection[str] = ()
@@ -266,7 +266,7 @@ def _list_of(batch: Batch, name: str) -> tuple[np.ndarray, np.ndarray]:
 class _FrozenCounts(_Direct, LabelCounts):
     def prepare(self, exported: ExportedTables) -> None:
         tables, dim = list(self.tables.values()), 2 * self.labels
-        columns = [(last, first if pair else -1) for first, pair, last in self._columns.T.tolist()]
+        columns = self._columns.tolist()
         self._reader = _Reader(exported, tables, range(0, len(tables) * dim, dim), columns)
 
     def forward(

@@ -34,6 +34,17 @@ def find_buckets(_: int, start: int, stop: int, keys: np.ndarray, buckets: np.nd
         buckets[i] = mix64(keys[i]) >> np.uint64(64 - BUCKET_BITS)
 
 
+@parallel(grain=256)
+def cross_columns(
+    _: int, start: int, stop: int, ids: np.ndarray, columns: np.ndarray, keys: np.ndarray
+) -> None:
+    for row in range(start, stop):
+        for place in range(len(columns)):
+            own, hashed = np.uint64(columns[place, 0]), columns[place, 1]
+            mask = np.int64(mix64(ids[row, hashed])) if hashed >= 0 else 0
+            keys[row, place] = ids[row, own] ^ mask
+
+
 @helper
 def row_state(seed: Any, key: int) -> Any:
     return mix64(mix64(key) ^ seed)

@@ -101,6 +101,12 @@ def hash_keys(keys: Tensor) -> Tensor:
     return from_numpy(hashes.view(np.int64))
 
 
+def cross_columns(matrix: Tensor, columns: np.ndarray) -> Tensor:
+    keys = memory.empty_array(matrix.shape[0], len(columns), dtype=memory.INT64)
+    hashing.cross_columns(len(keys), matrix, columns, keys)
+    return from_numpy(keys)
+
+
 def find_buckets(keys: Tensor) -> Tensor:
     buckets = torch.empty_like(keys)
     hashing.find_buckets(len(keys), keys, buckets)

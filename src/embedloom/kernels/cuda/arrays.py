@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from embedloom.kernels.cuda.hashing import find_buckets
+from embedloom.kernels.cuda.hashing import find_buckets, hash_keys
 from embedloom.kernels.cuda.launching import (
     block_of,
     constant,
@@ -53,6 +53,12 @@ def group_by_owner(
 
 def lay_out_columns(matrix: Tensor, order: np.ndarray) -> Tensor:
     return matrix.t().index_select(0, constant(order, matrix.device)).reshape(-1)
+
+
+def cross_columns(matrix: Tensor, columns: np.ndarray) -> Tensor:
+    own, hashed = constant(columns.T.copy(), matrix.device).view(2, -1)
+    hashes = hash_keys(matrix.index_select(1, hashed.clamp(min=0)).view(-1))
+    return (hashes.view(-1, len(columns)) * (hashed >= 0)) ^ matrix.index_select(1, own)
 
 
 def concatenate(parts: Sequence[Tensor], bounds: np.ndarray) -> Tensor:

@@ -4,6 +4,7 @@
 
 from embedloom.kernels.cuda.arrays import (
     concatenate,
+    cross_columns,
     group_by_owner,
     has_row,
     lay_out_columns,
