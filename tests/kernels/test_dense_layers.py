@@ -132,6 +132,20 @@ def test_a_stack_matches_its_layers(kind, learns):
 
 
 @pytest.mark.usefixtures("_each_means")
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("constant", [range(7), range(140, 300), range(150, 301)])
+def test_constant_columns_change_no_other_gradient(constant, autocast):
+    stack, rows = stacks()["mlp"], torch.randn(123, 301, requires_grad=True)
+    arguments = stack, [rows], list(stack.parameters()), torch.randn(123, 9)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        expected = output_and_gradients(*arguments)
+        stack.constant_columns = constant
+        actual = output_and_gradients(*arguments)
+    expected[1][:, constant] = 0
+    assert_near(actual, expected, 1e-2 if autocast else 1e-5)
+
+
+@pytest.mark.usefixtures("_each_means")
 @pytest.mark.parametrize("kind", ["mlp", "without ReLU"])
 def test_a_stack_rounds_as_autocast_does(kind):
     stack, rows = stacks()[kind], torch.randn(123, 301, requires_grad=True)

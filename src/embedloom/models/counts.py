@@ -64,18 +64,22 @@ class CountFeatures(nn.Module):
         self.width = len(self.layout)
         self._counts_clicks = any(own["click_weight"] for own in options.values())
 
-        means = [_mean_target(own.label) for own in labels]
+        means = torch.tensor([_mean_target(own.label) for own in labels])
         binary = torch.tensor([own.label.kind == "binary" for own in labels])
-        self._all_binary = all(own.label.kind == "binary" for own in labels)
-        self.register_buffer("_binary", binary, persistent=False)
-        self.register_buffer("_means", torch.tensor(means), persistent=False)
         # A rare label takes more rows to say as much.
-        rarity = torch.where(binary, (4 * self._means * (1 - self._means)).rsqrt(), 1)
-        self.register_buffer("_rows", torch.tensor(_SMOOTHING)[:, None] * rarity, persistent=False)
+        rarity = torch.where(binary, (4 * means * (1 - means)).rsqrt(), 1)
+        rows, repeats = torch.tensor(_SMOOTHING)[:, None] * rarity, self.width // len(labels)
+        centers = torch.where(binary, means.logit(1e-6), means)
+        self._all_binary = all(own.label.kind == "binary" for own in labels)
+        self.register_buffer("_rows", rows, persistent=False)
+        self.register_buffer("_sums", rows * means, persistent=False)
+        self.register_buffer("_binary", binary.repeat(repeats), persistent=False)
+        self.register_buffer("_centers", centers.repeat(repeats), persistent=False)
 
-    _binary: Tensor
-    _means: Tensor
     _rows: Tensor
+    _sums: Tensor
+    _binary: Tensor
+    _centers: Tensor
 
     def lookups(self, batch: Batch) -> Lookups:
         """Return the lookup that a call makes."""
@@ -96,14 +100,14 @@ class CountFeatures(nn.Module):
 
     def _from_counts(self, counts: Tensor) -> Tensor:
         if fused_dtype(counts, self._rows) and self._rows.dtype == torch.float32:
-            means = smoothed_means(counts, self._rows, self._rows * self._means)
+            means = smoothed_means(counts, self._rows, self._sums).flatten(1)
         else:
             rows, sums = counts.split(1, dim=2)
-            means = (sums + self._rows * self._means) / (rows + self._rows)
+            means = ((sums + self._sums) / (rows + self._rows)).flatten(1)
         if self._all_binary:
-            return means.logit_(1e-6).sub_(self._means.logit(1e-6)).flatten(1)
-        log_odds = means.logit(1e-6) - self._means.logit(1e-6)
-        return torch.where(self._binary, log_odds, 2 * (means - self._means)).flatten(1)
+            return means.logit_(1e-6).sub_(self._centers)
+        log_odds = means.logit(1e-6).sub_(self._centers)
+        return torch.where(self._binary, log_odds, means.sub_(self._centers).mul_(2))
 
 
 class _Following(torch.autograd.Function):

@@ -20,7 +20,7 @@ def linear(inputs: int, outputs: int, *, bias: bool = True) -> nn.Linear:
     return layer
 
 
-def mlp(widths: Sequence[int]) -> nn.Sequential:
+def mlp(widths: Sequence[int]) -> FusedMLP:
     """Return linear layers, each followed by a ReLU. `widths` starts with the input's."""
     layers = FusedMLP()
     for inputs, outputs in itertools.pairwise(widths):

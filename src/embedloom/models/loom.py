@@ -74,6 +74,9 @@ class Loom(nn.Module):
         self.means = features.own_tables(histories, ".mean") if histories else None
         widths = [features.width + (self.means.width if self.means else 0) + more, *top]
         self.top = mlp(widths)
+        if self.counts:
+            first = widths[0] - more
+            self.top.constant_columns = range(first, first + self.counts.width)
         self.logit = Logit(widths[-1] + features.num_numbers + more, features.num_outputs)
         with torch.no_grad():  # Each output starts near its label's mean.
             self.logit.linear.weight.mul_(_QUIET_START)[:, widths[-1] :] = 0

@@ -16,7 +16,13 @@ from torch.nn.modules import module as hooks
 
 from embedloom.kernels.cpu import memory
 from embedloom.kernels.dense import interaction
-from embedloom.kernels.dense.matmul import converted, is_faster_than_torch, product, relu_gradient
+from embedloom.kernels.dense.matmul import (
+    converted,
+    is_faster_than_torch,
+    product,
+    product_around,
+    relu_gradient,
+)
 
 _PLAIN_TYPES = Tensor, nn.Parameter
 _FEWEST_FUSED_VALUES = 1 << 19
@@ -66,7 +72,12 @@ class FusedMLP(nn.Sequential):
 
     Bias, ReLU and ReLU's gradient are fused into the matrix products.
     With a hook on a layer, or any layer of another kind, it runs them one by one.
+
+    Attributes:
+        constant_columns: Columns of the input whose gradient nobody reads. It may be left at zero.
     """
+
+    constant_columns = range(0)
 
     def forward(self, input: Tensor | Factored) -> Tensor:
         if isinstance(input, Factored):
@@ -74,7 +85,7 @@ class FusedMLP(nn.Sequential):
         if fused_dtype(input) and input.ndim == 2:
             form, weights = self._unpacked(input.shape[1])
             if weights and (dtype := _faster_dtype(input, weights)):
-                return _FusedLinears.apply(form, dtype, input, *weights)
+                return _FusedLinears.apply(form, dtype, self.constant_columns, input, *weights)
         return super().forward(input)
 
     def _forward_factored(self, input: Factored) -> Tensor:
@@ -87,7 +98,7 @@ class FusedMLP(nn.Sequential):
         weights = [first.index_select(1, input.columns), bias, *weights[1 + form[0][0] :]]
         form = [(True, relu), *form[1:]]
         if dtype := _faster_dtype(input.own, weights):
-            return _FusedLinears.apply(form, dtype, input.own, *weights)
+            return _FusedLinears.apply(form, dtype, range(0), input.own, *weights)
         return _plain_mlp(form, input.own, *weights)
 
     def _unpacked(self, width: int) -> tuple[Form, list[Tensor]]:
@@ -145,27 +156,26 @@ def _plain_mlp(form: Form, hidden: Tensor, *weights: Tensor) -> Tensor:
 
 class _FusedLinears(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, form: Form, dtype: torch.dtype, *inputs: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, form: Form, dtype: torch.dtype, constant: range, *inputs: Tensor
+    ) -> Tensor:
         hidden, *weights = (converted(tensor, dtype) for tensor in inputs)
         kept, after_relu = [], False
         for weight, bias, relu in _layers(form, weights):
             kept += [hidden, weight]
             hidden = product(hidden, weight.T, bias, relu=relu, after_relu=after_relu)
             after_relu = relu
-        ctx.form = form
+        ctx.form, ctx.constant = form, constant
         ctx.save_for_backward(*inputs, *kept, hidden if form[-1][1] else None)
         return hidden
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        form, wanted, saved = ctx.form, list(ctx.needs_input_grad[2:]), ctx.saved_tensors
+        form, wanted, saved = ctx.form, list(ctx.needs_input_grad[3:]), ctx.saved_tensors
         inputs, (*kept, output) = saved[: len(wanted)], saved[len(wanted) :]
         if torch.is_grad_enabled():
-            return (
-                None,
-                None,
-                *_plain_gradients(functools.partial(_plain_mlp, form), inputs, upstream),
-            )
+            plain = functools.partial(_plain_mlp, form)
+            return None, None, None, *_plain_gradients(plain, inputs, upstream)
         gradient = (
             converted(upstream, upstream.dtype)
             if output is None
@@ -178,10 +188,12 @@ class _FusedLinears(torch.autograd.Function):
             if has_bias:
                 found.append(gradient.sum(0) if wanted.pop() else None)
             found.append(product(gradient.T, hidden, after_relu=relu) if wanted.pop() else None)
-            if any(wanted):
+            if any(wanted) and number == 0 and ctx.constant:
+                gradient = product_around(gradient, weight, ctx.constant, after_relu=relu)
+            elif any(wanted):
                 gate = hidden if number > 0 and form[number - 1][1] else None
                 gradient = product(gradient, weight, gate=gate, after_relu=relu)
-        return None, None, gradient if wanted.pop() else None, *reversed(found)
+        return None, None, None, gradient if wanted.pop() else None, *reversed(found)
 
 
 class DotInteraction(nn.Module):

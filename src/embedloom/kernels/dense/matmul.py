@@ -62,10 +62,12 @@ def product(
     relu: bool = False,
     gate: Tensor | None = None,
     after_relu: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`left @ right + bias`, with 0 where `gate`, or with `relu` the result, is not positive.
 
     Each of `left` and `right` is contiguous, or its transpose is. The others are contiguous.
+    But `right` and `out` may be a range of the columns of a contiguous matrix.
     `after_relu` says that about half of `left` is zero.
     """
     if left.dtype == torch.bfloat16 and not _HAS_BFLOAT16:
@@ -74,8 +76,8 @@ def product(
         exact = product(
             _widened(left), _widened(right), bias, relu=relu, gate=gate, after_relu=after_relu
         )
-        return converted(exact, torch.bfloat16)
-    out = _empty(len(left), right.shape[1], dtype=left.dtype)
+        return converted(exact, torch.bfloat16) if out is None else out.copy_(exact)
+    out = _empty(len(left), right.shape[1], dtype=left.dtype) if out is None else out
     terms = left.numel() * right.shape[1]
     is_large = terms >= _FEWEST_OWN_TERMS and len(left) >= _FEWEST_OWN_ROWS
     if _OWN_KERNEL and left.dtype == torch.float32 and is_large:
@@ -89,6 +91,16 @@ def product(
     if gate is not None:
         relu_gradient(out, gate, out)
     return out.relu_() if relu else out
+
+
+def product_around(left: Tensor, right: Tensor, skipped: range, *, after_relu: bool) -> Tensor:
+    """`left @ right` for a contiguous `right`, but with zeros in a range of the columns."""
+    out = _empty(len(left), right.shape[1], dtype=left.dtype)
+    out[:, skipped.start : skipped.stop] = 0
+    for start, stop in (0, skipped.start), (skipped.stop, right.shape[1]):
+        if start < stop:
+            product(left, right[:, start:stop], after_relu=after_relu, out=out[:, start:stop])
+    return out
 
 
 def relu_gradient(values: Tensor, gate: Tensor, out: Tensor | None = None) -> Tensor:
@@ -135,10 +147,7 @@ def multiply(
     *,
     skip_zeros: bool = False,
 ) -> None:
-    """`product` by our own kernels, in float32, into `out`.
-
-    Each of `left` and `right` is contiguous, or its transpose is. The others are contiguous.
-    """
+    """`product` by our own kernels, in float32, into `out`."""
     (rows, terms), columns = left.shape, right.shape[1]
     kernel, width, rows_in_task = (
         (_multiply_sparse, _SPARSE_WIDTH, _SPARSE_ROWS)
@@ -152,13 +161,14 @@ def multiply(
     transposed = None if left.is_contiguous() else memory.empty(_rounded(rows, BLOCK), depth + 16)
     blocks = math.ceil(rows / rows_in_task)
     spans = min(len(panels), math.ceil(_TASKS_PER_THREAD * torch.get_num_threads() / blocks))
-    target = out.data_ptr(), 4 * columns
+    target = out.data_ptr(), 4 * out.stride(0)
     addend = NOTHING if bias is None else (bias.data_ptr(), 0)
     packed = panels.data_ptr(), 4 * depth * width, width
     for start in range(0, terms, depth):
         size, is_last = min(depth, terms - start), start + depth >= terms
-        if right.is_contiguous():
-            _pack(size, packed, (right.data_ptr() + 4 * start * columns, 4 * columns), columns)
+        if right.is_contiguous() or right.stride(1) == 1:
+            step = 4 * right.stride(0)
+            _pack(size, packed, (right.data_ptr() + start * step, step), columns)
         else:
             _pack_transposed(columns, packed, (right.data_ptr() + 4 * start, 4 * terms), size)
         if transposed is None:
