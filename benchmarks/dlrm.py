@@ -144,6 +144,19 @@ CONTENDERS = {
 }
 
 
+def compare_precisions(options: argparse.Namespace) -> None:
+    """Without bf16 instructions TorchRec is too slow in bf16 to be a peer, so fp32 is the guide."""
+    configs = {
+        name: load_config(RankingConfig, [RECIPE], [*options.set, f"train.precision={name}"])
+        for name in ("fp32", "bf16")
+    }
+    batches = make_batches(configs["fp32"].train.batch_size, (options.rounds + 1) * options.steps)
+    steps = {name: embedloom_step(batches, own, filled=False) for name, own in configs.items()}
+    times = workload.time_in_turns(steps, options.rounds, options.steps)
+    print(f"growing: fp32 {spread(times['fp32'])} ms, bf16 {spread(times['bf16'])} ms")
+    print(f"  bf16 over fp32: {spread(ratios(times['bf16'], times['fp32']))}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--set", action="append", default=[], help="such as train.precision=bf16")
@@ -155,6 +168,7 @@ def main() -> None:
     parser.add_argument(
         "--torch-products", action="store_true", help="multiply as on a processor that is not AMD's"
     )
+    parser.add_argument("--precisions", action="store_true", help="only ours, in fp32 and bf16")
     results.add_option(parser)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
@@ -162,6 +176,9 @@ def main() -> None:
         tune_allocator()
     if options.torch_products:
         matmul._OWN_KERNEL = False
+    if options.precisions:
+        compare_precisions(options)
+        return
     config = load_config(RankingConfig, [RECIPE], options.set)
     batches = make_batches(config.train.batch_size, (options.rounds + 1) * options.steps)
     steps = {name: make(batches, config) for name, make in CONTENDERS.items()}

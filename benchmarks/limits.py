@@ -65,7 +65,7 @@ def stream() -> None:
 
 def cost() -> None:
     """The lookup benchmark's workload, once every large table is full and evicts in each step."""
-    warm_up, rounds, per_round = 60, 5, 12
+    warm_up, rounds, per_round = 60, 9, 12
     rows = itertools.islice(zipf_rows(COLUMN_SIZES, 8192), warm_up + (rounds + 1) * per_round)
     batches = [scatter(batch) for batch in rows]
     limits = {"admit_after": 2, "max_keys": 15_000, "max_waiting": 60_000}

@@ -90,17 +90,18 @@ def pooled(
     ids = checked_ids(ids)
     if weights is not None:
         weights = _checked_weights(weights, ids, mode)
-    if ids.dim() == 2 and offsets is None:
+    if offsets is None and ids.dim() == 2:
         offsets, closed = torch.arange(len(ids), device=ids.device) * ids.shape[1], False
+        ids = ids.reshape(-1)
     elif ids.dim() == 1 and offsets is not None:
         closed = bool(include_last_offset)
-        offsets = _checked_offsets(offsets, len(ids), closed)
+        offsets = _checked_offsets(offsets, ids.numel(), closed)
     else:
         raise InputError(
             f"ids of shape {tuple(ids.shape)} cannot be pooled: "
             "give 1-D ids with offsets, or 2-D ids without"
         )
-    return Bags(ids.reshape(-1), (len(offsets) - closed,), offsets, weights, mode == "mean", closed)
+    return Bags(ids, (offsets.numel() - closed,), offsets, weights, mode == "mean", closed)
 
 
 def _checked_weights(weights: Tensor, ids: Tensor, mode: Mode) -> Tensor:
@@ -121,9 +122,9 @@ def _checked_offsets(offsets: Tensor, num_ids: int, closed: bool) -> Tensor:
     offsets = checked_ids(offsets, "offsets").to(torch.int64, copy=True).contiguous()
     if offsets.dim() != 1:
         raise InputError(f"offsets must be 1-D, not of shape {tuple(offsets.shape)}")
-    if closed and not len(offsets):
+    if closed and not offsets.numel():
         raise InputError(_MUST_END.format(num_ids))
-    if num_ids and len(offsets) == closed:
+    if num_ids and offsets.numel() == closed:
         raise InputError(f"offsets name no bag for the {num_ids} ids")
     return offsets
 
