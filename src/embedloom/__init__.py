@@ -28,6 +28,7 @@ _HOMES = {
     "save": "checkpoint",
     "set_time": "nn.clock",
     "to_keys": "keys",
+    "update_average": "nn.averaging",
     "warm_start": "checkpoint",
 }
 _MODULES = ("init", "nn", "optim")
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from embedloom.nn import EmbeddingBag as EmbeddingBag
     from embedloom.nn import EmbeddingCollection as EmbeddingCollection
     from embedloom.nn import LabelCounts as LabelCounts
+    from embedloom.nn.averaging import update_average as update_average
     from embedloom.nn.clock import set_time as set_time
     from embedloom.nn.conversion import convert as convert
     from embedloom.nn.parallel import parallelize as parallelize

@@ -109,6 +109,10 @@ def through_state_dict(model):
     for values in model.state_dict().values():
         if values.is_floating_point():
             values.data.copy_(0.5 * values)
+    with torch.inference_mode():
+        for name in "item.weight", "top.weight":
+            model.state_dict()[name].data[1].add_(1)
+            model.state_dict()[name][2].mul_(2)
 
 
 def swap_in_and_restore(model):
@@ -362,12 +366,10 @@ def test_averaging_a_table_that_was_not_converted_raises_until_rows_follow(updat
     train(model, optimizer or adagrad(model))
     update(average, model)
     snapshot.eval()(NEW_KEY)
-    with pytest.raises(el.InputError, match="average rows by key"):
+    with pytest.raises(el.InputError, match=r"el\.update_average"):
         average(NEW_KEY)
-    own, keys = average.module.item, model.item.keys()
-    rows = own(keys, read_only=True).lerp(model.item(keys, read_only=True), 0.5)
-    own.assign(keys, rows)
-    assert_close(own(keys), rows)
+    el.update_average(average, model, 1)
+    assert_close(average(NEW_KEY), model.eval()(NEW_KEY))
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -52,7 +52,7 @@ def with_native_table(plain):
 
 
 def is_converted(model):
-    return any(isinstance(module, el.Embedding) for module in model.modules())
+    return any(isinstance(module, el.Embedding | el.EmbeddingBag) for module in model.modules())
 
 
 def adagrad(model):

@@ -311,6 +311,7 @@ class _LoadPlan:
     def _replace_tables(self, stack: contextlib.ExitStack, rank: int) -> None:
         for table in table_lock_order(self.fills):
             stack.enter_context(table.replacing())
+            table.assignments += 1
             if table in self.stats:  # They are totals, and are added up over the ranks.
                 totals = self.stats[table] if rank == 0 else {}
                 table.stats = Stats(**{f.name: totals.get(f.name, 0) for f in fields(Stats)})

@@ -72,10 +72,16 @@ def gradient_matrix(table: Table, keys: Tensor, values: Tensor) -> Tensor:
     inside = (keys >= 0) & (keys < num_rows)
     if not table.is_local or values[~inside].any():
         cause = f"has keys outside range({num_rows})" if table.is_local else "is sharded"
+        advice = "To watch its size, write weight.grad.norm()"
+        if not table.optimizers:
+            advice = (
+                "Train the table with an optimizer from embedloom.optim, such as "
+                "el.optim.combine(dense_optimizer, el.optim.Adam(model)). It updates only the rows "
+                "that have a gradient, as SparseAdam does"
+            )
         raise InputError(
             f"the gradient of table {table.name!r} {cause}, so it can be clipped and scaled but "
-            "is no matrix. Train the table with an optimizer from embedloom.optim, such as "
-            "el.optim.combine(dense_optimizer, el.optim.Adam(model))"
+            f"is no matrix. {advice}"
         )
     matrix = values.new_zeros(num_rows, table.dim).index_copy_(0, keys[inside], values[inside])
     return matrix.to(table.anchor.dtype)

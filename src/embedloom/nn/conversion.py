@@ -12,7 +12,7 @@ from embedloom.kernels import BACKENDS
 from embedloom.nn.converted import UNSUPPORTED, convert_module
 from embedloom.nn.module import TableModule, TableOptions, tables_of
 from embedloom.nn.views import TableView
-from embedloom.nn.weight import adopt, checked_rows, copy_tied_weights, write_rows
+from embedloom.nn.weight import adopt, checked_rows, copy_tied_weights, prepare_load, write_rows
 from embedloom.tables import Table
 from embedloom.tables.hash_table import ENCODINGS
 
@@ -67,6 +67,7 @@ def convert(
         convert_module(module, tables[weight])
     if chosen:
         model.register_state_dict_post_hook(copy_tied_weights)
+        model.register_load_state_dict_pre_hook(prepare_load)
     _report(chosen)
     return model
 

@@ -12,8 +12,9 @@ from embedloom.nn.anchors import show_gradient, table_behind
 from embedloom.nn.eager import eager
 from embedloom.nn.embedding import Embedding, EmbeddingBag, OneTable
 from embedloom.nn.requests import checked_mode
+from embedloom.nn.saved_rows import SavedRows, unlink_saved_rows
 from embedloom.nn.tracing import traced_weight
-from embedloom.nn.weight import SavedRows, Weight, adopt, checked_rows, release, write_rows
+from embedloom.nn.weight import Weight, adopt, checked_rows, refuse_assign, release, write_rows
 from embedloom.tables import Table
 
 UNSUPPORTED = {"max_norm": None, "scale_grad_by_freq": False}
@@ -58,13 +59,16 @@ class Converted(OneTable):
             super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if self._device.type == "cpu":
-            with contextlib.suppress(AssertionError, RuntimeError):  # A move explains its failure.
-                if (probe := fn(torch.empty(1, device="cpu"))).is_cpu and probe.is_shared():
-                    raise InputError(
-                        f"table {self.name!r} cannot be in shared memory: to train in several "
-                        "processes, write el.parallelize(model)"
-                    )
+        with contextlib.suppress(AssertionError, RuntimeError):  # A move explains its failure.
+            probe = fn(before := self.table.anchor.new_empty(1))
+            if probe.is_cpu and probe.is_shared():
+                raise InputError(
+                    f"table {self.name!r} cannot be in shared memory: to train in several "
+                    "processes, write el.parallelize(model)"
+                )
+            if (probe.dtype, probe.device) != (before.dtype, before.device):
+                for table in self.tables.values():
+                    unlink_saved_rows(table)
         return super()._apply(fn, recurse)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
@@ -107,7 +111,7 @@ class Converted(OneTable):
             self._use(other)
             return
         rows, before = checked_rows(table, new), old.read(old.span)
-        old.data = rows
+        old.replace_data(rows, rows)
         adopt(table, new)
         release(old, before)
         self._use(table)
@@ -133,11 +137,17 @@ class Converted(OneTable):
         keys, rows = destination[prefix + "key"], destination[prefix + "weight"]
         if len(keys) == size and not torch.equal(keys, torch.arange(size, device=keys.device)):
             rows = rows[:, None]  # As many keys, but other ones: a shape that torch refuses.
-        destination[prefix + "weight"] = SavedRows.of(self.table, keys, rows)
+        destination[prefix + "weight"] = SavedRows.of(self.table, keys, rows, all_keys=True)
+        if (fallback := self.table.fallback) is not None:
+            keys, rows = (destination[f"{prefix}fallback.{name}"] for name in ("key", "weight"))
+            destination[prefix + "fallback.weight"] = SavedRows.of(fallback, keys, rows, True)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         name, errors = prefix + "weight", rest[-1]
         rows = state_dict.get(name) if self._with_state else None
+        refuse_assign(rest[0])
+        if isinstance(rows, SavedRows) and rows.follows(self.table):
+            return  # The model's own state_dict, which has followed it.
         if rows is None or prefix + "key" in state_dict:
             if rows is not None and rows.dim() == 3:
                 state_dict = state_dict | {name: rows.squeeze(1)}

@@ -15,9 +15,8 @@ from embedloom.nn.anchors import RAW_TENSOR
 from embedloom.tables import Table
 
 HOW_TO_AVERAGE = (
-    "Copy a model with load_state_dict(), and average rows by key: copy.assign(keys, "
-    "copy(keys, read_only=True).lerp(module(keys, read_only=True), share)) "
-    "with keys = module.keys()"
+    "To average a model, keep average = copy.deepcopy(model) and call "
+    "el.update_average(average, model, share). To copy one, use load_state_dict()"
 )
 
 

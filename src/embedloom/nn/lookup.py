@@ -143,7 +143,8 @@ class Lookup:
         if self.in_eval:
             raise InputError(
                 f"table {self.tables[0].name!r} was read in eval mode, where it takes no gradient: "
-                "call train() on its module to train it, or requires_grad_(False) to freeze it"
+                "call train() on the embedding module alone to train it, which leaves dropout off, "
+                "or requires_grad_(False) to freeze it"
             )
         note_gradient(self.tables[0])
         distinct, stores, rows = self.plan.distinct, self.request.layout.group.stores, self.rows

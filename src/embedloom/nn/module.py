@@ -337,6 +337,7 @@ def _write_state(table: Table, state: dict[str, Tensor]) -> None:
     none = state["key"].new_empty(0)
     waiting = _owned(table, {name: state.get(f"waiting_{name}", none) for name in _COUNTERS})
     with table.lock:
+        table.assignments += 1
         table.store.write(rows)
         table.discard_gradients()
         if table.waiting is not None:

@@ -16,9 +16,10 @@ from embedloom.nn.module import TableModule
 from embedloom.nn.parallel import Parallel
 from embedloom.nn.requests import Mode
 from embedloom.nn.views import TableView
-from embedloom.nn.weight import copy_tied_weights
+from embedloom.nn.weight import copy_tied_weights, prepare_load
 from embedloom.tables import Table
 
+_STATE_HOOKS = copy_tied_weights, prepare_load
 _HOOKS = [name for name in vars(nn.Module()) if name.startswith("_forward") and "hooks" in name]
 
 
@@ -42,6 +43,7 @@ def revert(model: nn.Module) -> nn.Module:
     model = model.module if isinstance(model, Parallel) else model
     copies: dict[int, Any] = {}  # What `deepcopy` takes in place of an object, by its id.
     plain: dict[Table, PlainEmbedding] = {}
+    remaining: list[tuple[dict[int, Any], dict[int, Any]]] = []
     for module in model.modules():
         if isinstance(module, TableModule):
             for table in module.tables.values():
@@ -49,16 +51,21 @@ def revert(model: nn.Module) -> nn.Module:
                     plain[table] = PlainEmbedding(table)
                     copies[id(table.anchor)] = plain[table].weight
             copies[id(module)] = _plain_form(module, plain)
-        hooks = module._state_dict_hooks
-        copies[id(hooks)] = OrderedDict(
-            (n, h) for n, h in hooks.items() if h is not copy_tied_weights
-        )
+        for hooks in module._state_dict_hooks, module._load_state_dict_pre_hooks:
+            ours = [n for n, h in hooks.items() if getattr(h, "hook", h) in _STATE_HOOKS]
+            if ours:
+                others = OrderedDict((n, h) for n, h in hooks.items() if n not in ours)
+                copies[id(hooks)] = OrderedDict()
+                remaining.append((copies[id(hooks)], others))
         for value in vars(module).values():
             if isinstance(value, torch.optim.Optimizer):
                 copies[id(value)] = None
             elif isinstance(value, Tensor) and not value.is_leaf:  # Such as a loss that was kept.
                 copies[id(value)] = value.detach().clone()
-    return copy.deepcopy(model, copies)
+    reverted = copy.deepcopy(model, copies)
+    for copied, others in remaining:  # Only now, since a hook may refer to its module.
+        copied.update(copy.deepcopy(others, copies))
+    return reverted
 
 
 def _plain_form(module: TableModule, plain: Mapping[Table, "PlainEmbedding"]) -> nn.Module:

@@ -1,6 +1,5 @@
 """The `weight` of a converted module: a parameter that is a view of its table's first keys."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.nn import Module
-from torch.utils._pytree import tree_leaves
 
 from embedloom.errors import InputError
 from embedloom.kernels.layout import NO_ROW
@@ -22,6 +20,8 @@ from embedloom.nn.anchors import (
 from embedloom.nn.copies import HOW_TO_AVERAGE, Original
 from embedloom.nn.eager import eager
 from embedloom.nn.lookup import read_rows
+from embedloom.nn.module import TableModule
+from embedloom.nn.saved_rows import SavedRows, unlink_saved_rows
 from embedloom.nn.views import TableView, name_of
 from embedloom.tables import Table
 
@@ -60,9 +60,9 @@ class Weight(ShowsGradient, TableView):
         if old := self.old_memory:
             old.rows.data[span.start : span.stop] = rows
         elif self.is_whole:
-            self._check_nothing_is_skipped(sources)
-            # A tied layer loads the same rows again, which must not change the scale of new ones.
-            if not (self.table.is_local and torch.equal(rows, self.read(span))):
+            self._check_no_source_is_skipped(sources)
+            if self._differs_from(rows):
+                self._check_no_own_key_is_skipped()
                 write_rows(self.table, rows)
         else:  # Only those that differ, so that evicted keys stay away and a delta stays small.
             changed = (rows != self.read(span)).any(1).nonzero()[:, 0]
@@ -75,6 +75,12 @@ class Weight(ShowsGradient, TableView):
     ) -> Any:
         """`weight[keys]` and `weight[keys] = rows` touch those keys alone."""
         weight = args[0]
+        is_load = operator is torch.ops.aten.copy_.default and hasattr(args[1], "is_loaded")
+        if is_load and isinstance(weight, Weight):
+            # A tied layer loads the same rows again, which must not change the scale of new ones.
+            if weight._differs_from(rows := checked_rows(weight.table, args[1].clone())):
+                write_rows(weight.table, rows)
+            return weight
         if operator in _INDEXING and isinstance(weight, Weight) and weight.is_whole:
             keys, *others = args[1]
             if keys is not None and keys.dtype == torch.int64 and not (others or args[3:]):
@@ -88,22 +94,28 @@ class Weight(ShowsGradient, TableView):
 
     def apply_to_whole(self, operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
         """Initializers, scaling and clamping also reach the keys that came after the conversion."""
-        name, store, result = name_of(operator), self.table.store, self
-        if name in _FILLS:  # They skip no key, so a copy of a model may take them too.
-            write_rows(self.table, operator(self.read(self.span), *args, **kwargs))
-        else:
-            result = super().apply_to_whole(operator, *args, **kwargs)
-        if name in _FILLS or (name.endswith("_") and torch.Tag.pointwise in operator.tags):
-            with self.table.lock:
-                for rows in store.row_blocks():
-                    rows = rows.to(store.device)
-                    keys = store.columns["key"].gather(rows)
-                    if len(keys := keys[(keys < 0) | (keys >= self.num_rows)]):
-                        rows, column = store.find_or_append(keys), store.columns["weight"]
-                        column.scatter(rows, operator(column.gather(rows).float(), *args, **kwargs))
-        return result
+        name, store = name_of(operator), self.table.store
+        if name not in _FILLS:  # Those skip no key, so a copy of a model may take them too.
+            if not (name.endswith("_") and torch.Tag.pointwise in operator.tags):
+                return super().apply_to_whole(operator, *args, **kwargs)
+            self._check_no_source_is_skipped(())
+        changed = operator(self.read(self.span), *args, **kwargs)
+        if name in _FILLS or self._differs_from(changed):
+            write_rows(self.table, changed)
+        with self.table.lock:
+            self.table.assignments += 1
+            for rows in store.row_blocks():
+                keys = store.columns["key"].gather(rows.to(store.device))
+                if len(keys := keys[(keys < 0) | (keys >= self.num_rows)]):
+                    rows, column = store.find_or_append(keys), store.columns["weight"]
+                    column.scatter(rows, operator(column.gather(rows).float(), *args, **kwargs))
+        return self
 
-    def _check_nothing_is_skipped(self, sources: Sequence[TableView]) -> None:
+    def _differs_from(self, rows: Tensor) -> bool:
+        """On a sharded table the ranks might not agree, so there the answer is always yes."""
+        return not (self.table.is_local and torch.equal(rows.to(self.device), self.read(self.span)))
+
+    def _check_no_source_is_skipped(self, sources: Sequence[TableView]) -> None:
         """Averaging two models over `parameters()` cannot reach keys that are in no `weight`."""
         anchor: Any = self.table.anchor
         tables = [view.table for view in sources if isinstance(view, Weight)]
@@ -115,6 +127,20 @@ class Weight(ShowsGradient, TableView):
                     f"table {other.name!r} has keys outside range({len(other.anchor)}), which "
                     f"copying or averaging its weight would skip. {HOW_TO_AVERAGE}"
                 )
+
+    def _check_no_own_key_is_skipped(self) -> None:
+        """A matrix that replaces the weight, such as an average of its clones, has no new keys."""
+        table = self.table
+        if table.pending and not table.optimizers:  # A torch optimizer's step, which checks itself.
+            return
+        has_new_keys = torch.tensor([_has_new_keys(table)], device=table.device)
+        if torch.cat(table.backend.all_gather(has_new_keys.long())).any():
+            raise InputError(
+                f"table {table.name!r} has keys outside range({self.num_rows}), which overwriting "
+                "its weight would skip. To set only these rows, write "
+                f"module.assign(torch.arange({self.num_rows}), rows). nn.init.normal_, uniform_, "
+                f"xavier_* and kaiming_* reach all keys. {HOW_TO_AVERAGE}"
+            )
 
     @property
     def data(self) -> Tensor:
@@ -130,6 +156,15 @@ class Weight(ShowsGradient, TableView):
         # A table that is moved or cast gives its anchor an empty tensor, which brings no rows.
         rows = None if value.shape == (0,) else checked_rows(table, value)
         if rows is not None:
+            self._check_no_source_is_skipped(())
+            if rows.shape != self.shape or self._differs_from(rows):
+                self._check_no_own_key_is_skipped()
+        self.replace_data(value, rows)
+
+    def replace_data(self, value: Tensor, rows: Tensor | None) -> None:
+        """Take the dtype and device of `value`, and the `rows` that `checked_rows` made of it."""
+        table = self.table
+        if rows is not None:
             self._keep_old_rows()
         if value.device != table.device:
             table.move_to(value.device)
@@ -137,11 +172,12 @@ class Weight(ShowsGradient, TableView):
             table.store_as(value.dtype)
         self.num_rows = self.num_rows if rows is None else len(rows)
         RAW_TENSOR.data.__set__(self, Weight.of(table, self.num_rows, value.dtype))
-        if rows is not None:
-            self.write(self.span, rows)
+        if rows is not None and self._differs_from(rows):
+            write_rows(table, rows)
 
     def _keep_old_rows(self) -> None:
         """After `old = weight.data; weight.data = new`, `old` still has the earlier values."""
+        unlink_saved_rows(self.table)
         memory = self.replace_memory(self.table)
         if memory or not self.table.is_local:  # All ranks read, whichever of them hold a view.
             rows = self.read(self.span)
@@ -154,55 +190,36 @@ class Weight(ShowsGradient, TableView):
         return copy
 
 
-class SavedRows(Tensor):
-    """The `weight` in a `state_dict`. It is a copy, but changes to it reach the table.
-
-    In torch it shares the model's memory, and moving averages are often kept through that.
-    """
-
-    origin: tuple[weakref.ref[Table], Tensor, Tensor]
-
-    @classmethod
-    def of(cls, table: Table, keys: Tensor, rows: Tensor) -> "SavedRows":
-        """Mark `rows` as a copy of those of `keys`."""
-        saved = rows.as_subclass(cls)
-        saved.origin = weakref.ref(table), keys, rows
-        return saved
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            given = [t for t in tree_leaves((args, kwargs)) if hasattr(t, "origin")]
-            given = [t for t in given if isinstance(t, cls) and not t.is_inference()]
-            versions = [tensor._version for tensor in given]
-            result = function(*args, **(kwargs or {}))
-            for tensor, version in zip(given, versions, strict=True):
-                reference, keys, rows = tensor.origin
-                if tensor._version != version and (table := reference()) is not None:
-                    with table.lock:
-                        column = table.store.columns["weight"]
-                        column.scatter(table.store.find_or_append(keys), rows.view(-1, table.dim))
-                if type(result) is Tensor and torch._C._is_alias_of(result, rows):  # type: ignore[attr-defined]
-                    result = result.as_subclass(cls)
-                    result.origin = tensor.origin
-            return result
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            return self.as_subclass(Tensor).__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.clone()
-
-
 def copy_tied_weights(model: Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """A `state_dict` hook that gives a tied layer's `weight` the memory that file writers need."""
     for name, value in state.items():
         if isinstance(value, Weight) and value.table.is_local and value.is_whole:
             keys = torch.arange(value.num_rows, device=value.device)
-            state[name] = SavedRows.of(value.table, keys, value.read(value.span))
+            state[name] = SavedRows.of(value.table, keys, value.read(value.span), all_keys=False)
+
+
+def prepare_load(
+    model: Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    """A `load_state_dict` hook for the model that was converted. It runs before any change."""
+    refuse_assign(metadata, *getattr(state, "_metadata", {}).values())
+    for path, module in model.named_modules(prefix=prefix[:-1], remove_duplicate=False):
+        for name, parameter in module.named_parameters(path, recurse=False):
+            is_tied = isinstance(parameter, Weight) and not isinstance(module, TableModule)
+            if is_tied and isinstance(state.get(name), Tensor):
+                # The layer loads by `copy_`, which here is meant for the original keys alone.
+                state[name] = state[name].detach()
+                state[name].is_loaded = True
+
+
+def refuse_assign(*metadata: dict[str, Any]) -> None:
+    """Raise `InputError` if the metadata of a `state_dict` tell of `assign=True`."""
+    # torch leaves this mark in the state_dict, where it would also stop the next attempt.
+    if any([own.pop("assign_to_params_buffers", False) for own in metadata]):  # noqa: C419
+        raise InputError(
+            "a table cannot take over a tensor's memory, and assign=True would undo its ties: "
+            "call load_state_dict() without it, or before el.convert(model)"
+        )
 
 
 def checked_rows(table: Table, rows: Tensor) -> Tensor:

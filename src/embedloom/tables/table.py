@@ -36,7 +36,7 @@ class Table(TableState):
     _row_scale: tuple[float, float] | None = None
 
     assignments = 0
-    """How often `assign` was called."""
+    """How often rows were set other than by a step, as by `assign` or a load."""
 
     def __init__(
         self,
