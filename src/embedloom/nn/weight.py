@@ -131,8 +131,8 @@ class Weight(ShowsGradient, TableView):
     def _check_no_own_key_is_skipped(self) -> None:
         """A matrix that replaces the weight, such as an average of its clones, has no new keys."""
         table = self.table
-        if table.pending and not table.optimizers:  # A torch optimizer's step, which checks itself.
-            return
+        if table.is_local and table.pending and not table.optimizers:
+            return  # A torch optimizer's step, which fails if a new key has a gradient.
         has_new_keys = torch.tensor([_has_new_keys(table)], device=table.device)
         if torch.cat(table.backend.all_gather(has_new_keys.long())).any():
             raise InputError(
