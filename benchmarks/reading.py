@@ -33,7 +33,7 @@ ROUNDS = 5
 RECSDK = {"i*": {"offset": 3, "buckets": False}, "c*": {"table": "sparse_feature"}}
 SMALL_JOB = [
     *("model.name=dlrm", "model.bottom=[]", "model.top=[8]", "tables.dim=2", "train.epochs=1"),
-    *("train.batch_size=16384", "report.page=false"),
+    *("train.batch_size=16384", "data.holdout=0", "report.page=false"),
 ]
 
 # Run by TensorFlow's own interpreter. It answers each line with rows per second for each way.

@@ -11,11 +11,13 @@ import tracemalloc
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
-from embedloom import InputError
+from embedloom import InputError, to_keys
 from embedloom.data import Column, DataConfig, Dataset, Schema
+from embedloom.data.batch import concatenate
 from tests.data.support import bytes_read, delimited, json_lines, tfrecords
 from tests.data.test_formats import FORMATS, parquet
 
@@ -133,6 +135,29 @@ def test_shares_in_any_order_are_consecutive_rows(folder):
     parts = [order(dataset, share=share) for share in equal_shares(3)]
     assert flat(map(flat, parts)) == list(range(ROWS))
     assert [len(flat(step)) for step in zip(*parts, strict=True)] == [16] * 12 + [11]
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_text_columns_of_every_arrow_layout_have_their_keys_when_shuffled(in_memory, tmp_path):
+    few = [["a", None, "", "7", "é"][i % 5] for i in range(3003)]
+    texts = {
+        "few": pa.array(few),
+        "many": pa.array([f"id{i}" if i % 7 else None for i in range(3003)]),
+        "large": pa.array(few[::-1], pa.large_string()),
+        "bytes": pa.array(few, pa.binary()),
+        "late": pa.array([None] * 2500 + few[:503]),
+        "none": pa.nulls(3003, pa.string()),
+    }
+    table = pa.table({"row": range(-3, 3000), **texts})[3:]
+    pq.write_table(table, tmp_path / "log", row_group_size=700)
+    schema = Schema(columns=[Column(name=name, kind="id") for name in table.column_names])
+    source, config = table if in_memory else tmp_path / "log", DataConfig(shuffle_rows=500)
+    data = Dataset(source, schema, config, labels=False, keep=["few"])
+    batch = concatenate(list(data.batches(100, training=True)))
+    rows = table.take(batch.id("row").numpy())
+    assert (len(rows), batch.kept) == (3000, rows.select(["few"]))
+    for name in texts:
+        assert batch.id(name).equal(to_keys(rows[name].cast(pa.string()).to_pylist()))
 
 
 def test_kept_columns_follow_their_rows_through_a_temporary_file(save):
@@ -275,7 +300,7 @@ def test_one_changed_label_in_a_large_file_changes_the_fingerprint(tmp_path):
 def test_a_forked_child_is_refused_the_batches_of_its_parent(folder):
     program = f"""
 import os
-from embedloom import InputError
+from embedloom import InputError, to_keys
 from embedloom.data import Dataset, infer_schema
 path = {str(folder())!r}
 batches = Dataset(path, infer_schema(path)).batches(1)

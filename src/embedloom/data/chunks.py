@@ -5,7 +5,7 @@ which point into the file's bytes and hold columns side by side, so that one ker
 them all. Either form converts to the other on demand.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -194,7 +194,7 @@ class Chunk:
     def arrow(self, name: str) -> pa.Array:
         """Returns a column as an Arrow array."""
         if name in self.arrays:
-            return self.arrays[name]
+            return _plain(self.arrays[name])
         cells, index = self.grids[name]
         return cells.arrow(index)
 
@@ -212,13 +212,18 @@ def _as_slice(indices: np.ndarray) -> slice | np.ndarray:
     return indices
 
 
-def arrow_chunk(table: pa.Table | pa.RecordBatch, place: Callable[[int], str]) -> Chunk:
-    """Wraps Arrow rows. The fields of a struct become columns named `struct.field`."""
+def arrow_chunk(
+    table: pa.Table | pa.RecordBatch, place: Callable[[int], str], coded: Collection[str] = ()
+) -> Chunk:
+    """Wraps Arrow rows. The fields of a struct become columns named `struct.field`.
+
+    The columns in `coded` are dictionaries of texts, which stay so for `text_grid.join_texts`.
+    """
     arrays: dict[str, pa.Array] = {}
     for name, column in zip(table.schema.names, table.columns, strict=True):
         if isinstance(column, pa.ChunkedArray):  # Combining copies even a single chunk.
             column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-        arrays.update(_flatten(name, column))
+        arrays.update([(name, column)] if name in coded else _flatten(name, column))
     return Chunk(table.num_rows, place, arrays=arrays)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from embedloom.data.chunks import Chunk, arrow_chunk
 from embedloom.data.formats.base import Decode, FormatReader, even_pieces, numbered
+from embedloom.data.formats.text_grid import join_texts
 from embedloom.data.limits import chunk_rows, rows_per_chunk
 
 Read = Callable[[int | None], pa.RecordBatch | None]
@@ -19,6 +20,7 @@ Batches = Callable[[int], Read]
 """Starts reading at a given row group or stripe."""
 
 _FIRST_ROWS = 1024
+_DICTIONARY_BYTES = 128 << 10
 _BUFFER_BYTES = 32 << 20
 """Of all of a Parquet file's columns together."""
 
@@ -30,7 +32,12 @@ class _ColumnarReader(FormatReader):
     def _footer(self, source: pa.NativeFile) -> tuple[pa.Schema, int]: ...
 
     @abstractmethod
-    def _batches(self, source: pa.NativeFile, fields: list[str]) -> Batches: ...
+    def _batches(self, source: pa.NativeFile, fields: list[str], coded: list[str]) -> Batches: ...
+
+    @property
+    def _coded(self) -> list[str]:
+        """The text columns that are quicker to read as the dictionaries that they are stored as."""
+        return []
 
     @abstractmethod
     def _groups(self, source: pa.NativeFile) -> tuple[list[int], int]:
@@ -50,14 +57,16 @@ class _ColumnarReader(FormatReader):
         return [name for _, names in self._columns for name in names]
 
     @contextlib.contextmanager
-    def _open(self, wanted: Collection[str] | None) -> Generator[Batches]:
+    def _open(
+        self, wanted: Collection[str] | None, coded: Sequence[str] = ()
+    ) -> Generator[Batches]:
         fields = [
             field
             for field, names in self._columns
             if wanted is None or any(name in wanted for name in names)
         ]
         with self.file.open() as source:
-            yield self._batches(source, fields or [self._columns[0][0]])
+            yield self._batches(source, fields or [self._columns[0][0]], list(coded))
 
     @functools.cached_property
     def _layout(self) -> tuple[np.ndarray, int]:
@@ -86,7 +95,8 @@ class _ColumnarReader(FormatReader):
     ) -> Iterator[Decode]:
         bounds = self._layout[0]
         first, end = 0, -1  # the rows of `batch`
-        with self._open(wanted) as batches:
+        coded = set(self._coded)
+        with self._open(wanted, self._coded) as batches:
             for run in runs:
                 parts = []
                 for row, stop in _joined(run):
@@ -101,7 +111,7 @@ class _ColumnarReader(FormatReader):
                             first, end = end, end + batch.num_rows
                         parts.append(batch.slice(row - first, stop - row))
                         row += parts[-1].num_rows
-                yield functools.partial(run_chunk, pa.Table.from_batches(parts), run, 1)
+                yield functools.partial(run_chunk, pa.Table.from_batches(parts), run, 1, coded)
 
 
 class ParquetReader(_ColumnarReader):
@@ -115,10 +125,28 @@ class ParquetReader(_ColumnarReader):
         groups = list(_row_groups(pq.ParquetFile(source).metadata))
         return [rows for rows, _ in groups], sum(size for _, size in groups)
 
-    def _batches(self, source: pa.NativeFile, fields: list[str]) -> Batches:
+    @functools.cached_property
+    def _coded(self) -> list[str]:
+        with self.file.open() as source:
+            parquet = pq.ParquetFile(source)
+        footer, texts = parquet.metadata, (pa.string(), pa.binary())
+        names = {field.name for field in parquet.schema_arrow if field.type in texts}
+        groups = [*map(footer.row_group, range(footer.num_row_groups))]
+        return [
+            name
+            for i in range(footer.num_columns)
+            if (name := footer.schema.column(i).path) in names
+            and all(_has_small_dictionary(group.column(i)) for group in groups)
+        ]
+
+    def _batches(self, source: pa.NativeFile, fields: list[str], coded: list[str]) -> Batches:
         buffer_size = min(256 << 10, _BUFFER_BYTES // len(fields))
         parquet = pq.ParquetFile(
-            source, buffer_size=buffer_size, pre_buffer=False, page_checksum_verification=True
+            source,
+            read_dictionary=coded,
+            buffer_size=buffer_size,
+            pre_buffer=False,
+            page_checksum_verification=True,
         )
         groups = list(_row_groups(parquet.metadata))
         most = min([chunk_rows(len(fields)), *(rows_per_chunk(*g) for g in groups if g[0])])
@@ -158,7 +186,7 @@ class OrcReader(_ColumnarReader):
         opened, one = orc.ORCFile(source), [self._columns[0][0]]
         return [len(opened.read_stripe(i, one)) for i in range(opened.nstripes)], self.file.size
 
-    def _batches(self, source: pa.NativeFile, fields: list[str]) -> Batches:
+    def _batches(self, source: pa.NativeFile, fields: list[str], coded: list[str]) -> Batches:
         from pyarrow import orc
 
         opened = orc.ORCFile(source)
@@ -177,10 +205,14 @@ class OrcReader(_ColumnarReader):
         return batches
 
 
-def run_chunk(table: pa.Table, run: np.ndarray, first_row: int) -> Chunk:
+def run_chunk(
+    table: pa.Table, run: np.ndarray, first_row: int, coded: Collection[str] = ()
+) -> Chunk:
     """Wraps the rows of some pieces. Messages give a file's first row the number `first_row`."""
     numbers = numbered(first_row + run["row"], run["rows"])
-    return arrow_chunk(table, lambda row: f"row {numbers[row]}")
+    chunk = arrow_chunk(table, lambda row: f"row {numbers[row]}", coded)
+    join_texts(chunk)
+    return chunk
 
 
 def _joined(run: np.ndarray) -> Iterator[tuple[int, int]]:
@@ -196,6 +228,15 @@ def _row_groups(footer: pq.FileMetaData) -> Iterator[tuple[int, int]]:
     for group in map(footer.row_group, range(footer.num_row_groups)):
         keys = sum(group.column(i).num_values for i in lists)
         yield group.num_rows, max(group.total_byte_size, 8 * keys)
+
+
+def _has_small_dictionary(column: pq.ColumnChunkMetaData) -> bool:
+    """Arrow copies a dictionary for every batch, and builds one where the writer gave up."""
+    if not column.has_dictionary_page:
+        return False
+    size = column.data_page_offset - column.dictionary_page_offset
+    is_only_codes = column.total_uncompressed_size <= 2 * (column.num_values + _DICTIONARY_BYTES)
+    return bool(is_only_codes and size <= min(_DICTIONARY_BYTES, column.num_values))
 
 
 def _no_rows(field: pa.Field) -> pa.RecordBatch:
