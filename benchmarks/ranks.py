@@ -37,7 +37,7 @@ from embedloom.ranking import RankingConfig
 from embedloom.ranking.task import build_model
 from embedloom.training.settings import load_config
 
-REPEATS = 4
+REPEATS, PERIOD_ROWS = 3, 6 * 8192
 HOSTS = {"embedloom-0": "10.77.0.10", "embedloom-1": "10.77.0.11"}
 TUNSETIFF, IFF_TUN, IFF_NO_PI = 0x400454CA, 0x1, 0x1000
 
@@ -84,8 +84,8 @@ def periods(
 
 
 def rate(path: Path, batch: int, *arguments: str, launcher: Launcher = PYTHON) -> float:
-    """Thousands of rows in a second, after the first period."""
-    _, *times = periods(path, [launcher], batch, max(10, 30_000 // batch), 5, *arguments)
+    """Thousands of rows in a second, after the first period. Every set-up times the same rows."""
+    _, *times = periods(path, [launcher], batch, PERIOD_ROWS // batch, 5, *arguments)
     return batch / statistics.mean(times)
 
 

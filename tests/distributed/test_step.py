@@ -2,6 +2,7 @@
 
 import collections
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -47,9 +48,10 @@ class Model(nn.Module):
         self.columns = el.EmbeddingCollection([f"c{n}" for n in range(5)], 4, admit_after=2)
         self.item = el.Embedding(4, name="item", fallback=True, admit_after=3)
         self.top, self.rare, self.unused = (nn.Linear(4, 1) for _ in range(3))
+        self.transposed = nn.Parameter(torch.randn(4, 4).T)
 
     def forward(self, ids):
-        hidden = self.columns(ids).sum(1) + self.item(ids[:, 0])
+        hidden = self.columns(ids).sum(1) @ self.transposed + self.item(ids[:, 0])
         loss = (self.top(hidden) - 1).square().sum()
         is_rare = ids[:, 1] == 777
         return loss + self.rare(hidden[is_rare]).sum() if is_rare.any() else loss
@@ -103,6 +105,7 @@ def steps_match_a_plain_loop():
     assert calls == {"c10d::send": (4 + (job.size > 2)) * (job.size - 1)}, calls
     for name in "top", "rare", "unused":
         assert_close(getattr(model, name).state_dict(), getattr(whole, name).state_dict())
+    assert_close(model.transposed, whole.transposed)
     # The keys of a batch that was sent ahead and never trained on are not in the tables.
     for name, table in el.nn.tables_of(model).items():
         keys, rows = contents(el.nn.tables_of(whole)[name])
@@ -117,9 +120,22 @@ def other_lookups_than_were_planned_are_refused():
             step.backward(Rows(ids, ROWS), 0)
 
 
+def open_files():
+    return len([*Path("/proc/self/fd").iterdir()])
+
+
+def rounds_of_training_leave_nothing_open():
+    before = open_files()
+    for _ in range(5):
+        with open_step(Task(Model()), RunConfig()):
+            pass
+    assert open_files() <= before + 1  # The watchdog opens its store at times.
+
+
 def run_all():
     every_piece_arrives()
     steps_match_a_plain_loop()
+    rounds_of_training_leave_nothing_open()
     other_lookups_than_were_planned_are_refused()
 
 

@@ -4,6 +4,8 @@ Every rank of a group must call the same collectives in the same order.
 """
 
 import contextlib
+import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -33,6 +35,7 @@ class Group:
     def __init__(self, rank: int = 0, size: int = 1, host: Any = None, device: Any = None) -> None:
         self.rank, self.size = rank, size
         self._host, self._device = host, device
+        self._tags = itertools.count()
 
     def _backend_for(self, values: Tensor) -> Any:
         return self._host if values.is_cpu else self._device
@@ -101,6 +104,10 @@ class Group:
     def start_gathering(self, own: Tensor, result: Tensor) -> dist.Work:
         """Begin to write the ranks' equally long tensors into `result`. Returns what to wait on."""
         return dist.all_gather_into_tensor(result, own, self._backend_for(own), async_op=True)
+
+    def new_tag(self) -> int:
+        """Return a tag that nothing else sends with. All ranks ask in the same order."""
+        return next(self._tags)
 
     def send(self, values: Tensor, target: int, tag: int) -> dist.Work:
         """Begin to send a tensor on the CPU to one rank. Returns what to wait on."""
@@ -196,6 +203,16 @@ def new_group() -> Group:
     device = dist.new_group() if "nccl" in dist.get_backend_config() else host
     _keep_gloo_from_spinning()
     return Group(job.rank, job.size, host, device)
+
+
+def training_group() -> Group:
+    """As `new_group`, but made once for the job: a stream may be trained in countless rounds."""
+    return _group_beside(dist.group.WORLD)
+
+
+@functools.lru_cache(maxsize=1)
+def _group_beside(_default: dist.ProcessGroup | None) -> Group:
+    return new_group()
 
 
 def _keep_gloo_from_spinning() -> None:

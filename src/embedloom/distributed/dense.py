@@ -15,9 +15,6 @@ from embedloom.distributed.collectives import Group
 from embedloom.distributed.exchange import INLINE_BYTES, Part
 from embedloom.kernels import memory
 
-_TAG = 2
-"""The tables' exchanges have the lower ones."""
-
 
 class DenseGradients:
     """Takes gradients from the weights, and gives them back summed over the ranks.
@@ -33,6 +30,7 @@ class DenseGradients:
         self, weights: Sequence[Tensor], ranks: Group, device: torch.device, most_terms: int
     ) -> None:
         self._weights, self._ranks = list(weights), ranks
+        self._tag = ranks.new_tag()
         sizes = [weight.numel() for weight in weights]
         # A large gradient gains more from the overlap than it loses by the second hop.
         self._swaps = ranks.size == 2 and most_terms == 1 and 4 * sum(sizes) <= INLINE_BYTES
@@ -71,7 +69,9 @@ class DenseGradients:
             return Part(own, [0 if rank == self._ranks.rank else len(own) for rank in range(size)])
         if self._total.is_cpu and self._shard:
             # Gloo sends only to a rank that has said it is ready, so this saves a hop later.
-            self._gathering += [self._ranks.receive(self._by_rank[r], r, _TAG) for r in self._peers]
+            self._gathering += [
+                self._ranks.receive(self._by_rank[r], r, self._tag) for r in self._peers
+            ]
         if len(terms) == 1:
             return Part(terms[0], [self._shard] * size)
         values = memory.empty(size, len(terms), self._shard, device=self._total.device)
@@ -98,13 +98,13 @@ class DenseGradients:
             own = self._by_rank[self._ranks.rank]
             _add_up(shards.view(-1, self._shard).unbind(), factor, own)
             if own.is_cpu:
-                self._gathering += [self._ranks.send(own, peer, _TAG) for peer in self._peers]
+                self._gathering += [self._ranks.send(own, peer, self._tag) for peer in self._peers]
             elif self._peers:
                 self._gathering = [self._ranks.start_gathering(own, self._total)]
         for weight, gradient, is_used in zip(self._weights, self._sums, used, strict=True):
-            if is_used and weight.dtype != torch.float32:
-                self.wait()
-                weight.grad = gradient.to(weight.dtype)
+            if is_used and not (weight.dtype == torch.float32 and weight.is_contiguous()):
+                self.wait()  # A fused optimizer pairs values by their order in memory.
+                weight.grad = torch.empty_like(weight).copy_(gradient)
             elif is_used:
                 weight.grad = gradient
 

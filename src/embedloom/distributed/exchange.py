@@ -41,10 +41,10 @@ class Part(NamedTuple):
 
 
 class Exchange:
-    """Call it to exchange parts. Nothing else may send with its `tag` in its group."""
+    """Call it to exchange parts. All ranks make theirs, and call it, together."""
 
-    def __init__(self, ranks: Group, tag: int = 0) -> None:
-        self._ranks, self._tag = ranks, tag
+    def __init__(self, ranks: Group) -> None:
+        self._ranks, self._tag = ranks, ranks.new_tag()
         self._peers = [(ranks.rank + step) % ranks.size for step in range(1, ranks.size)]
         self._limit = max(INLINE_BYTES // max(len(self._peers), 1), _LEAST_INLINE_BYTES)
         # They take memory only as far as they are written.

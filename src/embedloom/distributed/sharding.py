@@ -98,7 +98,7 @@ class ShardedBackend(Backend):
     def __init__(self, tables: Sequence[Table], ranks: Group, ordered: bool = False) -> None:
         self.tables, self.ordered, self.ranks = list(tables), ordered, ranks
         self.rank, self.world = ranks.rank, ranks.size
-        self._exchange, self._gathering = Exchange(ranks), Exchange(ranks, tag=1)
+        self._exchange, self._gathering = Exchange(ranks), Exchange(ranks)
         self._group = TableGroup(tables)
         self._numbers: dict[TableState, int] = {table: n for n, table in enumerate(tables)}
         self._numbers_in = weakref.WeakKeyDictionary[TableGroup, np.ndarray]()

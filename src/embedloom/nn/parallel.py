@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from embedloom.distributed.collectives import new_group
+from embedloom.distributed.collectives import Group, new_group
 from embedloom.distributed.job import init_process_group
 from embedloom.distributed.resharding import check_same_tables, reshard
 from embedloom.distributed.sharding import ShardedBackend
@@ -39,18 +39,17 @@ def parallelize(model: Module, **ddp_options: Any) -> "Parallel":
         init_process_group(nccl=any(parameter.is_cuda for parameter in model.parameters()))
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return Parallel(model, None, None)
-    backend = shard_tables(model)
+    backend = shard_tables(model, new_group())
     return Parallel(model, backend if backend.tables else None, _replicate(model, ddp_options))
 
 
-def shard_tables(model: Module, *, ordered: bool = False) -> ShardedBackend:
+def shard_tables(model: Module, group: Group, *, ordered: bool = False) -> ShardedBackend:
     """Shard the tables as `parallelize` does, for a loop that reduces dense gradients itself."""
     tables = list(tables_of(model).values())
     if is_parallel(model):
         raise InputError("the model is parallel already")
     if len(devices := sorted({str(table.device) for table in tables})) > 1:
         raise InputError(f"sharded tables must be on one device, not on {' and '.join(devices)}")
-    group = new_group()
     check_same_tables(tables, group)
     if group.size > 1:
         reshard([store for table in tables for store in table.stores], group)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from embedloom.distributed.collectives import world
+from embedloom.distributed.collectives import training_group, world
 from embedloom.errors import InputError
 from embedloom.kernels import checked_device
 from embedloom.kernels.transfers import send
@@ -132,9 +132,9 @@ class Replica:
         self._buffers: list[str] = []
         if config.deterministic:
             _refuse_running_statistics(model)
-            self.backend = shard_tables(model, ordered=True)
+            self.backend = shard_tables(model, training_group(), ordered=True)
         elif world().size > 1:
-            self.backend = shard_tables(model)
+            self.backend = shard_tables(model, training_group())
             state, buffers = dense_state_dict(model), dict(model.named_buffers())
             self.backend.ranks.copy_from_first([*dense_weights(model), *buffers.values()])
             self._buffers = [name for name in buffers if name in state]
