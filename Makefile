@@ -79,6 +79,7 @@ bench: $(INSTALLED) $(PEERS)/.installed
 	$(BENCH) benchmarks.dlrm $(KEEP) --tuned-allocator --torch-products
 	$(BENCH) benchmarks.dlrm $(KEEP) --set train.precision=bf16
 	$(BENCH) benchmarks.dlrm $(KEEP) --set train.precision=bf16 --tuned-allocator
+	$(BENCH) benchmarks.dlrm --precisions --tuned-allocator
 	$(BENCH) benchmarks.scale $(KEEP)
 	$(BENCH) benchmarks.prefetching $(KEEP)
 	$(BENCH) benchmarks.growth

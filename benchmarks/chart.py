@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from benchmarks/measured/, which the benchmarks' `--json` fills."""
+"""Draws docs/speed.svg from benchmarks/measured/zen3.json, which the benchmarks' `--json` fills."""
 
 import json
 import math
@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-MEASURED = Path(__file__).with_name("measured")
+MEASURED = Path(__file__).with_name("measured") / "zen3.json"
 CHART = Path(__file__).parents[1] / "docs" / "speed.svg"
-PROCESSORS = {"zen3": "AMD Zen 3 (AVX2)", "zen5": "AMD Zen 5 (AVX-512)"}
+PANELS = {"filled": "Tables that hold every key", "growing": "Tables that grow from empty"}
 
 
 def _by_dim(case: str, *dims: int) -> dict[str, str]:
@@ -17,7 +17,7 @@ def _by_dim(case: str, *dims: int) -> dict[str, str]:
 
 # Under each heading, a row's label and its benchmark.
 GROUPS = {
-    "DLRM step, against TorchRec": {p: f"DLRM step, 8192 rows, {p}" for p in ("fp32", "bf16")},
+    "DLRM step, against TorchRec": {"fp32": "DLRM step, 8192 rows, fp32"},
     "Lookup and update, against FBGEMM": _by_dim("fbgemm"),
     "The same at 256 rows a batch": _by_dim("small"),
     "The same with 20 ids in each bag": _by_dim("pooled"),
@@ -42,7 +42,7 @@ def _bar(x: int, y: int, rounds: list[float], unit: float, color: str) -> Iterat
 
 
 def _panel(x: int, rounds: Rounds, unit: float) -> tuple[list[str], int]:
-    """One processor's bars, and where they end."""
+    """One panel's bars, and where they end."""
     parts, y, start = [], TOP, x + LEFT
     for heading, rows in GROUPS.items():
         parts.append(_text(x + 12, y + 12, heading, 'font-weight="bold"'))
@@ -50,7 +50,7 @@ def _panel(x: int, rounds: Rounds, unit: float) -> tuple[list[str], int]:
         for label, benchmark in rows.items():
             parts.append(_text(start - 8, y + BAR + 4, label, 'text-anchor="end"'))
             if f"{benchmark}, tuned" not in rounds:
-                parts.append(_text(start + unit + 6, y + BAR + 4, "not measured", 'fill="#777"'))
+                parts.append(_text(start + unit + 6, y + BAR + 4, "does not apply", 'fill="#777"'))
             for kind, color in COLORS.items():
                 if ratios := rounds.get(f"{benchmark}, {kind}"):
                     parts += _bar(start, y, ratios, unit, color)
@@ -62,29 +62,28 @@ def _panel(x: int, rounds: Rounds, unit: float) -> tuple[list[str], int]:
     return parts, y + 16
 
 
-def draw(processors: dict[str, Rounds]) -> str:
-    largest = max(max(ratios) for rounds in processors.values() for ratios in rounds.values())
+def draw(panels: dict[str, Rounds]) -> str:
+    largest = max(max(ratios) for rounds in panels.values() for ratios in rounds.values())
     unit = (PANEL - LEFT - RIGHT) / math.ceil(largest)
-    title = "Embedloom's speed over its peers', with filled tables, on 2 cores"
+    title = "Embedloom's speed over its peers', on 2 cores of an AMD Zen 3"
     parts = [_text(12, 22, title, 'font-size="15" font-weight="bold"')]
     for x, (kind, color) in zip((12, 212), COLORS.items(), strict=True):
         parts.append(f'<rect x="{x}" y="34" width="{BAR}" height="{BAR}" fill="{color}"/>')
         parts.append(_text(x + BAR + 6, 45, f"peer's allocator {kind}"))
-    for place, (name, rounds) in enumerate(processors.items()):
+    for place, (name, rounds) in enumerate(panels.items()):
         bars, height = _panel(place * PANEL, rounds, unit)
         parts += [_text(place * PANEL + 12, TOP - 8, name, 'font-size="15"'), *bars]
     head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{PANEL * len(processors)}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{PANEL * len(panels)}" '
         f'height="{height}" font-family="sans-serif" font-size="13" fill="#222">'
     )
     return "\n".join([head, '<rect width="100%" height="100%" fill="#fff"/>', *parts, "</svg>\n"])
 
 
-def _filled_ratios(file: Path) -> Rounds:
-    results = json.loads(file.read_text())
-    return {title: figures["filled"] for title, figures in results.items() if "filled" in figures}
+def _ratios(kind: str) -> Rounds:
+    results = json.loads(MEASURED.read_text())
+    return {title: figures[kind] for title, figures in results.items() if kind in figures}
 
 
 if __name__ == "__main__":
-    files = {name: MEASURED / f"{stem}.json" for stem, name in PROCESSORS.items()}
-    CHART.write_text(draw({name: _filled_ratios(file) for name, file in files.items()}))
+    CHART.write_text(draw({title: _ratios(kind) for kind, title in PANELS.items()}))
