@@ -119,6 +119,17 @@ def test_fitted_files_give_histories_and_are_not_learned_again(command, own_run,
     )
 
 
+def test_the_baselines_count_only_the_events_before_a_round(command, own_run, folder):
+    def gains(name, walk):
+        write_log(folder / name, {f"{name}{user}": walk for user in range(50)})
+        found = command("tree", "train", own_run, "--data", folder, "--follow", *IDLE, "--json")
+        return [found["baselines"][own]["ndcg"]["10"] for own in ("popularity", "item_knn")]
+
+    gains("1.csv", ["g1-1"])
+    assert gains("2.csv", ["g1-1"]) == [1, 1]
+    assert max(gains("3.csv", ["g2-2"])) < 0.7
+
+
 @pytest.mark.parametrize("seen_before", [False, True])
 def test_of_a_fitted_file_that_grows_only_the_new_rows_are_learned(
     command, own_run, folder, world, seen_before

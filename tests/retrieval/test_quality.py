@@ -134,5 +134,5 @@ def test_the_baselines_match_dense_matrices():
             scores = rank(history)
             scores[history[-5:]] = -np.inf
             hits.append((scores > scores[target]).sum() < 10)
-        assert found[name]["hit_rate"]["10"] == pytest.approx(np.mean(hits), abs=0.003)
-    assert found["item_knn"]["hit_rate"]["10"] > 2 * found["popularity"]["hit_rate"]["10"]
+        assert found[name]["hit_rate_10"] == pytest.approx(np.mean(hits), abs=0.003)
+    assert found["item_knn"]["hit_rate_10"] > 2 * found["popularity"]["hit_rate_10"]

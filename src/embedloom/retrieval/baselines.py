@@ -8,7 +8,7 @@ import numpy as np
 from embedloom.kernels.cpu.jit import kernel
 from embedloom.retrieval.datasets import TrainingEvents
 from embedloom.retrieval.histories import Histories, concat_ranges
-from embedloom.retrieval.metrics import TOP, TopKMetrics, by_cutoff
+from embedloom.retrieval.metrics import TOP, TopKMetrics
 
 RECENT = 10
 """Item-kNN looks at this many of a user's latest events."""
@@ -70,7 +70,7 @@ def measure_baselines(
         for name, length in lengths.items():
             top = _top(knn, popular, batch.histories.latest(length), seen)
             metrics[name].add(top, batch.targets)
-    return {name: by_cutoff(own.compute()) for name, own in metrics.items()}
+    return {name: own.compute() for name, own in metrics.items()}
 
 
 def _top(knn: ItemKNN, popular: np.ndarray, recent: Histories, seen: Histories) -> np.ndarray:

@@ -10,6 +10,7 @@ import contextlib
 import logging
 import math
 import time
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import InitVar, dataclass, replace
 from pathlib import Path
@@ -26,11 +27,12 @@ from embedloom.data.sources.files import FileSource
 from embedloom.data.sources.folder import prefix_of, present_files
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
+from embedloom.retrieval.baselines import measure_baselines
 from embedloom.retrieval.catalogue import Catalogue
 from embedloom.retrieval.config import RetrievalConfig
-from embedloom.retrieval.datasets import LatestEvents, split
+from embedloom.retrieval.datasets import LatestEvents, NextItemBatch, split
 from embedloom.retrieval.export import USERS_FILE, TreeExport
-from embedloom.retrieval.histories import concat_ranges
+from embedloom.retrieval.histories import Histories, concat_ranges
 from embedloom.retrieval.inputs import (
     NO_COLUMNS,
     FeatureTable,
@@ -38,7 +40,7 @@ from embedloom.retrieval.inputs import (
     read_interactions,
 )
 from embedloom.retrieval.inputs.stream import EventFeed
-from embedloom.retrieval.metrics import TOP, TopKMetrics, by_cutoff
+from embedloom.retrieval.metrics import METRICS, TOP, TopKMetrics, by_cutoff
 from embedloom.retrieval.model import feature_batch
 from embedloom.retrieval.recent import STREAM_FILE, RecentEvents, is_of_a_stream
 from embedloom.retrieval.retriever import Retriever
@@ -67,6 +69,7 @@ log = logging.getLogger(__name__)
 _MOST_EVENTS_A_ROUND = 1 << 18
 _BATCH_SIZE = 256
 _MOST_SCORED = 1000
+_BASELINE_EVENTS = 1 << 14
 _TREND_USERS, _TREND_SCORES = 256, 1 << 25
 # A new item must get its place within one pass, and the network should hardly change.
 _DENSE_RATE, _SPARSE_RATE = 0.25, 2.0
@@ -100,8 +103,9 @@ def follow(
         accept_worse: Go on even if the training loss says that the model has diverged.
 
     Returns:
-        The metrics of a sample of this call's events, each scored before it was learned; the run's
-        `events`, `bad_events` and `steps`; the last `version`; and the size of the tree.
+        The metrics of a sample of this call's events, each scored before it was learned, and those
+        of the `baselines`; the run's `events`, `bad_events` and `steps`; the last `version`; and
+        the size of the tree.
 
     Raises:
         InputError: If the run has not been trained or has another follower, or training diverges.
@@ -183,7 +187,7 @@ class _Follower:
         self.recent, self._stored = RecentEvents.load(start), start.texts.get(STREAM_FILE)
         self.learned = LearnedFiles.so_far(start)
         self._version: int | None = None
-        self._totals: dict[str, float] = {}
+        self._totals: dict[str, Counter[str]] = defaultdict(Counter)
         self._scored, self._steps = 0, start.state.step
 
     def begin_with(self, source: Paths, history: Data | None) -> None:
@@ -213,17 +217,18 @@ class _Follower:
             sequences = self.recent.active.sequences()
             catalogue = grown(stored, self.config, sequences, logged, described, start, holdout=0)
             features = read_users(self.users, self.config, start)
-            scores = world().run_on_first(lambda: self._score(features))
+            rows, scores = world().run_on_first(lambda: self._score(features))
             world().run_on_first(lambda: self.recent.save(run))
             if catalogue is not stored:
                 world().run_on_first(run.finish_export)
                 world().run_on_first(lambda: run.save_tree(catalogue, self.config))
             self.learn(start, catalogue, features)
             with open_reports(run, self.config.train, self._steps, None) as report:
-                report({"kind": "eval", "step": self._steps, **scores, "events": self.recent.total})
-            for name, value in scores.items():
-                self._totals[name] = self._totals.get(name, 0) + value * scores["rows"]
-            self._scored += scores["rows"]
+                counts = {"rows": rows, "events": self.recent.total}
+                report({"kind": "eval", "step": self._steps, **scores["model"], **counts})
+            for ranking, own in scores.items():
+                self._totals[ranking].update({name: value * rows for name, value in own.items()})
+            self._scored += rows
             self.publish()
 
     def learn(self, start: SavedModel, catalogue: Catalogue, users: FeatureTable | None) -> None:
@@ -283,8 +288,11 @@ class _Follower:
             self._version = result["version"]
             log.info("Version %(version)d has %(changed)d changed vectors", result)
 
-    def _score(self, users: FeatureTable | None) -> dict[str, Any]:
-        """How the exported model does on some of the new events. It cannot find a new item."""
+    def _score(self, users: FeatureTable | None) -> tuple[int, dict[str, dict[str, Any]]]:
+        """How many of the new events were scored, and how the export and the baselines do on them.
+
+        None of them can find a new item. The baselines count the events just before the round.
+        """
         retriever, (user_keys, bounds, events, places) = (
             Retriever(self.run.path),
             self.recent.active,
@@ -302,13 +310,20 @@ class _Follower:
         )
         catalogue = retriever.export.catalogue
         metrics = TopKMetrics(len(catalogue.keys))
-        metrics.add(found.leaves, catalogue.index.find(events["key"][places]))
-        return {**metrics.compute(), "rows": len(places)}
+        metrics.add(found.leaves, targets := catalogue.index.find(events["key"][places]))
+        histories = Histories.of(catalogue.index.find(events["key"][before]), offsets, None)
+        counted = split(self.recent.before_round(_BASELINE_EVENTS), catalogue.keys, 0)[0]
+        batch, seen = NextItemBatch(histories, targets, len(targets)), self.config.eval.exclude_seen
+        return len(places), {"model": metrics.compute()} | measure_baselines(counted, [batch], seen)
 
     def summary(self, bad_events: int) -> dict[str, Any]:
-        means = {name: total / self._scored for name, total in self._totals.items()}
+        means = {
+            ranking: by_cutoff({name: total / self._scored for name, total in own.items()})
+            for ranking, own in self._totals.items()
+        }
         return {
-            **(by_cutoff(means) if means else dict.fromkeys(by_cutoff(means))),
+            **means.pop("model", dict.fromkeys(METRICS)),
+            "baselines": means or None,
             "rows": self._scored,
             "events": self.recent.total,
             "bad_events": bad_events,

@@ -147,11 +147,14 @@ class RecentEvents:
         """The users who have a new event."""
         user_keys = np.unique(self.segments[-1].events["user"][-self.new :])
         events = np.concatenate([segment.of_users(user_keys) for segment in self.segments])
-        order = np.argsort(events["user"], kind="stable")
-        grouped = events[order]
-        bounds = np.append(grouped["user"].searchsorted(user_keys), len(grouped))
-        places = np.argsort(order)[-self.new :]
-        return ActiveUsers(user_keys, bounds, as_records(grouped, EVENT), places)
+        return _grouped(events, user_keys, self.new)
+
+    def before_round(self, count: int) -> Sequences:
+        """Return up to `count` events from just before the new ones, by user."""
+        parts = [own.events[-some:] for own, some in self._latest(self.new + count)]
+        events = np.concatenate(parts[::-1])[: -self.new]
+        # There is always a user, even without events.
+        return _grouped(events, np.union1d(events["user"], [0]), 0).sequences()
 
     def decayed_counts(self, catalogue: Catalogue) -> np.ndarray:
         """Count each leaf's events, with weights that halve within a quarter of the round."""
@@ -180,6 +183,14 @@ class RecentEvents:
             if count > 0:
                 yield segment, min(count, len(segment))
             count -= len(segment)
+
+
+def _grouped(events: np.ndarray, user_keys: np.ndarray, new: int) -> "ActiveUsers":
+    order = np.argsort(events["user"], kind="stable")
+    grouped = events[order]
+    bounds = np.append(grouped["user"].searchsorted(user_keys), len(grouped))
+    places = np.argsort(order)[len(order) - new :]
+    return ActiveUsers(user_keys, bounds, as_records(grouped, EVENT), places)
 
 
 def is_of_a_stream(saved: SavedModel) -> bool:

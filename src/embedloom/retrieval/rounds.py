@@ -192,7 +192,8 @@ class Rounds:
         users = HeldOutSet(self._events, self._tested, max(baselines.RECENT, settings.exclude_seen))
         with users.batches(eval_batch_size(self._config)) as batches:
             chosen = itertools.islice(batches, settings.batches)
-            return baselines.measure_baselines(self._events, chosen, settings.exclude_seen)
+            found = baselines.measure_baselines(self._events, chosen, settings.exclude_seen)
+        return {name: by_cutoff(own) for name, own in found.items()}
 
 
 def round_ends(config: RetrievalConfig, events: int) -> list[int]:
