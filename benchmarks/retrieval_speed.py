@@ -28,7 +28,7 @@ from embedloom.retrieval.model import ScoringModel
 from embedloom.retrieval.tdm.clustering import cluster
 
 TOP, BEAM, REPEATS = 200, 400, 5
-WINDOW = RetrievalConfig(model={"scorer": "window"}, tables={"dim": 48})
+WINDOW = RetrievalConfig(model={"scorer": "window", "top": [256, 128, 64, 32]}, tables={"dim": 48})
 
 
 def synthetic_vectors(items, dim):

@@ -28,9 +28,9 @@ Widths = Annotated[list[Width], Field(min_length=1)]
 
 # Window attention costs hundreds of times more per target, so it gets fewer of them.
 _WINDOW_DEFAULTS: dict[str, dict[str, Any]] = {
-    "tables": {"dim": 16},
+    "tables": {"dim": 24},
     "train": {"batch_size": 256},
-    "loss": {"negatives": [12, 6]},
+    "loss": {"negatives": [48, 6]},
 }
 
 
@@ -62,7 +62,7 @@ class ScorerConfig(Section):
     """window: the events in each window, from the newest on."""
     attention: Width = 36
     """window: the hidden units of the attention."""
-    top: Widths = Field(default=[256, 128, 64, 32])
+    top: Widths = Field(default=[128, 64, 24])
     """window: the hidden layers before the output."""
 
 
