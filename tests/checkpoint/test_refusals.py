@@ -197,3 +197,16 @@ def test_damage_to_any_byte_of_a_header(tmp_path):
         with pytest.raises(InputError, match=f"{path.name} was altered"):
             el.load(tmp_path, table)
     assert table.num_keys == 8
+
+
+def test_a_zeroed_shard_is_refused_before_its_keys_are_indexed(tmp_path):
+    """Equal keys all go on one probe chain, which takes quadratic time."""
+    table = el.Embedding(2, name="item")
+    table.assign(torch.arange(1000), torch.ones(1000, 2))
+    el.save(tmp_path, table)
+    (path,) = tmp_path.rglob("table0-*")
+    data = path.read_bytes()
+    path.write_bytes(data[: 8 + int.from_bytes(data[:8], "little")].ljust(len(data), b"\0"))
+    with pytest.raises(InputError, match=f"{path.name} was altered") as refusal:
+        el.load(tmp_path, table)
+    assert "repeats a key" in str(refusal.value.__context__)

@@ -172,7 +172,7 @@ def read_manifest(root: Path, name: str = MANIFEST) -> Manifest:
         return _parse_checkpoint((root / name).read_bytes(), root / name)
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=64)
 def _parse_checkpoint(text: bytes, path: Path) -> Manifest:
     """A save and its pruning read each kept manifest several times, at a cost for every table."""
     return _convert(parse_sealed(text, path, "checkpoint", VERSION), path, "checkpoint", Manifest)

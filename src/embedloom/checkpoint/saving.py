@@ -157,7 +157,14 @@ class Save:
             self._threads = max(1, torch.get_num_threads() // _THREADS_PER_WRITER)
             cleanup = prepared.pop_all()
         base, cancel = self._base and self._base.root, self._snapshots.cancel
-        return PendingSave(self._root.resolve(), base, lambda: self._write(ranks, cleanup), cancel)
+        gpus = [table.device for table in self._tables.values() if table.device.type != "cpu"]
+
+        def write() -> None:
+            for gpu in gpus[:1]:  # A new thread has GPU 0, and would open a context there.
+                torch.get_device_module(gpu).set_device(gpu)
+            self._write(ranks, cleanup)
+
+        return PendingSave(self._root.resolve(), base, write, cancel)
 
     @contextlib.contextmanager
     def _prepared(self, in_background: bool) -> Iterator[contextlib.ExitStack]:

@@ -15,6 +15,7 @@ from embedloom.checkpoint import shards
 from embedloom.checkpoint.format import Shard
 from embedloom.checkpoint.shards import Columns, TableReader, in_threads, split_buckets, write_shard
 from embedloom.checkpoint.tensors import StreamedTensor, TensorFile, TensorSpec
+from embedloom.errors import InputError
 from embedloom.kernels import CPU
 from embedloom.kernels.cpu.stored import count_buckets, sort_by_bucket
 from embedloom.kernels.layout import NO_ROW
@@ -224,6 +225,9 @@ def _fill_in_place(
             with TensorFile(reader.root / shard.rows.path) as file:
                 keys = specs["key"].empty(len(rows))
                 file.read_into("key", rows.start, keys)
+            # They are not verified yet, and a zeroed stretch would take quadratic time to index.
+            if (keys.numpy()[1:] == keys.numpy()[:-1]).any():
+                raise InputError(f"{shard.rows.path} does not follow the format: it repeats a key")
             turns[number].wait()
             for some in keys.split(_APPENDED_ROWS if store.device == CPU else _SORT_ROWS):
                 store.append(some)

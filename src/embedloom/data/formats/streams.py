@@ -29,8 +29,8 @@ NOT_UTF8 = "the text is not UTF-8; set data.encoding (Windows often uses cp1252)
 
 _REQUESTS = 16
 """How many ranges a thread asks an object store for at once."""
-_SEARCHED_BYTES = 16 << 10, 2 << 20
-"""How far to look for the start of a row: at first, and at most."""
+_SEARCHED_BYTES = 16 << 10, 256 << 10, 2 << 20
+"""How far to look for the start of a row, in each attempt."""
 _LATER_LINE = 1 << 40
 """Stands for the number of a later part's first line, so that none is taken for a header."""
 
