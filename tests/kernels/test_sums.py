@@ -76,3 +76,13 @@ def test_more_distinct_ids_than_the_first_hash_set_holds():
     table(ids).backward(gradient)
     assert table.keys().tolist() == list(dict.fromkeys(ids.tolist()))
     assert_sums(table.table, ids, gradient)
+
+
+def test_more_ids_than_the_cache_holds():
+    torch.manual_seed(0)
+    ids = torch.randint(1000, (1_100_000,)) << 52
+    given = {"a": ids[1:4], "b": ids[3:], "c": ids[:5000:3], "d": ids[:70_001], "e": ids[5:7]}
+    tables = el.EmbeddingCollection(list(given), 1, tables=dict.fromkeys(given, "t"))
+    rows = el.Embedding(1, name="t")(torch.arange(1000) << 52)
+    for name, vectors in tables(given).items():
+        assert torch.equal(vectors, rows[given[name] >> 52])
