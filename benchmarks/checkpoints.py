@@ -5,8 +5,7 @@
 
 The plain write and read go through one reused buffer, at the better of two sizes, so they touch no
 new memory. A load verifies every file and fills a table that starts empty. Reads are timed with
-the files dropped from the page cache (cold), and again with them in it (warm). A read to new
-memory shows what it costs one thread just to keep the bytes. Then come two
+the files dropped from the page cache (cold), and again with them in it (warm). Then come two
 deltas of 1% of the rows each, with a warm cache. With a budget, the table keeps the rest of its
 rows on disk, and the page cache is free to hold them. Linux only.
 
@@ -109,11 +108,6 @@ class Trial:
         for path in files_in(self.checkpoint):
             drop_from_cache([path]) if cold else plain_read(path, self.buffers[0])
         self.load_afresh(name, self.checkpoint)
-        if not cold:
-            name = "read to new memory"
-            self.plain_times[name].append(min(plain))
-            with self.measured(name):
-                np.fromfile(self.plain, np.uint8)
 
     def save_beside_training(self) -> None:
         keys, cores = self.table.keys(), torch.get_num_threads()

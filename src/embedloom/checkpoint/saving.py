@@ -252,8 +252,8 @@ class Save:
         for table in stored.values():
             for file in table.files():
                 storage.sync(root / file.path)
-        file = f"{self._data}/random{self._ranks.rank}.safetensors"
-        return stored, [self._random.write(root, file)] if self._random else []
+        path = f"{self._data}/random{self._ranks.rank}.safetensors"
+        return stored, [self._random.write(root, path)] if self._random else []
 
     def _commit(self, shares: list[tuple[dict[str, StoredTable], list[Bundle]]]) -> None:
         root, base = self._root, self._base

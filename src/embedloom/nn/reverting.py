@@ -63,8 +63,8 @@ def revert(model: nn.Module) -> nn.Module:
             elif isinstance(value, Tensor) and not value.is_leaf:  # Such as a loss that was kept.
                 copies[id(value)] = value.detach().clone()
     reverted = copy.deepcopy(model, copies)
-    for copied, others in remaining:  # Only now, since a hook may refer to its module.
-        copied.update(copy.deepcopy(others, copies))
+    for copied, kept in remaining:  # Only now, since a hook may refer to its module.
+        copied.update(copy.deepcopy(kept, copies))
     return reverted
 
 

@@ -106,9 +106,9 @@ class _ColumnarReader(FormatReader):
                     while row < stop:
                         while end <= row:
                             # Rows that are read in one go need no copy to join them.
-                            if (batch := read(stop - row if end == row else None)) is None:
+                            if (more := read(stop - row if end == row else None)) is None:
                                 raise EOFError("it has fewer rows than its footer says")
-                            first, end = end, end + batch.num_rows
+                            batch, first, end = more, end, end + more.num_rows
                         parts.append(batch.slice(row - first, stop - row))
                         row += parts[-1].num_rows
                 yield functools.partial(run_chunk, pa.Table.from_batches(parts), run, 1, coded)
