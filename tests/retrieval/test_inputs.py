@@ -83,6 +83,7 @@ def test_a_log_in_a_data_frame():
 
 def test_ids_come_back_as_they_were_given(tmp_path):
     assert read(saved(tmp_path, "ann 007 7 é\nbob\n")) == {"ann": ["007", "7", "é"], "bob": []}
+    assert repr(read(saved(tmp_path, "user,item,time\n255.0,7.0,1\n"))) == repr({255: [7]})
     extremes = [-(2**63), -1, 0, 2**63 - 1]
     assert read(saved(tmp_path, " ".join(map(str, [1, *extremes])))) == {1: extremes}
     floats = pa.table({"user": [4.0, 4.0], "item": [1e15, 2.0], "time": [1, 2]})
