@@ -53,7 +53,8 @@ def file_mark(file: InputFile, size: int | None = None) -> str:
 
 def prefix_of(file: InputFile, size: int) -> InputFile:
     """Returns a file as it was when it had `size` bytes, before rows were appended."""
-    return file if size == file.size else _Prefix(**dict(vars(file), size=size))
+    fields: dict[str, Any] = vars(file) | {"size": size}
+    return file if size == file.size else _Prefix(**fields)
 
 
 def present_files(paths: Paths) -> list[InputFile]:
@@ -355,4 +356,5 @@ def _as_it_is_now(file: InputFile, hints: Hints) -> InputFile:
     with file.explained(), file.open() as source:
         data = source.read(_SAMPLE_BYTES)
     data = data[: (data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1)]
-    return _Copy(**dict(vars(file), size=len(data), data=data))
+    fields: dict[str, Any] = vars(file) | {"size": len(data), "data": data}
+    return _Copy(**fields)
