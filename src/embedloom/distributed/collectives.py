@@ -9,7 +9,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -43,7 +43,7 @@ class Group:
     @property
     def _host_group(self) -> dist.ProcessGroup:
         """Its own methods skip the checks of `dist.isend`, which take as long as a small send."""
-        return self._host or dist.group.WORLD
+        return cast(dist.ProcessGroup, self._host or dist.group.WORLD)
 
     def barrier(self) -> None:
         """Wait until every rank has called this."""
@@ -103,7 +103,8 @@ class Group:
 
     def start_gathering(self, own: Tensor, result: Tensor) -> dist.Work:
         """Begin to write the ranks' equally long tensors into `result`. Returns what to wait on."""
-        return dist.all_gather_into_tensor(result, own, self._backend_for(own), async_op=True)
+        copies, group = own.repeat(self.size), self._backend_for(own)
+        return dist.all_to_all_single(result, copies, group=group, async_op=True)
 
     def new_tag(self) -> int:
         """Return a tag that nothing else sends with. All ranks ask in the same order."""
