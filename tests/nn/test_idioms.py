@@ -289,3 +289,85 @@ def test_the_norm_of_a_gradient_with_new_keys_is_there_as_advised():
     with pytest.raises(el.InputError, match=r"weight\.grad\.norm\(\)"):
         ours.item.weight.grad.abs()
     assert_close(ours.item.weight.grad.norm(), plain.item.weight.grad.norm())
+
+
+def average_through_state_dicts(average, model, decay=0.9999):
+    """timm's loop, whose arithmetic turns some of the integer keys into others."""
+    with torch.no_grad():
+        state = average.state_dict()
+        for own, other in zip(state.values(), model.state_dict().values(), strict=True):
+            own.copy_(decay * own + (1 - decay) * other)
+    return state
+
+
+def test_an_average_over_all_entries_of_the_state_dicts():
+    plain = nn.Sequential(nn.Embedding(1000, 4))
+    models = [plain, el.convert(copy.deepcopy(plain))]
+    averages = copy.deepcopy(models)
+    for average, model in zip(averages, models, strict=True):
+        model[0].weight.data.add_(100)
+        state = average_through_state_dicts(average, model)
+    assert_alike(*averages[::-1])
+    with pytest.raises(RuntimeError, match="only a state_dict's floating-point entries"):
+        model.load_state_dict(state)
+    model(NEW_KEY)
+    with pytest.raises(el.InputError, match=r"el\.update_average"):
+        average_through_state_dicts(average, model)
+
+
+def by_iteration(state):
+    for row in state["item.weight"]:
+        row.mul_(2)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        by_iteration,
+        lambda state: state["item.weight"].chunk(2)[1].zero_(),
+        lambda state: setattr(state["item.weight"], "data", ROWS),
+        lambda state: state.update(NextItem().state_dict()),
+    ],
+)
+@pytest.mark.parametrize("loads", [False, True])
+def test_edits_of_a_state_dict(edit, loads):
+    def use(model):
+        edit(state := model.state_dict())
+        if loads:
+            model.load_state_dict(state)
+
+    assert_same_outcome(use)
+
+
+def test_pretrained_rows_among_the_entries_of_a_table_with_new_keys():
+    plain, ours = NextItem(), twins()[1]
+    row = ours.item(NEW_KEY[:, 0])
+    ours.load_state_dict(ours.state_dict() | plain.state_dict())
+    assert_alike(ours, plain)
+    assert torch.equal(ours.item(NEW_KEY[:, 0]), row)
+
+
+def test_edits_of_a_state_dict_that_cannot_reach_the_rows_are_refused():
+    plain, ours = twins("shared")
+    state = ours.state_dict()
+    with pytest.raises(ValueError, match="read-only"):
+        state["item.weight"].numpy()[1] = 5
+    with pytest.raises(el.InputError, match="one at a time"):
+        torch._foreach_mul_([state["item.weight"], state["out.weight"]], 0.5)
+    for own in state, plain.state_dict():
+        for name in "item.weight", "out.weight":
+            own[name].mul_(0.5)
+    assert_alike(ours, plain)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_average_of_16_bit_rows_takes_steps_that_are_too_small_to_store(dtype):
+    model, keys = el.Embedding(16, name="item", dtype=dtype), torch.arange(500)
+    model.assign(keys, torch.ones(500, 16))
+    average = copy.deepcopy(model).eval()
+    model.assign(keys, torch.full((500, 16), 2.0))
+    for _ in range(100):
+        el.update_average(average, model, 0.0003)
+    assert average(keys).mean().item() == pytest.approx(2 - 0.9997**100, abs=0.001)
+    el.update_average(average, model, 1)
+    assert average(keys).eq(2).all()

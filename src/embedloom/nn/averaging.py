@@ -14,7 +14,8 @@ def update_average(average: nn.Module, model: nn.Module, share: float) -> None:
     """Move every weight and row of `average` toward the model's, and copy the model's buffers.
 
     A key that is new to `average` moves from the row that it started with, and a key that the
-    model has lost is removed. Label counts are copied.
+    model has lost is removed. Label counts are copied. Rows of 16 bits are rounded at random, so
+    that steps too small to store still count on average.
 
     Args:
         average: A deep copy of the model, or an `AveragedModel` of it. For a sharded model, one
@@ -53,6 +54,7 @@ def _move_rows(average: Table, table: Table, share: float) -> None:
     with table.lock, average.lock:
         store, column = average.store, average.store.columns["weight"]
         average.assignments += 1
+        random = torch.Generator().manual_seed(average.assignments)
         if table.row_scale is not None:
             average.row_scale = table.row_scale
         for block in table.store.row_blocks():
@@ -60,7 +62,17 @@ def _move_rows(average: Table, table: Table, share: float) -> None:
             keys, rows = (table.store.columns[name].gather(numbers) for name in ("key", "weight"))
             places = store.find_or_append(keys.to(average.device))
             before = column.gather(places).float()
-            column.scatter(places, before.lerp_(rows.to(before), share))
+            moved = before.lerp_(rows.to(before), share)
+            column.scatter(places, _rounded(moved, column.dtype, random))
         if average.num_keys > table.num_keys:
             lost = table.store.find(average.keys().to(table.device)) == NO_ROW
             store.remove(lost.nonzero()[:, 0].to(average.device))
+
+
+def _rounded(values: torch.Tensor, dtype: torch.dtype, random: torch.Generator) -> torch.Tensor:
+    if (nearest := values.to(dtype)) is values:
+        return values
+    error = values - nearest
+    other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
+    draws = torch.rand(values.shape, generator=random, device="cpu").to(values.device)
+    return torch.where(draws < error / (other.float() - nearest), other, nearest)

@@ -138,6 +138,7 @@ class Converted(OneTable):
         if len(keys) == size and not torch.equal(keys, torch.arange(size, device=keys.device)):
             rows = rows[:, None]  # As many keys, but other ones: a shape that torch refuses.
         destination[prefix + "weight"] = SavedRows.of(self.table, keys, rows, all_keys=True)
+        destination[prefix + "key"] = keys.as_subclass(SavedRows)
         if (fallback := self.table.fallback) is not None:
             keys, rows = (destination[f"{prefix}fallback.{name}"] for name in ("key", "weight"))
             destination[prefix + "fallback.weight"] = SavedRows.of(fallback, keys, rows, True)
@@ -146,13 +147,23 @@ class Converted(OneTable):
         name, errors = prefix + "weight", rest[-1]
         rows = state_dict.get(name) if self._with_state else None
         refuse_assign(rest[0])
-        if isinstance(rows, SavedRows) and rows.follows(self.table):
-            return  # The model's own state_dict, which has followed it.
-        if rows is None or prefix + "key" in state_dict:
+        keys, shape = state_dict.get(prefix + "key"), self.table.anchor.shape
+        link = rows.whole_link() if isinstance(rows, SavedRows) else None
+        if link and keys is not None and not torch.equal(keys.cpu(), link.keys.cpu()):
+            errors.append(
+                f"{prefix}key was changed, and no longer names the rows of {name}. Average only a "
+                "state_dict's floating-point entries, and change keys in a copy.deepcopy of it"
+            )
+        elif link and link.table is self.table:  # The model's own, which has followed it.
+            link.catch_up()
+            if not link.has_other_keys:
+                link.write()
+        # The plain model's weight may have been put among the entries of a table with more keys.
+        elif rows is None or (keys is not None and (rows.shape != shape or len(keys) == len(rows))):
             if rows is not None and rows.dim() == 3:
                 state_dict = state_dict | {name: rows.squeeze(1)}
             super()._load_from_state_dict(state_dict, prefix, *rest)
-        elif rows.shape != (shape := self.table.anchor.shape):
+        elif rows.shape != shape:
             errors.append(f"size mismatch for {name}: {list(rows.shape)}, expected {list(shape)}")
         else:  # The plain model's.
             write_rows(self.table, checked_rows(self.table, rows))

@@ -5,6 +5,7 @@ a copy follows the model. Rows that stayed behind would make a model that never 
 """
 
 import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,11 @@ from embedloom.nn.copies import HOW_TO_AVERAGE
 from embedloom.nn.lookup import read_rows
 from embedloom.tables import Table
 
+_SCALING = {"mul", "__mul__", "__rmul__"}
+_MISALIGNED = (
+    f"these state_dicts hold different keys, so their rows do not line up. {HOW_TO_AVERAGE}"
+)
+
 _linked: weakref.WeakSet["_Link"] = weakref.WeakSet()
 
 
@@ -24,8 +30,8 @@ class _Link:
     """Keeps a copy of some keys' rows equal to the table's."""
 
     def __init__(self, table: Table, keys: Tensor, rows: Tensor, all_keys: bool) -> None:
-        self.table, self.keys, self.rows, self._all_keys = table, keys, rows, all_keys
-        self._seen, self._has_other_keys = self._progress(), False
+        self.table, self.keys, self.rows, self._all_keys = table, keys.clone(), rows, all_keys
+        self._seen, self.has_other_keys = self._progress(), False
         _linked.add(self)
 
     def _progress(self) -> tuple[int, ...]:
@@ -41,8 +47,8 @@ class _Link:
             self._seen = self._progress()
             if self._all_keys:
                 numbers = table.store.find(self.keys)
-                self._has_other_keys = len(numbers) != table.num_keys or NO_ROW in numbers
-                if self._has_other_keys:
+                self.has_other_keys = len(numbers) != table.num_keys or NO_ROW in numbers
+                if self.has_other_keys:
                     return
                 present = table.store.columns["weight"].gather(numbers)
             else:
@@ -52,12 +58,16 @@ class _Link:
     def read(self) -> None:
         """As `catch_up`, and raise `InputError` if the table has other keys by now."""
         self.catch_up()
-        if self._has_other_keys:
+        if self.has_other_keys:
             raise InputError(
                 f"table {self.table.name!r} has other keys than when this state_dict was taken. As "
                 "in torch, a state_dict follows its model: call state_dict() again for the present "
                 "state, and write copy.deepcopy(model.state_dict()) to keep one"
             )
+
+    def forget_changes(self) -> None:
+        """Make the next use read the rows again."""
+        self._seen = ()
 
     def write(self) -> None:
         """Give the table the rows, which were changed."""
@@ -70,7 +80,11 @@ class _Link:
 
 
 class SavedRows(Tensor):
-    """A copy of a table's rows. Each use first reads what has changed, and writes its changes."""
+    """A copy of a table's rows. Each use first reads what has changed, and writes its changes.
+
+    One without a `link`, such as the keys or a multiple of the rows, only explains why it cannot be
+    added to that of another model.
+    """
 
     link: _Link
 
@@ -83,33 +97,51 @@ class SavedRows(Tensor):
         saved.link = _Link(table, keys, rows, all_keys)
         return saved
 
-    def follows(self, table: Table) -> bool:
-        """Return whether these are, at all times, the rows of this table."""
-        if not hasattr(self, "link") or self.link.table is not table or self.link not in _linked:
-            return False
+    def whole_link(self) -> _Link | None:
+        """Return the link, if these are all of its rows and still follow their table."""
+        if not hasattr(self, "link") or self.link not in _linked:
+            return None
         with torch._C.DisableTorchFunctionSubclass():
-            return self.is_set_to(self.link.rows)
+            return self.link if self.is_set_to(self.link.rows) else None
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            leaves = tree_leaves((args, kwargs))
-            given = [t for t in leaves if isinstance(t, cls) and hasattr(t, "link")]
-            if getattr(function, "__name__", "") != "__get__":  # such as `shape`
+            name = getattr(function, "__name__", "")
+            saved = [t for t in tree_leaves((args, kwargs)) if isinstance(t, cls)]
+            given = [tensor for tensor in saved if hasattr(tensor, "link")]
+            if name != "__get__":  # such as `shape`
                 for tensor in given:
                     tensor.link.read()
                 _check_keys_agree([tensor.link for tensor in given])
             versions = [tensor._version for tensor in given]
-            result = function(*args, **(kwargs or {}))
-            for tensor, version in zip(given, versions, strict=True):
-                if tensor._version != version:
-                    tensor.link.write()
-                if type(result) is Tensor and torch._C._is_alias_of(result, tensor):  # type: ignore[attr-defined]
-                    result = result.as_subclass(cls)
-                    result.link = tensor.link
-            return result
+            try:
+                result = function(*args, **(kwargs or {}))
+            except RuntimeError as error:
+                if len({tensor.shape[:1] for tensor in saved}) < 2:
+                    raise
+                raise InputError(_MISALIGNED) from error
+            _write_back({t.link for t, v in zip(given, versions, strict=True) if t._version != v})
+            if name in _SCALING and type(result) is Tensor:
+                return result.as_subclass(cls)
+            if name in ("numpy", "__array__") and given:  # A change to it would go unnoticed.
+                result.flags.writeable = False
+            if type(result) in (tuple, list):
+                return type(result)(cls._linked_if_view(part, given) for part in result)
+            return cls._linked_if_view(result, given)
+
+    @classmethod
+    def _linked_if_view(cls, result: Any, given: Sequence["SavedRows"]) -> Any:
+        for tensor in given:
+            if type(result) is Tensor and torch._C._is_alias_of(result, tensor):  # type: ignore[attr-defined]
+                result = result.as_subclass(cls)
+                result.link = tensor.link
+        return result
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.unbind())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
@@ -134,7 +166,16 @@ def _check_keys_agree(links: list[_Link]) -> None:
         first = links[0]
         is_twin = link.table is not first.table and link.table.name == first.table.name
         if is_twin and not torch.equal(link.keys.cpu(), first.keys.cpu()):
-            raise InputError(
-                f"these state_dicts have other keys in table {link.table.name!r}, so their rows do "
-                f"not line up. {HOW_TO_AVERAGE}"
-            )
+            raise InputError(_MISALIGNED)
+
+
+def _write_back(changed: set[_Link]) -> None:
+    if len({link.table for link in changed}) < len(changed):
+        for link in changed:
+            link.forget_changes()
+        raise InputError(
+            "one call has changed a table through two entries of a state_dict, as a tied layer "
+            "has: change the entries one at a time"
+        )
+    for link in changed:
+        link.write()
