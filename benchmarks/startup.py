@@ -1,6 +1,6 @@
 """How long a user waits: for `--help`, and from having imported torch to the end of the first step.
 
-Each figure comes from a new process. The command trains the default model on the Criteo sample in
+Each figure comes from a new process. The command trains DLRM on the Criteo sample in
 EMBEDLOOM_TEST_DATA, so its wait includes finding the columns and filling the shuffle window.
 """
 

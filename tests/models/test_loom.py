@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from sklearn.metrics import roc_auc_score
 
 import embedloom as el
 from embedloom import ranking
-from embedloom.data import DataConfig, Dataset, infer_schema
+from embedloom.data import Batch, Column, DataConfig, Dataset, Schema, infer_schema
 from embedloom.models.crosses import choose_crosses, find_balanced
 from embedloom.nn import tables_of
 from embedloom.ranking.task import build_model
@@ -161,3 +162,15 @@ def test_counts_have_the_limits_of_their_columns_unless_they_are_given_others():
     assert (pair.limits.admit_after, str(pair.dtype)) == (3, "torch.float32")
     with pytest.raises(el.InputError, match=r"'shop\.counts' is none of"):
         tables('tables.by_name={"shop.counts" = {max_keys = 5}}')
+
+
+def test_it_counts_when_compiled():
+    columns = Column(name="a", kind="id"), Column(name="y", kind="label")
+    schema = Schema(columns=columns)
+    model = build_model(schema, ranking.RankingConfig())
+    ids = torch.ones(8, 1, dtype=torch.long)
+    batch = Batch(torch.zeros(8, 0), ids, labels=torch.ones(8), names=schema.batch_names)
+    optimizer = el.optim.SGD(model.counts)
+    torch.compile(model.counts, backend="aot_eager")(batch).sum().backward()
+    optimizer.step()
+    assert model.counts.tables.eval()(ids)[0].flatten().tolist() == [8, 8]

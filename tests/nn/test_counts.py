@@ -147,3 +147,12 @@ def test_three_ranks_count_the_same_bits_and_one_rank_goes_on_from_their_delta(t
 def test_a_wrong_pair_is_named(counted, message):
     with pytest.raises(el.InputError, match=message):
         el.LabelCounts(FEATURES, counted)
+
+
+def test_a_huge_count_keeps_its_mean():
+    counts = el.LabelCounts(["item"])
+    optimizer, ids = el.optim.SGD(counts), torch.tensor([[1], [2]])
+    counts.tables["item.counts"].assign(ids[:, 0], torch.tensor([[2.0**24, 5], [2**24 - 1, 5]]))
+    counts(ids, torch.ones(2)).sum().backward()
+    optimizer.step()
+    assert counts.eval()(ids).flatten().tolist() == [2**24, 5, 2**24, 6]

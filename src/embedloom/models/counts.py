@@ -16,6 +16,7 @@ from embedloom.models.layouts import places
 from embedloom.nn import LabelCounts
 from embedloom.nn.counts import counts_name
 from embedloom.nn.dense import fused_dtype
+from embedloom.nn.eager import eager
 from embedloom.nn.pipeline import Lookups
 
 _SMOOTHING = 0.5, 4.0, 32.0
@@ -85,6 +86,7 @@ class CountFeatures(nn.Module):
         """Return the lookup that a call makes."""
         return [(self.tables, batch.ids)]
 
+    @eager  # A compiler would drop `_Following`, which gives no gradient.
     def forward(self, batch: Batch) -> Tensor:
         labels = clicks = None
         if self.training and batch.labels is not None:

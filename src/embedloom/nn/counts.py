@@ -27,6 +27,8 @@ Counted = str | Sequence[str]
 
 # Labels are rounded to this, so that their sums are exact, and the same in any order.
 _RESOLUTION = 1 / 64
+# Far beyond this, float32 would lose a step's rows sooner than their labels, and the mean drift.
+_MOST_COUNTED = 1 << 24
 _FIXED_OPTIONS: TableOptions = {"init": Constant(), "dtype": torch.float32, "fallback": False}
 
 
@@ -44,6 +46,7 @@ class LabelCounts(TableModule):
 
     A step's samples read the counts from before that step, so none sees its own label. Any of
     `embedloom.optim` adds them in `step()`. Call `clear()` before the same samples come again.
+    A key's counts stop once they have reached 2**24 samples.
 
     Args:
         features: The names of the columns of the id matrix.
@@ -114,7 +117,9 @@ class LabelCounts(TableModule):
         request = self._request_for(input)
         counts = self._look_up(request, labels is None, clicks)[0]
         if labels is not None and counts.requires_grad:
-            counts = _Count.apply(counts, self._tally(labels, len(input)))
+            has_room = counts.detach()[:, :, None, : self.labels] < _MOST_COUNTED
+            tally = self._tally(labels, len(input)).unflatten(2, (2, self.labels)) * has_room
+            counts = _Count.apply(counts, tally.flatten(2))
         return counts.unflatten(2, (2, self.labels))
 
     def _tally(self, labels: Tensor, batch: int) -> Tensor:
@@ -164,7 +169,7 @@ class _Count(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, counts: Tensor, tally: Tensor) -> Tensor:
-        ctx.tally = tally.expand(counts.shape)
+        ctx.tally = tally
         ctx.set_materialize_grads(False)
         return counts.view_as(counts)
 

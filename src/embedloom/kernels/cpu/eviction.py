@@ -44,11 +44,17 @@ def score_rows(
 
 
 @helper
+def _distance(low: Any, high: Any) -> Any:
+    """Unsigned, since that of two hashes may overflow int64."""
+    return np.uint64(high) - np.uint64(low)
+
+
+@helper
 def _lowest_and_span(values: Any, size: int) -> tuple[Any, Any]:
     low = high = values[0]
     for i in range(size):
         low, high = min(low, values[i]), max(high, values[i])
-    return low, high - low
+    return low, _distance(low, high)
 
 
 @helper
@@ -71,7 +77,7 @@ def _nth_lowest(values: Any, size: int, number: int, spare: Any) -> int:
         for i in range(digits):
             counts[i] = 0
         for i in range(size):
-            counts[np.uint64(values[i] - low) >> shift] += 1
+            counts[_distance(low, values[i]) >> shift] += 1
         while number >= counts[digit]:
             number -= counts[digit]
             digit += 1
@@ -79,7 +85,7 @@ def _nth_lowest(values: Any, size: int, number: int, spare: Any) -> int:
             return low + digit
         for i in range(size):
             spare[kept] = value = values[i]
-            kept += np.int64(np.uint64(value - low) >> shift) == digit
+            kept += np.int64(_distance(low, value) >> shift) == digit
         values, size = spare, kept
         low, span = _lowest_and_span(values, size)
     return low

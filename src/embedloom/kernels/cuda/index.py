@@ -1,4 +1,4 @@
-"""The key index, laid out as in `cpu/index.py`.
+"""The key index, with slots as in `cpu/index.py`, but not in buckets.
 
 Threads cannot shift slots back side by side, so a removed key leaves a tombstone.
 """
