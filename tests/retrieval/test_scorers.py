@@ -123,6 +123,17 @@ def test_window_attention_is_the_formula(attention):
     torch.testing.assert_close(searched, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_in_training_no_score_tells_which_nodes_are_negatives():
+    scorer, histories = random_scorer("window").train(), histories_of(LISTS)
+    vectors, features = torch.randn(20, WIDTH), torch.randn(len(LISTS), FEATURES)
+
+    def positives(negatives):
+        level = Candidates(0, vectors[10:14, None], negatives, None)
+        return scorer(vectors[histories.leaves], histories, features, [level])[0][:, 0]
+
+    torch.testing.assert_close(positives(vectors[14:17]), positives(9 * vectors[17:]))
+
+
 @pytest.mark.parametrize("height", [0, 3, 30])
 @torch.no_grad()
 def test_search_gives_the_scores_of_training(scorer, height):

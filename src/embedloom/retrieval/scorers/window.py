@@ -77,7 +77,7 @@ class WindowScorer(Scorer):
         on_node, constant, on_weights = self._first_layer(recent, features)
         of_nodes = own @ on_node, (shared @ on_node).expand(len(own), -1, -1)
         values = torch.cat(of_nodes, 1) if constant is None else torch.cat(of_nodes, 1) + constant
-        scores = self._top(torch.baddbmm(values, weights.mT, on_weights))
+        scores = self._top(torch.baddbmm(values, weights.mT, on_weights), own.shape[1])
         sizes = [level.own.shape[1] for level in levels] + [len(level.shared) for level in levels]
         parts = scores.split(sizes, 1)
         return [torch.cat(parts[level :: len(levels)], 1) for level in range(len(levels))]
@@ -114,14 +114,14 @@ class WindowScorer(Scorer):
         nodes = _with_ones(nodes)
         hidden = (nodes @ to_attention.flatten(2)).unflatten(2, to_attention.shape[2:])
         weights = self.weight_slope(self.weight(self.hidden_slope(hidden)))[..., 0]
-        return self._top(torch.cat([nodes, weights], 2) @ to_top)
+        return self._top(torch.cat([nodes, weights], 2) @ to_top, 0)
 
-    def _top(self, first: Tensor) -> Tensor:
-        """The MLP, from its first layer's [users, nodes, units]."""
-        values = self.norms[0](first.flatten(0, 1)).relu_()
+    def _top(self, first: Tensor, own: int) -> Tensor:
+        """The MLP, from its first layer's [users, nodes, units]. `own` nodes are not shared."""
+        values = _normalized(self.norms[0], first, own).relu_()
         for layer, norm in zip(self.layers[1:], self.norms[1:], strict=True):
-            values = norm(layer(values)).relu_()
-        return self.output(values).view(first.shape[:2])
+            values = _normalized(norm, layer(values), own).relu_()
+        return self.output(values)[..., 0]
 
     def _places(self, histories: Histories, device: torch.device) -> tuple[Tensor, Tensor]:
         """Each user's events, newest first: their numbers from 1, and shares of their windows."""
@@ -191,6 +191,23 @@ def _rows_at(places: Tensor, rows: Tensor) -> Tensor:
 
 def _with_ones(values: Tensor) -> Tensor:
     return nn.functional.pad(values, (0, 1), value=1)
+
+
+def _normalized(norm: Any, values: Tensor, own: int) -> Tensor:
+    """BatchNorm of [users, nodes, units], with the statistics of the first `own` nodes.
+
+    A shared negative has a row for every user, and so would move the statistics. The network would
+    learn outliers that are damped when their node is a negative, and win whenever it is not.
+    """
+    if not norm.training:
+        return norm(values.flatten(0, 1)).view(values.shape)
+    sample = values[:, :own].flatten(0, 1).float()
+    mean = sample.mean(0)
+    variance = (sample - mean).square().mean(0)
+    norm.running_mean.lerp_(mean.detach(), norm.momentum)
+    norm.running_var.lerp_(variance.detach(), norm.momentum)
+    scale = norm.weight * (variance + norm.eps).rsqrt()
+    return torch.addcmul(norm.bias - mean * scale, values, scale)
 
 
 def _as_affine(norm: Any) -> tuple[Tensor, Tensor]:
