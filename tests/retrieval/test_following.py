@@ -1,6 +1,7 @@
 """`tree train --follow`: new items reach a store, and each event counts once."""
 
 import json
+import logging
 import shutil
 
 import numpy as np
@@ -128,6 +129,31 @@ def test_the_baselines_count_only_the_events_before_a_round(command, own_run, fo
     gains("1.csv", ["g1-1"])
     assert gains("2.csv", ["g1-1"]) == [1, 1]
     assert max(gains("3.csv", ["g2-2"])) < 0.7
+
+
+def test_files_with_one_long_header_grow_and_one_comes_during_training(command, own_run, folder):
+    def append(name, users):
+        with (folder / name).open("a") as file:
+            file.write("" if file.tell() else f"user_id,item_id,timestamp,{'x' * 1100}\n")
+            file.writelines(f"{name}{user},g0-{user % 9},1700000000,0\n" for user in users)
+
+    class Arrival(logging.Handler):
+        def emit(self, record):
+            if " events of " in record.getMessage() and not (folder / "3.csv").exists():
+                append("3.csv", range(7))
+
+    append("1.csv", range(20))
+    append("2.csv", range(30))
+    logger = logging.getLogger("embedloom.retrieval")
+    logger.addHandler(arrival := Arrival())
+    try:
+        command("tree", "train", own_run, "--data", folder, "--no-holdout", *sets("train.steps=2"))
+    finally:
+        logger.removeHandler(arrival)
+    append("1.csv", range(2))
+    append("2.csv", range(3))
+    found = command("tree", "train", own_run, "--data", folder, "--follow", *IDLE, "--json")
+    assert found["events"] == 7 + 2 + 3
 
 
 @pytest.mark.parametrize("seen_before", [False, True])

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from embedloom.errors import InputError
-from embedloom.retrieval.inputs import InteractionsConfig, read_interactions
+from embedloom.retrieval.inputs import InteractionsConfig, read_interactions, read_item_list
 
 EXPECTED = {9: [5, 7, 6], 3: [8]}
 ROWS = [(9, 7, 20), (3, 8, 5), (9, 6, 20), (9, 5, 3)]
@@ -94,6 +94,21 @@ def test_ids_come_back_as_they_were_given(tmp_path):
         times = pa.array([1, 2], pa.timestamp("ns"))
         pq.write_table(pa.table({"user": [4, 4], "item": column, "time": times}), tmp_path / "p")
         assert read(tmp_path / "p") == {4: items}
+
+
+@pytest.mark.parametrize("header", [None, True, False])
+def test_a_list_of_items_is_read_whole_or_refused(tmp_path, header):
+    def ids(text):
+        return read_item_list(saved(tmp_path, text), InteractionsConfig(header=header))[
+            1
+        ].to_pylist()
+
+    assert ids("101\n102\n") == ids("item_id\n101\n102\n") == ["101", "102"]
+    assert ids("price,item_id\n5,101\n") == ["101"]
+    assert ids("item_id\nred hat\na|b\n") == ["red hat", "a|b"]
+    for text in "101,102,103\n", "1;2\n3;4\n", "a|b\nc|d\n":
+        with pytest.raises(InputError, match="an id on each line"):
+            ids(text)
 
 
 def test_a_stray_word_among_numbers_is_named(tmp_path, caplog):

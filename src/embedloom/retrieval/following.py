@@ -193,7 +193,7 @@ class _Follower:
     def begin_with(self, source: Paths, history: Data | None) -> None:
         """Take the users' histories from a log, or else from the source's learned files."""
         if history is not None:
-            self.learned.add(open_source(history))
+            self.learned.add(history := open_source(history, self.config.data))
         elif not is_topic(source):
             learned = self.learned.prefix_sizes()
             files = [prefix_of(f, size) for f in present_files(source) if (size := learned(f))]

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from embedloom.data import Data
+from embedloom.data import Data, open_source
 from embedloom.distributed.collectives import world
 from embedloom.errors import InputError
 from embedloom.retrieval.catalogue import Catalogue
@@ -88,6 +88,7 @@ def fit(
             config, step = _new_config(config_file, overrides), 0
         take_device(config.device)  # before any data is read
         with _threads_for(config):
+            data = open_source(data, config.data)  # A file that comes later is not on record.
             events = read_interactions(data, config.data)
             features = read_users(users, config, start)
             if start:
@@ -171,6 +172,7 @@ def train(
             raise InputError(f"{path} was stopped within a stream's events: finish with --follow")
         take_device(config.device)
         with _threads_for(config):
+            data = open_source(data, config.data)  # A file that comes later is not on record.
             events, stored = read_interactions(data, config.data), Catalogue.load(path)
             config = config if start else with_defaults(config, events)
             described = read_items(items, config, stored)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +24,6 @@ FILES_FILE = "files.json"
 
 _VERSION = 1
 _REMEMBERED_FILES = 20_000
-_START_BYTES = 1024
 
 
 @dataclass
@@ -34,7 +34,7 @@ class LearnedFiles:
     present: list[str] = field(default_factory=list)
     """Those that the run's position refers to."""
     sizes: dict[str, int] = field(default_factory=dict)
-    """Each file's size, by the mark of its start. That finds it again once it has grown."""
+    """Each file's size, by that and the mark of its start, to find it once it has grown."""
     holds_out: bool = False
     """Some rows of the present files are trained on only after the last epoch."""
     rows: dict[str, Any] = field(default_factory=dict)
@@ -74,16 +74,19 @@ class LearnedFiles:
 
     def prefix_sizes(self) -> Callable[[InputFile], int]:
         """Return a function from a file to how many of its first bytes are an earlier file."""
-        marks, sizes = set(self.earlier), dict(self.sizes)
-        small = sorted({size for size in sizes.values() if size < _START_BYTES}, reverse=True)
+        marks, by_start = set(self.earlier), defaultdict(list)
+        for key, size in self.sizes.items():
+            by_start[key.partition("-")[0]].append(size)
+        lengths = {_start_length(size) for size in self.sizes.values()}
 
         def prefix_size(file: InputFile) -> int:
             if not marks:
                 return 0
             if file_mark(file) in marks:
                 return file.size
-            possible = sizes.get(_start_mark(file), 0), *small
-            shorter = (size for size in possible if 0 < size < file.size)
+            starts = (file_mark(file, length) for length in lengths if length < file.size)
+            possible = (size for start in starts for size in by_start.get(start, ()))
+            shorter = sorted((size for size in possible if size < file.size), reverse=True)
             return next((size for size in shorter if file_mark(file, size) in marks), 0)
 
         return prefix_size
@@ -156,12 +159,13 @@ def marks_of(source: DataSource) -> list[str]:
     return marks
 
 
-def _start_mark(file: InputFile) -> str:
-    return file_mark(file, min(file.size, _START_BYTES))
+def _start_length(size: int) -> int:
+    """A power of two, so that few need trying, and over half of the file, so past its header."""
+    return 1 << size.bit_length() >> 1
 
 
 def _sizes_of(files: Sequence[InputFile]) -> dict[str, int]:
-    return {_start_mark(file): file.size for file in files}
+    return {f"{file_mark(f, _start_length(f.size))}-{f.size}": f.size for f in files}
 
 
 def _refuse_grown(files: Sequence[InputFile], record: LearnedFiles) -> None:

@@ -21,6 +21,7 @@ from embedloom.data import (
 from embedloom.data.chunks import is_list
 from embedloom.data.columns import Columns, WrongTypeError
 from embedloom.data.inference import infer_columns
+from embedloom.errors import InputError
 from embedloom.retrieval.inputs.table import (
     InputTable,
     InteractionsConfig,
@@ -84,12 +85,21 @@ def read_feature_table(
 def read_item_list(data: Data, config: InteractionsConfig) -> tuple[np.ndarray, pa.Array]:
     """Reads the keys of a list of items, and their ids as text. It may be empty and may repeat.
 
-    A file of one column needs no header.
+    A file of one column needs no header, whether or not the log has one.
+
+    Raises:
+        InputError: There are several columns, and no header says which has the ids.
     """
-    table = InputTable(data, config, may_be_lines=False)
-    if len(table.names) == 1 and not _named_id_column(table, "item") and config.header is None:
+    table = InputTable(data, config.model_copy(update={"header": None}), may_be_lines=False)
+    column = None if table.names[0] == names.positional(0) else _named_id_column(table, "item")
+    if column is None:
         table = InputTable(data, config.model_copy(update={"header": False}), may_be_lines=False)
-    column = table.names[0] if len(table.names) == 1 else _id_column(table, "item")
+        if len(table.names) > 1:
+            raise InputError(
+                f"{table.name}: a line has several fields, and no header names the item column. "
+                f"Write an id on each line, under the header {config.item or 'item_id'}"
+            )
+        column = table.names[0]
 
     def convert(columns: Columns) -> dict[str, Any]:
         ids = columns.raw(column).cast(pa.large_string())
