@@ -218,8 +218,14 @@ def train_through_saves(folder):
     assert job.snapshot()["rest"] == expected["rest"]
 
 
+def in_a_group_without_pings(*call):
+    """The limit on a file's size would hit the watchdog's store too."""
+    pytest.MonkeyPatch().setattr("embedloom.distributed.job.PING_SECONDS", 600)
+    processes.in_a_group(*call)
+
+
 def test_ranks_train_on_while_they_save_and_all_hear_of_an_error(tmp_path):
-    processes.on_ranks(2, processes.in_a_group, train_through_saves, tmp_path).succeeded()
+    processes.on_ranks(2, in_a_group_without_pings, train_through_saves, tmp_path).succeeded()
 
 
 def test_a_run_trains_on_while_it_saves(tmp_path, disk):
