@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from embedloom import forking  # noqa: F401  (registers a hook)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Loaded on first use, so that the command can answer `--help` without importing torch.
 _HOMES = {

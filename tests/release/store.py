@@ -18,6 +18,7 @@ import embedloom as el
 from tests.release.programs import embedloom, scores, top_items, write_logs
 
 SMALL = ["tables.dim=4", "model.top=8", "train.batch_size=40", "dense.lr=0.1", "sparse.lr=0.2"]
+SMALL += ["report.page=false"]
 TRAIN = "train --train train.csv --eval test.csv --out"
 
 
@@ -53,6 +54,15 @@ def limited_run():
     embedloom(f"{TRAIN} limited", *SMALL, *settings, *(f"tables.{limit}" for limit in limits))
 
 
+def default_run():
+    """The default model with its counts and a side table, published on two days."""
+    rows = (f"u{user},city{user % 4},{20 + user}.5\n" for user in range(60))
+    Path("users.csv").write_text("user_id,city,age\n" + "".join(rows))
+    daily = "train --users users.csv --out daily --resume --new-data --publish store --train"
+    for day in "train.csv", "next.csv":
+        embedloom(f"{daily} {day}", *SMALL, "train.epochs=1", "train.keep_last=1")
+
+
 def edited_tree():
     """A tree with attributes, after one item has been added and one removed."""
     model = ["tables.dim=4", "model.feature_dim=2", "model.hidden=4", "model.layers=1"]
@@ -77,10 +87,11 @@ def store():
     best = finished_run()
     stopped_run()
     limited_run()
+    default_run()
     edited_tree()
-    runs = [Path("finished"), Path("stopped"), Path("limited")]
+    runs = [Path("finished"), Path("stopped"), Path("limited"), Path("daily")]
     checkpoints = [path for run in runs for path in sorted(run.glob("checkpoints/step-*"))]
-    models = [*runs, *checkpoints, *sorted(Path().glob("export-*"))]
+    models = [*runs, *checkpoints, Path("store"), *sorted(Path().glob("export-*"))]
     # Nothing expires on the next day: which keys do is a default that a release may mend.
     new_data = TRAIN.replace("train.csv", "next.csv --new-data --set tables.ttl_seconds=999999")
     expected = {

@@ -71,17 +71,27 @@ def test_a_stored_delta_merges_in_place(expected):
 
 def test_a_finished_run_trains_on_and_keeps_its_best_step(expected):
     result = embedloom(f"{RESUME} finished", "train.epochs=4")
-    assert (result["steps"], result["best_step"]) == (40, 10)
+    best = checkpoint("finished", result["best_step"])
+    assert (result["steps"], best) == (40, expected["best"])
     assert embedloom(f"checkpoint verify {checkpoint('finished', 40)}")["problems"] == []
-    assert_close(scores(checkpoint("finished", 10)), expected["scores"][expected["best"]])
+    assert_close(scores(best), expected["scores"][best])
 
 
-def test_a_run_that_was_stopped_within_an_epoch_starts_it_again(expected, caplog):
+@pytest.mark.parametrize("expected", ARCHIVES[:1], indirect=True, ids=["0.1.0"])
+def test_a_run_that_was_stopped_in_the_old_order_starts_its_epoch_again(expected, caplog):
     (stopped,) = Path("stopped/checkpoints").glob("step-*")
     step, steps_per_epoch = int(stopped.name[5:]), expected["resumed"]["stopped"]["steps"] // 2
     assert step % steps_per_epoch
     assert embedloom(f"{RESUME} stopped")["steps"] == step + steps_per_epoch
     assert "within epoch 2" in caplog.text
+
+
+@pytest.mark.parametrize("expected", ARCHIVES[1:], indirect=True, ids=lambda own: own.stem)
+def test_a_stopped_run_goes_on_to_the_model_that_its_release_reached(expected):
+    wanted = expected["resumed"]["stopped"]
+    assert embedloom(f"{RESUME} stopped")["steps"] == wanted["steps"]
+    found = scores(checkpoint("stopped", wanted["steps"]))
+    np.testing.assert_allclose(found, wanted["scores"], atol=1e-3)
 
 
 def test_a_run_takes_new_data_to_the_model_that_its_release_reached(expected):
