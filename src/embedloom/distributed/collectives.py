@@ -3,10 +3,12 @@
 Every rank of a group must call the same collectives in the same order.
 """
 
+import atexit
 import contextlib
 import functools
 import itertools
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -36,6 +38,8 @@ class Group:
         self.rank, self.size = rank, size
         self._host, self._device = host, device
         self._tags = itertools.count()
+        if size > 1:
+            _let_gloo_finish_at_exit()
 
     def _backend_for(self, values: Tensor) -> Any:
         return self._host if values.is_cpu else self._device
@@ -214,6 +218,16 @@ def training_group() -> Group:
 @functools.lru_cache(maxsize=1)
 def _group_beside(_default: dist.ProcessGroup | None) -> Group:
     return new_group()
+
+
+@functools.cache
+def _let_gloo_finish_at_exit() -> None:
+    """Give up the GIL for a moment before Python shuts down.
+
+    A gloo thread may still have to free the last collective's tensors, for which it takes the GIL.
+    If it asks during the shutdown, the process aborts.
+    """
+    atexit.register(time.sleep, 0.1)
 
 
 def _keep_gloo_from_spinning() -> None:
