@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import select
 import shutil
 import signal
 import socket
@@ -224,8 +225,11 @@ def test_token_queue_and_drain(export, tmp_path, monkeypatch):
             assert server.send(path, body, {"Authorization": "Bearer s3cre"})[0] == 401
             assert server.send(path, body, {"Authorization": "Bearer s3cret"})[0] == 200
         server.headers, body = {"Authorization": "Bearer s3cret"}, json.dumps(ROW).encode()
-        slow = [begin(server.port, body, "Authorization: Bearer s3cret\r\n") for _ in range(2)]
-        wait_until(lambda: server.send("/predict", ROW)[0] == 429)
+        slow = [begin(server.port, body, "Authorization: Bearer s3cret\r\n") for _ in range(3)]
+        (refused,), _, _ = select.select(slow, [], [], 120)
+        assert refused.recv(100).startswith(b"HTTP/1.1 429")
+        slow.remove(refused)
+        refused.close()
         os.kill(server.process.pid, signal.SIGTERM)
         wait_until(lambda: not Client(server.port).answers("/v2/health/live"))
         for connection in slow:
