@@ -84,13 +84,6 @@ class Group:
         """Return the sum of each of the `values` over the ranks, added in order of rank."""
         return [sum(column) for column in self.all_gather_floats(values)]
 
-    def all_gather(self, values: Tensor) -> list[Tensor]:
-        """Return every rank's tensor, in order of rank. Their first dimensions may differ."""
-        sizes = self.all_to_all_rows(np.full((self.size, 1), len(values), np.int64))[:, 0].tolist()
-        copies = torch.cat([values] * self.size)
-        gathered = self.all_to_all(copies, [len(values)] * self.size, sizes)
-        return list(gathered.split(sizes))
-
     def all_reduce(self, values: Tensor) -> Tensor:
         """Return the sum of the ranks' tensors, and leave `values` as it is."""
         if self.size > 1:

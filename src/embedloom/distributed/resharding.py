@@ -21,11 +21,8 @@ def check_same_tables(tables: Sequence[Table], ranks: Group) -> None:
     description = repr(
         [(t.name, t.dim, t.seed, t.dtype, t.padding_idx, t.limits, t.device.type) for t in tables]
     )
-    digests = torch.cat(
-        ranks.all_gather(torch.tensor([xxhash.xxh32_intdigest(description.encode())]))
-    )
-    if len(digests.unique()) > 1:
-        other = int((digests != digests[0]).int().argmax())
+    digests = ranks.all_gather_object(xxhash.xxh32_intdigest(description.encode()))
+    if other := next((rank for rank, own in enumerate(digests) if own != digests[0]), None):
         raise InputError(
             f"ranks 0 and {other} have different tables: names, order, dims, seeds, dtypes, "
             "limits and kinds of device must be the same on every rank"
@@ -37,8 +34,8 @@ def reshard(stores: Sequence[HashTable], ranks: Group) -> None:
 
     Where several ranks hold a key, the lowest rank's row wins, as DDP starts from rank 0's weights.
     """
-    sizes = torch.stack(ranks.all_gather(torch.tensor([len(store) for store in stores])), dim=1)
-    for store, store_sizes in zip(stores, sizes.tolist(), strict=True):
+    by_rank = ranks.all_gather_object([len(store) for store in stores])
+    for store, *store_sizes in zip(stores, *by_rank, strict=True):
         if any(store_sizes):
             _reshard(store, store_sizes, ranks)
 

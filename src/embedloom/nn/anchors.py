@@ -47,6 +47,11 @@ def table_behind(parameter: Tensor) -> Table | None:
     return table if table is not None and table.anchor is parameter else None
 
 
+def dense_weights(model: torch.nn.Module) -> list[Tensor]:
+    """Return the parameters that do not stand for a table."""
+    return [weight for weight in model.parameters() if table_behind(weight) is None]
+
+
 def summed_gradient(table: Table) -> tuple[Tensor, Tensor]:
     """Return this rank's keys that have a gradient, and a view of it. Collective when sharded.
 

@@ -6,6 +6,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from embedloom.errors import InputError
 from embedloom.kernels.layout import NO_ROW
+from embedloom.nn.anchors import dense_weights
 from embedloom.nn.module import tables_of
 from embedloom.tables import Table
 
@@ -29,7 +30,7 @@ def update_average(average: nn.Module, model: nn.Module, share: float) -> None:
     """
     average = average.module if isinstance(average, AveragedModel) else average
     own, tables = tables_of(average), tables_of(model)
-    weights = [_dense_parameters(one) for one in (average, model)]
+    weights = [dense_weights(one) for one in (average, model)]
     outlines = [
         ([(name, t.dim, t.backend.world) for name, t in some.items()], [p.shape for p in dense])
         for some, dense in zip((own, tables), weights, strict=True)
@@ -43,11 +44,6 @@ def update_average(average: nn.Module, model: nn.Module, share: float) -> None:
             buffer.copy_(values)
     for name, table in tables.items():
         _move_rows(own[name], table, 1.0 if table.counting else share)
-
-
-def _dense_parameters(model: nn.Module) -> list[nn.Parameter]:
-    anchors = {id(table.anchor) for table in tables_of(model).values()}
-    return [parameter for parameter in model.parameters() if id(parameter) not in anchors]
 
 
 def _move_rows(average: Table, table: Table, share: float) -> None:

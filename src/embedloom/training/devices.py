@@ -17,7 +17,8 @@ from embedloom.distributed.collectives import training_group, world
 from embedloom.errors import InputError
 from embedloom.kernels import checked_device
 from embedloom.kernels.transfers import send
-from embedloom.nn import dense_state_dict, table_behind
+from embedloom.nn import dense_state_dict
+from embedloom.nn.anchors import dense_weights
 from embedloom.nn.parallel import shard_tables
 from embedloom.training.config import RunConfig
 from embedloom.training.task import Rows
@@ -198,11 +199,6 @@ class Replica:
     def _bounds(self, global_rows: int) -> list[int]:
         edges = range(self.own_slices.start, self.own_slices.stop + 1)
         return [global_rows * edge // self.num_slices for edge in edges]
-
-
-def dense_weights(model: nn.Module) -> list[Tensor]:
-    """Return the parameters that do not stand for a table."""
-    return [weight for weight in model.parameters() if not table_behind(weight)]
 
 
 def _refuse_running_statistics(model: nn.Module) -> None:

@@ -15,9 +15,10 @@ from torch import Tensor
 from embedloom.distributed.dense import DenseGradients
 from embedloom.distributed.exchange import Part
 from embedloom.kernels.transfers import request
+from embedloom.nn.anchors import dense_weights
 from embedloom.nn.pipeline import PlannedLookups, can_plan
 from embedloom.training.config import RunConfig
-from embedloom.training.devices import Replica, dense_weights, open_replica
+from embedloom.training.devices import Replica, open_replica
 from embedloom.training.optimizers import Optimizers
 from embedloom.training.task import Rows, Task
 
